@@ -13,9 +13,9 @@ from mcp_task_proxy.calls.desk import Desk
 from mcp_task_proxy.calls.model import Outcome
 from mcp_task_proxy.calls.registry import Registry
 from mcp_task_proxy.downstream import web
+from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.endpoint import Endpoint
 from mcp_task_proxy.downstream.exchange import Site
-from mcp_task_proxy.downstream.guards import Doorman
 from mcp_task_proxy.downstream.pace import Pace
 from mcp_task_proxy.downstream.sessions import Sessions
 from mcp_task_proxy.errors import StoreUnavailable
@@ -55,7 +55,7 @@ class Proxy:
                 each,
                 Endpoint(
                     Site(each, Catalog(each), self._desk, self._sessions, self._pace),
-                    Doorman(settings, each.route),
+                    Authenticator(settings, each.route),
                 ),
             )
             for each in self._upstreams

@@ -114,7 +114,7 @@ async def _post(live: LiveCall, outgoing: Outgoing, params: Object, headers: Hea
         params,
         live.headers() | headers,
         fields=outgoing.request.fields,
-        patience=None,
+        read_timeout=None,
         on_notification=relay,
     )
     live.keep_cookies(answer.cookies)

@@ -14,7 +14,7 @@ from mcp_task_proxy.translate import handshake
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, MODERN
 from mcp_task_proxy.upstream.failures import HttpAnswer, UpstreamFailure
 from mcp_task_proxy.upstream.http import Incoming
-from mcp_task_proxy.upstream.server import PATIENCE_SECONDS, Upstream
+from mcp_task_proxy.upstream.server import READ_TIMEOUT_SECONDS, Upstream
 from mcp_task_proxy.wire import jsonrpc, tasks
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, SESSION, VERSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, encode, items, members, parse, text
@@ -90,7 +90,7 @@ class _LegacySession:
             await incoming.close()
 
     async def _send(self, method: str, body: bytes = b"") -> Incoming:
-        return await self._upstream.http.open(method, self._headers, body, patience=PATIENCE_SECONDS)
+        return await self._upstream.http.open(method, self._headers, body, read_timeout=READ_TIMEOUT_SECONDS)
 
     async def _answer(self, incoming: Incoming) -> Object:
         data = b""

@@ -8,10 +8,10 @@ from starlette.types import Receive, Scope, Send
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.downstream import batch, legacy, modern, sessions
+from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.event_ids import EventId
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, Site
-from mcp_task_proxy.downstream.guards import Doorman
-from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, TurnedAway, read_body, unknown_session
+from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, unknown_session
 from mcp_task_proxy.downstream.listening import EVENT_ID_PREFIX, Listeners
 from mcp_task_proxy.downstream.relay import Relay
 from mcp_task_proxy.downstream.reply import Reply
@@ -24,17 +24,17 @@ from mcp_task_proxy.wire.values import Json, is_array, items, parse
 
 
 class Endpoint:
-    def __init__(self, site: Site, doorman: Doorman) -> None:
+    def __init__(self, site: Site, authenticator: Authenticator) -> None:
         self.listeners = Listeners(site)
         self._site = site
-        self._doorman = doorman
+        self._authenticator = authenticator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(send)
         self._site.pace.open_replies.add(reply)
         try:
             await (await self._route(Request(scope, receive), reply))
-        except TurnedAway as turned:
+        except HttpError as turned:
             await reply.text(*turned.answer)
         except ClientDisconnect:
             pass
@@ -45,14 +45,14 @@ class Endpoint:
     async def _route(self, http: Request, reply: Reply) -> Responder:
         received = headers.from_pairs(http.scope["headers"])
         reply.accepts = headers.accepts(received.get("accept", ""))
-        identified = self._doorman.identify(received)
+        identified = self._authenticator.identify(received)
         if identified is None:
-            raise TurnedAway(
+            raise HttpError(
                 401, "Send one of the proxy's auth_tokens as a bearer token.", {"www-authenticate": "Bearer"}
             )
         exchange = Exchange(self._site, reply, *identified)
         if http.method not in ("POST", "GET", "DELETE"):
-            raise TurnedAway(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
+            raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
         body = await read_body(http, received) if http.method == "POST" else b""
         reply.watch(http.receive)
         if http.method == "POST":
@@ -63,11 +63,11 @@ class Endpoint:
         try:
             return await (self._get(exchange) if http.method == "GET" else self._delete(exchange))
         except StoreUnavailable as error:
-            raise TurnedAway(503, "The proxy's store is unavailable.", {"retry-after": "1"}) from error
+            raise HttpError(503, "The proxy's store is unavailable.", {"retry-after": "1"}) from error
 
     async def _post(self, exchange: Exchange, body: bytes) -> Responder:
         if not any(exchange.reply.accepts):
-            raise TurnedAway(406, f"Accept {headers.JSON} or {headers.EVENT_STREAM}.")
+            raise HttpError(406, f"Accept {headers.JSON} or {headers.EVENT_STREAM}.")
         value = parse(body)
         if is_array(value):
             return await self._post_batch(exchange, body, value)
@@ -101,17 +101,17 @@ class Endpoint:
         if await self._is_for_legacy_upstream(exchange):
             return self._relay(exchange, "GET")
         if not exchange.caller.session:
-            raise TurnedAway(405, f"A GET needs a session. {NO_OLD_TRANSPORT}", {"allow": "POST"})
+            raise HttpError(405, f"A GET needs a session. {NO_OLD_TRANSPORT}", {"allow": "POST"})
         session = await self._session(exchange)
         if last_event and not last_event.startswith(EVENT_ID_PREFIX):
-            raise TurnedAway(400, "Cannot resume: this proxy did not issue that Last-Event-ID.")
+            raise HttpError(400, "Cannot resume: this proxy did not issue that Last-Event-ID.")
         return self.listeners.serve(exchange, session)
 
     async def _delete(self, exchange: Exchange) -> Responder:
         if await self._is_for_legacy_upstream(exchange):
             return self._relay(exchange, "DELETE")
         if not exchange.caller.session:
-            raise TurnedAway(405, "A DELETE needs a session.", {"allow": "POST"})
+            raise HttpError(405, "A DELETE needs a session.", {"allow": "POST"})
         await self._session(exchange)
         self.listeners.close(exchange.caller.session)
         await self._site.sessions.delete(exchange.caller.session)
@@ -136,7 +136,7 @@ class Endpoint:
         ):
             raise unknown_session()
         if (version := exchange.protocol.get(headers.VERSION, session.revision)) not in LEGACY:
-            raise TurnedAway(400, f"MCP-Protocol-Version {version!r} is not this session's, {session.revision}.")
+            raise HttpError(400, f"MCP-Protocol-Version {version!r} is not this session's, {session.revision}.")
         if site.sessions.touch(caller.session, session, caller.identity):
             self.listeners.renew_credentials(caller)
             if site.desk.registry.tagged(caller.session):

@@ -9,23 +9,23 @@ from mcp_task_proxy.wire.headers import Headers
 NO_OLD_TRANSPORT = "The HTTP+SSE transport of 2024-11-05 is not supported: use Streamable HTTP."
 
 
-class TurnedAway(Exception):
+class HttpError(Exception):
     """To be answered with a plain HTTP error."""
 
     def __init__(self, status: int, words: str, extra: Headers | None = None) -> None:
         self.answer = (status, words, extra)
 
 
-def unknown_session() -> TurnedAway:
+def unknown_session() -> HttpError:
     """Not in JSON-RPC, which would stop ADK from starting a new session."""
-    return TurnedAway(404, "Unknown session. Initialize again.")
+    return HttpError(404, "Unknown session. Initialize again.")
 
 
 async def read_body(http: Request, received: Headers) -> bytes:
     _check_size(int(received.get("content-length", 0)))
     plain = received.get("content-encoding", "identity").lower() == "identity"
     if not plain or headers.media_type(received.get("content-type", headers.JSON)) != headers.JSON:
-        raise TurnedAway(415, f"Send the body as {headers.JSON}, uncompressed.")
+        raise HttpError(415, f"Send the body as {headers.JSON}, uncompressed.")
     chunks, size = [], 0
     async for chunk in http.stream():
         chunks.append(chunk)
@@ -35,4 +35,4 @@ async def read_body(http: Request, received: Headers) -> bytes:
 
 def _check_size(size: int) -> None:
     if size > limits.REQUEST_BYTES:
-        raise TurnedAway(413, f"The request is larger than the limit of {limits.REQUEST_BYTES // limits.MIB} MiB.")
+        raise HttpError(413, f"The request is larger than the limit of {limits.REQUEST_BYTES // limits.MIB} MiB.")

@@ -151,7 +151,7 @@ class _Listener:
             opened_at = time()
             try:
                 ended = await self._site.upstream.request(
-                    "subscriptions/listen", params, self.caller.headers, patience=None, on_notification=self._take
+                    "subscriptions/listen", params, self.caller.headers, read_timeout=None, on_notification=self._take
                 )
                 problem = jsonrpc.error_message(ended.body) if "error" in ended.body else ""
             except UpstreamFailure as failure:

@@ -93,17 +93,17 @@ class Connection:
         headers: Headers,
         body: bytes = b"",
         *,
-        patience: float | None = None,
+        read_timeout: float | None = None,
         path: str = "",
     ) -> Incoming:
-        """Send one request. `patience` bounds each silence; `path` picks another page of the same origin."""
+        """Send one request. `read_timeout` bounds each silence; `path` picks another page of the same origin."""
         length = {"content-length": str(len(body))} if method == "POST" else {}
         request = httpx.Request(
             method,
             self._url.copy_with(path=path, query=None) if path else self._url,
             headers=http_headers.to_pairs({"host": self._host, "accept-encoding": "gzip"} | length | headers),
             stream=httpx.ByteStream(body),  # unlike `content`, it does not have the headers parsed again
-            extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": patience}},
+            extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": read_timeout}},
         )
         request.read()
         try:

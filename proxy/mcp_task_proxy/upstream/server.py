@@ -37,7 +37,7 @@ from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Headers
 from mcp_task_proxy.wire.values import Object, encode, items, members, number, parse, text
 
-PATIENCE_SECONDS = 15
+READ_TIMEOUT_SECONDS = 15
 """How long the proxy's own requests, such as polls, may stay silent. A client's request has no limit."""
 
 _POLLS_IN_FLIGHT = 64
@@ -94,14 +94,14 @@ class Upstream:
         headers: Headers,
         *,
         fields: Object | None = None,
-        patience: float | None = PATIENCE_SECONDS,
+        read_timeout: float | None = READ_TIMEOUT_SECONDS,
         on_notification: OnNotification | None = None,
     ) -> Answer:
         """Send a request, once. `fields` are members of the message that JSON-RPC does not define."""
         request_id = next(self._request_ids)
         message = (fields or {}) | {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
         try:
-            incoming = await self._post(message, headers, patience)
+            incoming = await self._post(message, headers, read_timeout)
             try:
                 if incoming.is_stream and incoming.status == 200:
                     body = await _answer_in_stream(incoming, request_id, on_notification)
@@ -122,7 +122,7 @@ class Upstream:
         """A notification has no answer, so nobody hears that one was lost."""
         with suppress(UpstreamFailure):
             message = jsonrpc.notification(method, params)
-            await (await self._post(message, headers, PATIENCE_SECONDS)).close()
+            await (await self._post(message, headers, READ_TIMEOUT_SECONDS)).close()
 
     async def discover(self, envelope: Object, headers: Headers) -> Answer | None:
         """Ask `server/discover`. None means that the server looks legacy; a 401, 5xx or timeout raises."""
@@ -167,15 +167,15 @@ class Upstream:
 
     async def page(self, path: str) -> HttpAnswer:
         """GET a public document from the upstream's origin."""
-        incoming = await self.http.open("GET", {"accept": JSON}, patience=PATIENCE_SECONDS, path=path)
+        incoming = await self.http.open("GET", {"accept": JSON}, read_timeout=READ_TIMEOUT_SECONDS, path=path)
         try:
             return HttpAnswer(incoming.status, incoming.headers, bytes(await incoming.read()))
         finally:
             await incoming.close()
 
-    async def _post(self, message: Object, headers: Headers, patience: float | None) -> Incoming:
+    async def _post(self, message: Object, headers: Headers, read_timeout: float | None) -> Incoming:
         routing = http_headers.routing(MODERN.name, message["method"], message["params"])
-        return await self.http.open("POST", headers | _POSTING | routing, encode(message), patience=patience)
+        return await self.http.open("POST", headers | _POSTING | routing, encode(message), read_timeout=read_timeout)
 
     def _answer_in_body(self, incoming: Incoming, data: bytearray, request_id: int) -> Object:
         status = incoming.status

@@ -13,7 +13,7 @@ from mcp_task_proxy.config import PREFIX, load_settings
 from mcp_task_proxy.errors import StartupError
 from mcp_task_proxy.settings import Policy, Settings, UpstreamSettings
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "config.example.toml"
 URL = "http://127.0.0.1:9/mcp"
 LAB = f'[upstreams.lab]\nurl = "{URL}"\n'

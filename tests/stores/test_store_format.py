@@ -11,7 +11,7 @@ import respx
 
 from tests.support import text_result
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 UPSTREAM_URL = "http://127.0.0.1:9/mcp"  # records name their upstream, and respx stands in for it
 FOR_EVER = 1e10
 
