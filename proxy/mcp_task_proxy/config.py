@@ -14,22 +14,30 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from mcp_task_proxy.errors import StartupError
 from mcp_task_proxy.logs import printable
-from mcp_task_proxy.settings import SQLITE, Policy, Settings, UpstreamSettings, fold
+from mcp_task_proxy.settings import SQLITE, CallerSettings, ClientSettings, Settings, UpstreamSettings, fold
+from mcp_task_proxy.settings.models import Conflict
 
 PREFIX = "MCP_TASK_PROXY_"
 
 # What Kubernetes injects, as NAME=value, for a Service called mcp-task-proxy or mcp-task-proxy-something.
 _SERVICE_LINK = re.compile(
-    rf"{PREFIX}(?!UPSTREAMS__)(\w+_)?"
+    rf"{PREFIX}(?!(UPSTREAMS|CALLERS|CLIENTS)__)(\w+_)?"
     r"(SERVICE_(HOST|PORT(_\w+)?)=|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=|PORT=(tcp|udp|sctp)://)"
 )
 _HEADER_TABLES = ("headers", "header_files")
 _PATH_SETTINGS = ("ca_bundle", "client_cert", "client_key", "header_files")
+_HOMES: dict[str, type[BaseModel]] = {
+    "upstreams": UpstreamSettings,
+    "callers": CallerSettings,
+    "clients": ClientSettings,
+}
+_TOKEN_VARIABLE = re.compile(rf"{PREFIX}(AUTH_TOKENS|CALLERS(__.*)?)", re.IGNORECASE)
+_QUOTED = re.compile(r"""(?s)(["']).*\1""")
 # pydantic's errors about a number, a switch or a choice: the only values that are safe to quote.
 _QUOTABLE = re.compile(r"(int|float|bool)_(parsing|from_float)|(greater|less)_than.*|finite_number|literal_error")
 _PLAIN_WORDS = {"missing": "is required", "tuple_type": "should be a list", "path_type": "should be a path"}
@@ -47,11 +55,12 @@ def load_settings(config: Path | None = None, **flags: object) -> Settings:
         merged.add(layer)
     settings = merged.validate()
 
-    # An empty variable is often a secret that failed to arrive. For this one, "unset" would mean "open".
-    if f"{PREFIX}AUTH_TOKENS" in os.environ and not (settings.auth_tokens or settings.allow_anonymous):
+    # An empty variable is often a secret that failed to arrive. For these, "unset" would mean "open".
+    name = min(filter(_TOKEN_VARIABLE.fullmatch, _own_variables()), default=None)
+    if name and not (settings.requires_token or settings.allow_anonymous):
         raise StartupError(
-            f"auth_tokens (from {PREFIX}AUTH_TOKENS): is empty, which would let anyone in; "
-            "give a token, remove the variable, or set allow_anonymous"
+            f"{printable(name[len(PREFIX) :].lower().replace('__', '.'))} (from {printable(name)}): is empty, "
+            "which would let anyone in; give a token, remove the variable, or set allow_anonymous"
         )
     return settings
 
@@ -80,23 +89,33 @@ def _file(path: Path) -> _Layer:
     raise StartupError(f"config file {path} {problem}")
 
 
+def _own_variables() -> dict[str, str]:
+    return {
+        name: text
+        for name, text in os.environ.items()
+        if name.upper().startswith(PREFIX) and not _SERVICE_LINK.match(f"{name}={text}")
+    }
+
+
 def _variables() -> Iterator[_Layer]:
     # Sorted, a variable that holds a whole table comes before those that set one of its entries.
-    for name, text in sorted(os.environ.items()):
-        if not name.upper().startswith(PREFIX) or _SERVICE_LINK.match(f"{name}={text}"):
-            continue
+    for name, text in sorted(_own_variables().items()):
         key = name[len(PREFIX) :].lower().split("__")
         if len(key) == 4 and key[2] in _HEADER_TABLES:
             key[3] = key[3].replace("_", "-")
         value: Any = text.strip() or None
         for part in reversed(key):
             value = {part: value}
-        yield _Layer(name, value)
+        layer = _Layer(name, value)
+        if _QUOTED.fullmatch(text.strip()):
+            problem = "is in quotes, which `docker run --env-file` passes on as part of the value; remove them"
+            raise _refusal(tuple(key), layer, problem)
+        yield layer
 
 
 def _flags(flags: dict[str, object]) -> Iterator[_Layer]:
     for name, value in flags.items():
-        yield _Layer(f"--{name.removesuffix('_url')}", {name: value})
+        yield _Layer(f"--{name.removesuffix('_url').replace('_', '-')}", {name: value})
 
 
 class _Merged:
@@ -150,17 +169,22 @@ class _Merged:
 
     def _explain(self, error: ErrorDetails) -> StartupError:
         key = tuple(part for part in error["loc"] if isinstance(part, str) and part != "[key]")
+        if isinstance(conflict := error.get("ctx", {}).get("error"), Conflict):
+            key += conflict.key
+            return _refusal(key, self._set_by[key], conflict.problem)
         layer = self._set_by.get(key) or self._set_by[key[:-1]]
         problem = _PLAIN_WORDS.get(error["type"]) or re.sub(r"^(Value error,|Input) ", "", error["msg"])
         if _QUOTABLE.fullmatch(error["type"]):
             problem = f"{problem.partition(', unable to')[0]}, not {error['input']!r}"
+        if error["type"] == "missing" and key[-1] == "allow":
+            problem += ': list what this caller may use, as in ["lab", "rack/read_*"], or ["*"] for everything'
         if isinstance(index := error["loc"][-1], int):
             problem = f"item {index + 1}: {problem}"
         return _refusal(key, layer, problem)
 
 
 def _is_table(shape: Any) -> bool:
-    return get_origin(shape) is dict or shape in (Policy, UpstreamSettings)
+    return get_origin(shape) is dict or (isinstance(shape, type) and issubclass(shape, BaseModel))
 
 
 def _as_table(value: object, at: Key, layer: _Layer) -> Table:
@@ -185,11 +209,12 @@ def _entry(shape: Any, spelling: str, at: Key, layer: _Layer) -> tuple[str, Any]
     return name, shape.model_fields[name].annotation
 
 
-def _hint(name: str, shape: type[Policy], layer: _Layer) -> str:
-    if name in UpstreamSettings.model_fields:
-        return f"it belongs under upstreams.<name>{'; did you mean upstream_url?' * (name == 'url')}"
+def _hint(name: str, shape: type[BaseModel], layer: _Layer) -> str:
+    homes = [f"under {table}.<name>" for table, model in _HOMES.items() if name in model.model_fields]
     if name in Settings.model_fields:
-        return "it belongs at the top level" + ("" if layer.is_variable else ", above the first [table]")
+        homes.insert(0, "at the top level" + ("" if layer.is_variable else ", above the first [table]"))
+    if homes:
+        return f"it belongs {', or '.join(homes)}{'; did you mean upstream_url?' * (name == 'url')}"
     if layer.is_variable and any(name.startswith(f"{table}_") for table in _tables(shape)):
         return "levels are joined by two underscores, as in UPSTREAMS__LAB__URL"
     longer = [known for known in shape.model_fields if name and known.startswith(name)]
@@ -198,19 +223,25 @@ def _hint(name: str, shape: type[Policy], layer: _Layer) -> str:
     return "docs/configuration.md lists them all"
 
 
-def _tables(shape: type[Policy]) -> list[str]:
+def _tables(shape: type[BaseModel]) -> list[str]:
     return [name for name, field in shape.model_fields.items() if _is_table(field.annotation)]
 
 
 def _anchored(value: object, key: Key, folder: Path | None) -> object:
     """A relative path in a file starts at that file, wherever the proxy is run from."""
-    if not isinstance(value, str) or folder is None:
+    if folder is None:
         return value
-    if len(key) > 2 and key[2] in _PATH_SETTINGS:
-        return folder / os.path.expanduser(value)
-    if key == ("store_url",) and (file := re.fullmatch(rf"{SQLITE}(?!:memory:)(.+)", value)):
+    if key[0] == "callers" and key[-1] == "token_files" and isinstance(value, str | list):
+        return [_anchored_path(each, folder) for each in ([value] if isinstance(value, str) else value)]
+    if key == ("audit_file",) or (len(key) > 2 and key[2] in _PATH_SETTINGS):
+        return _anchored_path(value, folder)
+    if key == ("store_url",) and (file := re.fullmatch(rf"{SQLITE}(?!:memory:)(.+)", str(value))):
         return f"{SQLITE}{folder / os.path.expanduser(file[1])}"
     return value
+
+
+def _anchored_path(value: object, folder: Path) -> object:
+    return folder / os.path.expanduser(value) if isinstance(value, str) else value
 
 
 def _refusal(key: Key, layer: _Layer, problem: str) -> StartupError:

@@ -2,9 +2,13 @@
 
 MIB = 1024 * 1024
 
+REQUEST_HEAD_BYTES = 128 * 1024
+"""The request line and the headers together."""
 REQUEST_BYTES = 32 * MIB
 UPSTREAM_MESSAGE_BYTES = 64 * MIB
 """After decompression."""
+UPSTREAM_HEADER_BYTES = 64 * 1024
+"""One header of an upstream's response."""
 HANDSHAKE_BYTES = 64 * 1024
 """What a session keeps of `initialize`, and as much again of subscribed URIs."""
 NESTING = 256

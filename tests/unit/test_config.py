@@ -11,13 +11,14 @@ from pydantic import ValidationError
 
 from mcp_task_proxy.config import PREFIX, load_settings
 from mcp_task_proxy.errors import StartupError
-from mcp_task_proxy.settings import Policy, Settings, UpstreamSettings
+from mcp_task_proxy.settings import CallerSettings, ClientSettings, Policy, Settings, UpstreamSettings
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "config.example.toml"
 URL = "http://127.0.0.1:9/mcp"
 LAB = f'[upstreams.lab]\nurl = "{URL}"\n'
 SECRET = "hunter2"
+TEAM = '[callers.a]\ntokens = ["hunter2"]\nallow = ["*"]\n'
 
 
 @pytest.fixture(autouse=True)
@@ -194,7 +195,7 @@ def test_paths_in_a_file_start_at_that_file(load, tmp_path):
         ("max_stream_seconds = inf", "max_stream_seconds", "finite"),
         ("retention_seconds = nan", "retention_seconds", "finite"),
         ("max_stream_seconds = true", "max_stream_seconds", "should be a number"),
-        ('hold = "stream"', "hold", "should be 'sse' or 'json', not 'stream'"),
+        ('hold = "stream"', "hold", "should be 'sse', 'json' or 'redirect', not 'stream'"),
         ('host = "0.0.0.0:80"', "host", "no scheme or port"),
         ('upstream_url = "localhost:8000/mcp"', "upstream_url", "should be a URL"),
         ('upstream_url = "http:///mcp"', "upstream_url", "should be a URL"),
@@ -222,6 +223,35 @@ def test_paths_in_a_file_start_at_that_file(load, tmp_path):
         (LAB + 'header_files.x = "proxy.toml"', "upstreams.lab.header_files.x", "one line"),
         (LAB + 'ca_bundle = "."', "upstreams.lab.ca_bundle", "regular file"),
         (LAB + 'client_key = "proxy.toml"', "upstreams.lab", "client_key needs client_cert"),
+        ('hold = "redirect"', "hold", "needs max_stream_seconds"),
+        (LAB + 'tools.t.hold = "redirect"', "upstreams.lab.tools.t.hold", "needs max_stream_seconds"),
+        (LAB + 'lock = ["board"]\nrecord_first = "never"', "upstreams.lab.record_first", "beside a lock"),
+        ("lock = true", "lock", "should be a list"),
+        ('lock = ["board", ""]', "lock", "item 2: is empty"),
+        ('lock = ["board, rack"]', "lock", "one argument's whole name"),
+        ('lock = ["board\\u200b"]', "lock", "invisible"),
+        ('show_arguments = ["*"]', "show_arguments", "no wildcard"),
+        ("record_first = true", "record_first", "'auto', 'always' or 'never'"),
+        ("max_buffered_mib = 0", "max_buffered_mib", "greater than 0"),
+        ('audit_file = ""', "audit_file", "not a folder"),
+        ('public_url = "mcp.example"', "public_url", "URL of the proxy's root"),
+        ('public_url = "https://me:hunter2@a"', "public_url", "no user name"),
+        ('public_url = "https://a/?hunter2"', "public_url", "or query"),
+        ('public_url = "https://a/{x}"', "public_url", "its path"),
+        ('public_url = "https://a/b/../c"', "public_url", "its path"),
+        ('forward_proxy = "socks5://me:hunter2@a:1"', "forward_proxy", "env or off"),
+        ('forward_proxy = "http://me:1/hunter2@a:1"', "forward_proxy", "percent-encode"),
+        ("clients.a.resumes = true", "clients.a.match", "is required"),
+        ("clients.a.match = []", "clients.a.match", "at least one"),
+        ('clients.a = {match = "a", deadline = 1}', "clients.a.deadline", "did you mean deadline_seconds?"),
+        ('tokens = ["hunter2"]', "tokens", "belongs under callers.<name>"),
+        ('callers.a.allow = ["*"]', "callers.a", "needs tokens or token_files"),
+        ('callers.a.tokens = ["hunter2"]', "callers.a.allow", '["*"] for everything'),
+        ('callers.a = {tokens = "hunter2", allow = "lab/"}', "callers.a.allow", "upstream/tool"),
+        ('callers.a = {token_files = ["hunter2"], allow = "*"}', "callers.a.token_files", "No such file"),
+        ('callers."a b" = {tokens = "hunter2", allow = "*"}', "callers.a b", "start the name"),
+        (TEAM + TEAM.replace(".a]", ".b]"), "callers.b", "shares a token with callers.a"),
+        ('auth_tokens = ["hunter2"]\n' + TEAM, "callers.a", "shares a token with auth_tokens"),
     ],
 )
 def test_a_wrong_file_gets_one_line(refusal, toml, setting, problem):
@@ -249,7 +279,17 @@ def test_a_wrong_file_gets_one_line(refusal, toml, setting, problem):
         ("KEEPALIVE_SECONDS", "1,5", "not '1,5'"),
         ("REJOIN", "maybe", "not 'maybe'"),
         ("AUTH_TOKENS", "hunter2,", "item 2: is empty"),
-        ("AUTH_TOKENS", '"hunter2"', "bare token"),
+        ("AUTH_TOKENS", '"hunter2"', "is in quotes"),
+        ("UPSTREAM_URL", f"'{URL}'", "is in quotes"),
+        ("UPSTREAMS__LAB__HEADERS__AUTHORIZATION", '"Bearer hunter2"\r', "is in quotes"),
+        ("UPSTREAMS", """'{"a": {}}'""", "is in quotes"),
+        ("PORT", '""', "is in quotes"),
+        ("LOCK", 'board,"rack"', "item 2: should have no quotes"),
+        ("LOCK", "[board]", "brackets"),
+        ("LOCK", "['board']", "brackets"),
+        ("CALLERS", "", "would let anyone in"),
+        ("CALLERS__A__TOKENS", "", "would let anyone in"),
+        ("CALLERS__A__TOKEN_FILES", " ", "would let anyone in"),
         ("AUTH_TOKENS", "[hunter2]", "bare token"),
         ("AUTH_TOKENS", '["hunter2"', "not valid JSON"),
     ],
@@ -292,12 +332,74 @@ def test_each_level_of_policy_overrides_only_what_it_sets():
     assert lab.policy("flash") == Policy(hold="sse", rejoin=False, on_cancel="keep", rejoin_after_seconds=0)
 
 
+def test_a_merged_policy_knows_what_was_set_at_any_level():
+    lab = {"url": URL, "lock": ["boardId"], "tools": {"flash": {"rejoin_after_seconds": 30}, "read": {"lock": []}}}
+    [lab] = Settings(record_first="never", upstreams={"lab": lab}).routes()
+    assert lab.policy("flash").model_fields_set == {"record_first", "lock", "rejoin_after_seconds"}
+    assert lab.policy("other").model_fields_set == {"record_first", "lock"}
+    assert (lab.policy("flash").lock, lab.policy("read").lock) == (("boardId",), ())
+
+
+def test_variables_alone_describe_callers_clients_and_locks(load):
+    settings = load(
+        CALLERS__A__TOKENS="one, two",
+        CALLERS__A__ALLOW="lab/Flash_*, rack",
+        CALLERS__A__MAX_HELD_CALLS="3",
+        CLIENTS__MINE__MATCH="My Agent*,curl/*",
+        CLIENTS__MINE__RESUMES="no",
+        LOCK="boardId, rack",
+        AUTH_TOKENS="",
+    )
+    assert settings.callers == {
+        "a": CallerSettings(tokens=["one", "two"], allow=["lab/Flash_*", "rack"], max_held_calls=3)
+    }
+    assert settings.clients == {"mine": ClientSettings(match=["My Agent*", "curl/*"], resumes=False)}
+    assert settings.lock == ("boardId", "rack")
+
+
+def test_token_files_are_read_when_asked(load, refusal, tmp_path):
+    toml = 'audit_file = "audit"\ncallers.a = {tokens = ["given"], token_files = ["tokens"], allow = ["*"]}'
+    (tmp_path / "tokens").write_bytes(b"\xef\xbb\xbfold\r\n\r\n#revoked\r\n")
+    settings = load(toml)
+    assert settings.audit_file == tmp_path / "audit"
+    assert settings.callers["a"].all_tokens() == ["given", "old"]
+    (tmp_path / "tokens").write_text("old\nnew")
+    assert settings.callers["a"].all_tokens() == ["given", "old", "new"]
+    (tmp_path / "tokens").write_text("\n")
+    assert "holds no token" in refusal(toml)
+
+
+def test_a_caller_is_allowed_exactly_what_is_spelled():
+    caller = CallerSettings(tokens=["a"], allow=["rack", "lab/flash_*", "lab/fs/read", "*/status"])
+    allowed = ["rack/anything", "lab/flash_board", "lab/fs/read", "other/status"]
+    refused = ["rack2/anything", "lab/Flash_board", "lab/flash-board", "lab/fs_read", "lab/erase", "other/status\n"]
+    assert [each for each in allowed + refused if caller.allows_tool(*each.split("/", 1))] == allowed
+    assert (caller.allows_every_tool("rack"), caller.allows_every_tool("lab")) == (True, False)
+    narrow = CallerSettings(tokens=["a"], allow=["lab/flash_*"])
+    assert (narrow.allows_upstream("lab"), narrow.allows_upstream("lab2")) == (True, False)
+
+
+def test_a_grant_must_name_an_upstream():
+    settings = Settings(upstream_url=URL, callers={"a": {"tokens": ["a"], "allow": ["default", "flash_*"]}})
+    with pytest.raises(StartupError, match=r"callers\.a\.allow: item 2 matches no upstream.* is default"):
+        settings.check_servable()
+
+
+def test_an_upstream_can_change_or_drop_the_forward_proxy():
+    upstreams = {"a": {"url": URL, "forward_proxy": "OFF"}, "b": {"url": URL, "forward_proxy": "http://me:Pw@p:1"}}
+    routes = Settings(forward_proxy="env", upstream_url=URL, upstreams=upstreams).routes()
+    assert [route.forward_proxy for route in routes] == ["env", None, "http://me:Pw@p:1"]
+    assert Settings(upstream_url=URL).routes()[0].forward_proxy is None
+
+
 def test_names_that_requests_are_matched_against_are_normalised():
     settings = Settings(
         identity_headers=["X-User"],
+        public_url="HTTPS://MCP.example:443/Tools/",
         allowed_hosts=["MCP.example:8443", "*.Example", "*"],
         allowed_origins=["HTTPS://A.example:443/", "http://b:80", "http://c:443", "http://d:8080", "*"],
     )
+    assert settings.public_url == "https://mcp.example/Tools"
     assert settings.identity_headers == ("x-user",)
     assert settings.allowed_hosts == ("mcp.example:8443", "*.example", "*")
     assert settings.allowed_origins == ("https://a.example", "http://b", "http://c:443", "http://d:8080", "*")
@@ -315,6 +417,8 @@ def test_no_repr_shows_a_secret():
         upstreams={"lab": {"url": f"{URL}?key={SECRET}", "headers": {"x-api-key": SECRET}}},
         store_url=f"rediss://:{SECRET}@redis/0",
         auth_tokens=[SECRET],
+        callers={"a": {"tokens": [SECRET * 2], "allow": ["*"]}},
+        forward_proxy=f"http://me:{SECRET}@proxy:3128",
     )
     assert SECRET in settings.store
     assert SECRET not in f"{settings} {settings!r} {settings.routes()}"
@@ -336,6 +440,7 @@ def test_upstream_credentials_are_not_lent_to_the_network(tmp_path, host, table)
 
     Settings(host=host, upstream_url=URL).check_servable()
     Settings(host=host, upstreams=upstreams, auth_tokens=["a"]).check_servable()
+    Settings(host=host, upstreams=upstreams, callers={"a": {"tokens": ["a"], "allow": ["*"]}}).check_servable()
     Settings(host=host, upstreams=upstreams, allow_anonymous=True).check_servable()
     for loopback in ("127.0.0.2", "::1", "LocalHost"):
         Settings(host=loopback, upstreams=upstreams).check_servable()
@@ -359,7 +464,9 @@ def test_the_examples_commented_lines_load_too(load, tmp_path):
 
 
 def test_the_example_and_the_reference_name_every_setting():
-    settings = {*Settings.model_fields, *UpstreamSettings.model_fields}
+    settings = {
+        name for table in (Settings, UpstreamSettings, CallerSettings, ClientSettings) for name in table.model_fields
+    }
     keys = re.findall(r"(?m)^(?:# )?(\w+ =|\[.*\])", EXAMPLE.read_text("utf-8"))
     assert settings <= set(re.findall(r"\w+", " ".join(keys)))
     first_column = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/configuration.md").read_text("utf-8"))

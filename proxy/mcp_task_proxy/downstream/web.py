@@ -52,7 +52,7 @@ def build(
         path = upstream.route.path
         routes += [Route(path + slash, BrowserGuard(endpoint, settings)) for slash in ("", "/")]
     for upstream, _ in endpoints:
-        if not upstream.route.headers and not settings.auth_tokens:
+        if not upstream.route.headers and not settings.requires_token:
             path = upstream.route.path
             suffixes = (path, path + "/", "") if path == "/mcp" or len(endpoints) == 1 else (path, path + "/")
             for document in _OAUTH_DOCUMENTS:

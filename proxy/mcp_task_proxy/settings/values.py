@@ -1,37 +1,22 @@
-"""What can be configured, and which values are legal. `config` reads it from the outside world.
+"""Which values are legal.
 
 A check's message completes the sentence "<setting>: …", and never quotes a value that could be a secret.
 """
 
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from ipaddress import ip_address
 from os.path import expanduser
 from pathlib import Path
 from stat import S_ISREG
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
-from platformdirs import user_state_path
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SecretStr,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-
-from mcp_task_proxy.errors import StartupError
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 SQLITE = "sqlite:///"
-DEFAULT_ROUTE = "default"
+NO_FORWARD_PROXY = "off"
 
 _HOSTNAME = r"[a-z0-9_-]+(\.[a-z0-9_-]+)*\.?"
 _HOST = rf"({_HOSTNAME}|\[[0-9a-f:.]+\])"
@@ -70,7 +55,7 @@ def _items(value: object) -> object:
         return value
     # A bracket alone does not mean JSON: an IPv6 address starts with one too.
     if not re.match(r'\s*\[\s*["\]]', value):
-        return value.split(",")
+        return [item.strip() for item in value.split(",")]
     try:
         return json.loads(value)
     except ValueError as error:
@@ -83,7 +68,7 @@ def _listen_host(host: str) -> str:
     return _matching(_HOSTNAME, host, "should be an IP address or a host name, with no scheme or port")
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ip_address(host).is_loopback
     except ValueError:
@@ -119,6 +104,25 @@ def _upstream_url(url: str) -> str:
     return parts.geturl()
 
 
+def _public_url(url: str) -> str:
+    problem = "should be the URL of the proxy's root, like https://host[:port][/prefix], with no user name or query"
+    parts = _split_url(url.strip(), ("http", "https"), problem)
+    _matching(r"[^?#]*", url, problem)
+    origin = _allowed_origin(f"{parts.scheme}://{_matching(_HOST + _PORT, parts.netloc.lower(), problem)}")
+    problem = "its path should have only letters, digits and . _ ~ - between single slashes"
+    return origin + _matching(r"(/(?!\.\.?(/|$))[A-Za-z0-9._~-]+)*", parts.path.removesuffix("/"), problem)
+
+
+def _forward_proxy(value: str) -> str:
+    if (word := value.strip().lower()) in ("env", NO_FORWARD_PROXY):
+        return word
+    problem = f"should be a URL like http://[user:password@]host:port, env or {NO_FORWARD_PROXY}"
+    parts = _split_url(value.strip(), ("http", "https"), problem)
+    if parts.path not in ("", "/") or parts.query or parts.fragment:
+        raise ValueError(f"{problem}; percent-encode any / ? or # in a password")
+    return parts.geturl()
+
+
 def _store_url(url: str) -> str:
     if url == f"{SQLITE}:memory:":
         raise ValueError("should name a file, because calls in memory would not survive a restart")
@@ -131,6 +135,34 @@ def _store_url(url: str) -> str:
 def _upstream_name(name: str) -> str:
     problem = "the name goes in a URL path: start with a letter or digit, then use those and . _ -"
     return _matching(r"[A-Za-z0-9][A-Za-z0-9._-]*", name, problem)
+
+
+def _caller_name(name: str) -> str:
+    return _matching(
+        r"[A-Za-z0-9][A-Za-z0-9._@-]*", name, "start the name with a letter or digit, then use those and . _ @ -"
+    )
+
+
+def _word(text: str) -> str:
+    """One item of a list, which a stray comma, quote or bracket would turn into one that never matches."""
+    word = _matching(r"(?s).+", text.strip(), "is empty")
+    if not word.isprintable():
+        raise ValueError("should have no control or invisible characters")
+    return _matching(r"""[^"'].*(?<!["'])""", word, "should have no quotes around it")
+
+
+def _argument_name(name: str) -> str:
+    return _matching(r"[^\[*,][^*,]*", name, "should be one argument's whole name, with no wildcard, comma or brackets")
+
+
+def _grant(pattern: str) -> str:
+    return _matching(r"[^/\s,]+(/[^,]+)?", pattern, "should be upstream or upstream/tool, where * stands for any text")
+
+
+def _not_empty(items: tuple[str, ...]) -> tuple[str, ...]:
+    if not items:
+        raise ValueError("should have at least one pattern")
+    return items
 
 
 def _header_name(name: str) -> str:
@@ -159,13 +191,38 @@ def _read(path: Path) -> str:
         raise ValueError(f"should be the path of a readable file ({error.strerror})") from None
 
 
+def read_header(path: Path) -> str:
+    """The header value in a file, as it is now. Raises `ValueError` if there is none."""
+    return _header_value(SecretStr(_read(path))).get_secret_value()
+
+
+def read_tokens(path: Path) -> list[str]:
+    """The tokens in a file, one to a line. Raises `ValueError` if there are none."""
+    lines = (line.strip() for line in _read(path).splitlines())
+    tokens = [_token(SecretStr(line)).get_secret_value() for line in lines if line and not line.startswith("#")]
+    if not tokens:
+        raise ValueError("the file holds no token")
+    return tokens
+
+
 def _readable(path: Path) -> Path:
     _read(path)
     return path
 
 
 def _header_file(path: Path) -> Path:
-    _header_value(SecretStr(_read(path)))
+    read_header(path)
+    return path
+
+
+def _token_file(path: Path) -> Path:
+    read_tokens(path)
+    return path
+
+
+def _output_file(path: Path) -> Path:
+    if path.is_dir():
+        raise ValueError("should be the path of a file, not a folder")
     return path
 
 
@@ -189,134 +246,12 @@ HeaderValue = Annotated[SecretStr, AfterValidator(_header_value)]
 HeaderFile = Annotated[Path, AfterValidator(_header_file)]
 ReadableFile = Annotated[Path, AfterValidator(_readable)]
 Token = Annotated[SecretStr, AfterValidator(_token)]
-
-
-class Policy(BaseModel, frozen=True):
-    """How calls are held. Set globally, per upstream or per tool."""
-
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
-
-    hold: Lowered[Literal["sse", "json"]] = "sse"
-    early_polls: bool = True
-    on_cancel: Lowered[Literal["cancel", "keep"]] = "cancel"
-    rejoin: bool = True
-    rejoin_after_seconds: SecondsOrZero = 30
-    task_errors: Lowered[Literal["tool_result", "rpc_error"]] = "tool_result"
-
-
-def _merged(*levels: Policy) -> Policy:
-    """Each level overrides those before it, but only in the fields that it was given."""
-    fields = set(Policy.model_fields)
-    given = (level.model_dump(include=fields, exclude_unset=True) for level in levels)
-    return Policy(**{name: value for level in given for name, value in level.items()})
-
-
-@dataclass(frozen=True)
-class Route:
-    """One upstream, ready to serve: its secret files are read and its policies merged."""
-
-    name: str
-    path: str
-    url: str = field(repr=False)
-    safe_url: str
-    headers: dict[str, str] = field(repr=False, hash=False)
-    ca_bundle: Path | None
-    client_cert: Path | None
-    client_key: Path | None
-    default_policy: Policy
-    tool_policies: Mapping[str, Policy] = field(hash=False)
-
-    def policy(self, tool: str) -> Policy:
-        return self.tool_policies.get(fold(tool), self.default_policy)
-
-
-class UpstreamSettings(Policy, frozen=True):
-    url: UpstreamUrl = Field(repr=False)
-    headers: dict[HeaderName, HeaderValue] = {}
-    header_files: dict[HeaderName, HeaderFile] = {}
-    ca_bundle: ReadableFile | None = None
-    client_cert: ReadableFile | None = None
-    client_key: ReadableFile | None = None
-    tools: dict[str, Policy] = {}
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.client_key and not self.client_cert:
-            raise ValueError("client_key needs client_cert")
-        if twice := self.headers.keys() & self.header_files.keys():
-            raise ValueError(f"{min(twice)} is in both headers and header_files; keep one")
-        return self
-
-
-class Settings(Policy, frozen=True):
-    host: ListenHost = "127.0.0.1"
-    port: Port = 8080
-    upstream_url: UpstreamUrl | None = Field(default=None, repr=False)
-    upstreams: dict[UpstreamName, UpstreamSettings] = {}
-    store_url: StoreUrl | None = Field(default=None, repr=False)
-    auth_tokens: Items[Token] = ()
-    allow_anonymous: bool = False
-    allowed_origins: Items[AllowedOrigin] = ()
-    allowed_hosts: Items[AllowedHost] = ()
-    identity_headers: Items[HeaderName] = ("authorization", "x-api-key")
-    keepalive_seconds: Seconds = 10
-    max_stream_seconds: Seconds | None = None
-    reconnect_seconds: SecondsOrZero = 3
-    client_deadline_seconds: Seconds | None = None
-    retention_seconds: Seconds = 900
-    upstream_outage_seconds: Seconds = 900
-    drain_seconds: SecondsOrZero = 5
-    max_held_calls: Count = 15_000
-    max_sessions: Count = 50_000
-    log_level: Lowered[Literal["debug", "info", "warning", "error"]] = "info"
-    log_format: Lowered[Literal["text", "json"]] = "text"
-
-    @field_validator("upstreams")
-    @classmethod
-    def _one_default(cls, upstreams: dict[str, UpstreamSettings], info: ValidationInfo) -> dict[str, UpstreamSettings]:
-        if info.data.get("upstream_url") and DEFAULT_ROUTE in map(fold, upstreams):
-            raise ValueError(f'the name "{DEFAULT_ROUTE}" is taken by upstream_url; choose another')
-        return upstreams
-
-    @property
-    def store(self) -> str:
-        """The URL of the store to use. It may hold a password."""
-        return self.store_url or f"{SQLITE}{user_state_path('mcp-task-proxy', appauthor=False) / 'store.db'}"
-
-    def routes(self) -> list[Route]:
-        routes = [self._route(name, f"/{name}/mcp", upstream) for name, upstream in self.upstreams.items()]
-        if self.upstream_url:
-            routes.insert(0, self._route(DEFAULT_ROUTE, "/mcp", UpstreamSettings(url=self.upstream_url)))
-        return routes
-
-    def _route(self, name: str, path: str, upstream: UpstreamSettings) -> Route:
-        headers = {header: value.get_secret_value() for header, value in upstream.headers.items()}
-        headers |= {header: _read(file).strip() for header, file in upstream.header_files.items()}
-        return Route(
-            name=name,
-            path=path,
-            url=upstream.url,
-            safe_url=urlsplit(upstream.url)._replace(query="", fragment="").geturl(),
-            headers=headers,
-            ca_bundle=upstream.ca_bundle,
-            client_cert=upstream.client_cert,
-            client_key=upstream.client_key,
-            default_policy=_merged(self, upstream),
-            tool_policies={fold(tool): _merged(self, upstream, own) for tool, own in upstream.tools.items()},
-        )
-
-    def check_servable(self) -> None:
-        """Refuse to serve nothing, or to lend the proxy's own credentials to the whole network."""
-        if not self.upstream_url and not self.upstreams:
-            raise StartupError(
-                "no upstream is configured: pass --upstream URL, set MCP_TASK_PROXY_UPSTREAM_URL, "
-                "or name one in a --config file"
-            )
-        if self.auth_tokens or self.allow_anonymous or _is_loopback(self.host):
-            return
-        for name, upstream in self.upstreams.items():
-            if upstream.headers or upstream.header_files or upstream.client_cert:
-                raise StartupError(
-                    f"anyone who can reach {self.host} could use the credentials of upstreams.{name}: "
-                    "set auth_tokens, or allow_anonymous if something else guards the proxy"
-                )
+TokenFile = Annotated[Path, AfterValidator(_token_file)]
+OutputFile = Annotated[Path, AfterValidator(_output_file)]
+PublicUrl = Annotated[str, AfterValidator(_public_url)]
+ForwardProxy = Annotated[str, AfterValidator(_forward_proxy)]
+CallerName = Annotated[str, AfterValidator(_caller_name)]
+Word = Annotated[str, AfterValidator(_word)]
+ArgumentName = Annotated[Word, AfterValidator(_argument_name)]
+Patterns = Annotated[Items[Word], AfterValidator(_not_empty)]
+Grants = Annotated[Items[Annotated[Word, AfterValidator(_grant)]], AfterValidator(_not_empty)]

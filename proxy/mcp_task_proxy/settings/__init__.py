@@ -1,0 +1,27 @@
+"""What can be configured. `config` reads it from the outside world."""
+
+from mcp_task_proxy.settings.models import (
+    DEFAULT_ROUTE,
+    CallerSettings,
+    ClientSettings,
+    Policy,
+    Route,
+    Settings,
+    UpstreamSettings,
+)
+from mcp_task_proxy.settings.values import SQLITE, HeaderName, HeaderValue, fold, read_header
+
+__all__ = [
+    "DEFAULT_ROUTE",
+    "SQLITE",
+    "CallerSettings",
+    "ClientSettings",
+    "HeaderName",
+    "HeaderValue",
+    "Policy",
+    "Route",
+    "Settings",
+    "UpstreamSettings",
+    "fold",
+    "read_header",
+]
