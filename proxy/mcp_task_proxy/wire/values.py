@@ -3,12 +3,18 @@
 A value stays `Raw`, the sender's own bytes, until the proxy needs to look inside, and then only one
 level is opened. So unknown fields, `1e400` and 30-digit integers pass through untouched. The readers
 take raw and opened values alike, and give an empty answer for a value of another type.
+
+An opened value takes many times the memory of its text. So `members` and `items` have a limit, and are
+for the protocol's own structures. What users fill is read with `member`, `each_item` and `fingerprint`.
 """
 
+import codecs
 import json
 import re
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from hashlib import blake2b
+from itertools import count, islice
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -17,12 +23,19 @@ from msgspec import Raw
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.errors import Malformed, OverLimit
+from mcp_task_proxy.wire import outline
+from mcp_task_proxy.wire.outline import PIECE_BYTES
+
+MOST_OPENED = PIECE_BYTES // 2
+"""The members or items of a value that is opened whole. A single piece cannot hold more."""
+_CANONICAL_BYTES = 256 * 1024
 
 Json: TypeAlias = Any
 Object: TypeAlias = dict[str, Json]
 _T = TypeVar("_T")
 
 _encode = msgspec.json.Encoder().encode
+_encode_into = msgspec.json.Encoder().encode_into
 _sorted = msgspec.json.Encoder(order="sorted").encode
 _validate = msgspec.json.Decoder(Raw).decode
 _open_object = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -33,12 +46,8 @@ _open_number = msgspec.json.Decoder(int | float).decode
 # JavaScript writes half a surrogate pair when it cuts a string inside an emoji, and msgspec refuses
 # that. Inside the proxy the half hides behind two noncharacters, which Unicode reserves for such use.
 _MASK = "\ufdd0\ufdd1".encode()
-_MASKED = re.compile(_MASK + rb"(?=[dD][89a-fA-F][0-9a-fA-F]{2})")
+_MASKED = re.compile(_MASK + rb"([dD][89a-fA-F][0-9a-fA-F]{2})")
 _SURROGATES = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u([dD][89a-fA-F][0-9a-fA-F]{2})")
-
-_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_DEPTH_CHANGE = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
 
 
 def parse(data: bytes | bytearray) -> Raw:
@@ -47,25 +56,53 @@ def parse(data: bytes | bytearray) -> Raw:
         raise OverLimit(f"the JSON is nested deeper than the limit of {limits.NESTING} levels")
     try:
         if not data.isascii():
-            data.decode()
+            _check_utf8(data)
         try:
             return _validate(data)
         except msgspec.DecodeError:
-            return _validate(_SURROGATES.sub(lambda found: _MASK + found[1] if found[1] else found[0], data))
+            return _validate(_respell_halves(data, _SURROGATES, _MASK))
     except ValueError as error:
         raise Malformed(f"the body is not JSON in UTF-8 ({error})", PARSE_ERROR) from error
 
 
 def _nests_too_deep(data: bytes | bytearray) -> bool:
-    if data.count(b"[") + data.count(b"{") <= limits.NESTING:
+    if len(data) <= PIECE_BYTES and data.count(b"[") + data.count(b"{") <= limits.NESTING:
         return False
-    brackets = _STRINGS.sub(b"", data).translate(None, _NOT_BRACKETS)
-    return limits.NESTING + 1 in accumulate(map(_DEPTH_CHANGE.__getitem__, brackets))
+    return outline.nests_deeper(memoryview(data), limits.NESTING)
+
+
+def _check_utf8(data: bytes | bytearray) -> None:
+    """In pieces, since one emoji makes a `str` take four bytes for every character."""
+    at = 0
+    while at < len(data):
+        end = at + PIECE_BYTES
+        at += codecs.utf_8_decode(data[at:end], "strict", end >= len(data))[1]
+
+
+def _respell_halves(data: bytes | bytearray, halves: re.Pattern[bytes], prefix: bytes) -> bytearray:
+    """Put `prefix` before the digits of each half pair. `re.sub` would keep an object for every match."""
+    view, respelled, at = memoryview(data), bytearray(), 0
+    for found in halves.finditer(data):
+        if found[1]:
+            respelled += view[at : found.start()]
+            respelled += prefix
+            at = found.start(1)
+    respelled += view[at:]
+    return respelled
 
 
 def encode(value: Json) -> bytes:
     data = _encode(value)
-    return data if data.isascii() else _MASKED.sub(rb"\\u", data)
+    return data if data.isascii() or _MASK not in data else bytes(_respell_halves(data, _MASKED, rb"\u"))
+
+
+def size(value: Json) -> int:
+    """About how many bytes `encode` would give, without copying any."""
+    if type(value) is dict:
+        return sum(map(len, value)) + sum(map(size, value.values()))
+    if type(value) is list:
+        return sum(map(size, value))
+    return len(value) if type(value) in (Raw, str) else 1
 
 
 def detached(value: Json) -> Raw:
@@ -74,7 +111,10 @@ def detached(value: Json) -> Raw:
 
 
 def canonical(value: Json) -> str:
-    """Equal for values that differ only in key order, spacing, escapes or the spelling of a fraction."""
+    """Equal for values that differ only in key order, spacing, escapes or the spelling of a fraction.
+
+    It opens the whole value, so it is for small ones.
+    """
     return _sorted(_open_all(_encode(value).decode())).decode()
 
 
@@ -87,6 +127,26 @@ def _bare(numeral: str) -> Raw:
 _open_all = json.JSONDecoder(parse_int=_bare, parse_float=_bare).decode
 
 
+def fingerprint(value: Json) -> str:
+    """A digest that is equal for equal bytes, and never for different values.
+
+    Up to 256 KiB it ignores all that `canonical` does. A larger object's members, up to `MOST_OPENED`, may
+    still come in any order, and each of up to 256 KiB is read by `canonical`. The rest goes by its bytes.
+    """
+    raw = value if type(value) is Raw else detached(value)
+    if len(raw) <= _CANONICAL_BYTES or not is_object(raw):
+        return _digest(raw)
+    try:
+        parts = {key: _digest(each) for key, each in members(raw).items()}
+    except OverLimit:
+        return _digest(raw)
+    return blake2b(_sorted(parts), digest_size=16, person=b"members").hexdigest()
+
+
+def _digest(raw: Raw) -> str:
+    return blake2b(canonical(raw).encode() if len(raw) <= _CANONICAL_BYTES else raw, digest_size=16).hexdigest()
+
+
 def _read(value: Json, open_raw: Callable[[Raw], _T], *kinds: type) -> _T | None:
     if type(value) is not Raw:
         return value if type(value) in kinds else None
@@ -97,12 +157,67 @@ def _read(value: Json, open_raw: Callable[[Raw], _T], *kinds: type) -> _T | None
 
 
 def members(value: Json) -> Object:
-    """An object's members, in a new dict that the caller may change."""
-    return dict(value) if type(value) is dict else _read(value, _open_object) or {}
+    """An object's members, in a new dict that the caller may change. Raises `OverLimit` past `MOST_OPENED`."""
+    if type(value) is Raw:
+        return _read(value, _open_object if len(value) <= PIECE_BYTES else _open_large_object) or {}
+    return dict(value) if type(value) is dict else {}
+
+
+class _Key(str):
+    """A type that msgspec does not know, so that it calls a hook for each key."""
+
+
+def _open_large_object(raw: Raw) -> Object:
+    opened = count(1)
+
+    def counted(_: type, key: str) -> _Key:
+        if next(opened) > MOST_OPENED:
+            raise OverLimit(f"an object has more members than the limit of {MOST_OPENED}")
+        return _Key(key)
+
+    return {str(key): each for key, each in msgspec.json.decode(raw, type=dict[_Key, Raw], dec_hook=counted).items()}
+
+
+def member(value: Json, key: str) -> Json:
+    """One member of an object of any size, or None."""
+    if type(value) is not Raw or len(value) <= PIECE_BYTES or not key.isprintable() or {'"', "\\"} & set(key):
+        return members(value).get(key)  # msgspec cannot name a field with a character that JSON escapes
+    return _member_reader(key)(value).found or None if is_object(value) else None
+
+
+@lru_cache(maxsize=256)
+def _member_reader(key: str) -> Callable[[Raw], Any]:
+    return msgspec.json.Decoder(msgspec.defstruct("Member", [("found", Raw, Raw())], rename={"found": key})).decode
 
 
 def items(value: Json) -> list[Json]:
-    return _read(value, _open_array, list) or []
+    """An array's items. Raises `OverLimit` past `MOST_OPENED`."""
+    if type(value) is not Raw or len(value) <= PIECE_BYTES:
+        return _read(value, _open_array, list) or []
+    found = list(islice(each_item(value), MOST_OPENED + 1))
+    if len(found) > MOST_OPENED:
+        raise OverLimit(f"an array has more items than the limit of {MOST_OPENED}")
+    return found
+
+
+def each_item(value: Json) -> Iterator[Json]:
+    """The items of an array of any size, opened a few at a time."""
+    if type(value) is not Raw or len(value) <= PIECE_BYTES:
+        yield from items(value)
+    elif is_array(value):
+        for run in outline.runs(memoryview(value)):
+            yield from _open_array(b"".join((b"[", run, b"]")))
+
+
+def array(elements: Iterable[Json]) -> Raw:
+    """An array of any size, which keeps only the text of each item."""
+    data = bytearray(b"[")
+    for index, element in enumerate(elements):
+        if index:
+            data += b","
+        _encode_into(element, data, -1)
+    data += b"]"
+    return Raw(data)
 
 
 def text(value: Json) -> str | None:
