@@ -3,20 +3,28 @@
 import os
 import shutil
 import socket
+import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
+ENVIRONMENTS = ROOT / ".clients"
 LOOPBACK = "127.0.0.1"
 PATIENCE = 30
 
-# ADK would probe for a cloud metadata server, and FastMCP would look for updates.
+# By default these frameworks probe for a cloud metadata server, look for updates, or send telemetry.
 OFFLINE = {
     "GOOGLE_API_USE_CLIENT_CERTIFICATE": "false",
     "NO_GCE_CHECK": "true",
     "FASTMCP_CHECK_FOR_UPDATES": "off",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
 }
 
 
@@ -36,8 +44,30 @@ def unavailable(reason):
 def require(program):
     """The path of a program that the test cannot do without."""
     # Debian puts nginx in /usr/sbin, which only root has on the PATH.
-    search_path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
+    folders = [*os.get_exec_path(), "/usr/sbin", ENVIRONMENTS / "programs/bin", ENVIRONMENTS / "envoy/bin"]
+    search_path = os.pathsep.join(map(str, folders))
     return shutil.which(program, path=search_path) or unavailable(f"{program} is not installed")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A Python or Node script, and the environment of `make clients` that it runs in, if not in this one."""
+
+    script: Path
+    environment: str | None = None
+
+    def command(self):
+        if self.environment is None:
+            return [sys.executable, self.script]
+        folder = ENVIRONMENTS / self.environment
+        if not (folder / ".ready").exists():
+            unavailable(f"The {self.environment} environment is not set up: run `make clients`")
+        return [require("node") if self.script.suffix == ".cjs" else folder / "bin/python", self.script]
+
+    @property
+    def variables(self):
+        # The Node scripts are CommonJS, because only require() looks in NODE_PATH.
+        return {"NODE_PATH": ENVIRONMENTS / self.environment / "node_modules"} if self.script.suffix == ".cjs" else {}
 
 
 def free_port():

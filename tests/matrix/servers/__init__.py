@@ -1,0 +1,52 @@
+"""One lab, on four real server libraries.
+
+Each has the tools `flash`, which must run as a task, and `burn_in`, which never does. Both take `board`, `seconds`
+and `size`, and answer "Run N on BOARD" and then `size` bytes of text. Each appends what really ran to a journal.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.environment import Runtime
+from tests.support.processes import Process
+
+SCRIPTS = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Library:
+    title: str
+    script: str
+    environment: str | None = None
+
+
+SERVERS = {
+    "fastmcp-4": Library("FastMCP 4", "fastmcp_lab.py"),
+    "typescript-2.6": Library("TypeScript 2.6", "typescript_v2.cjs", "typescript-2.6"),
+    "fastmcp-3.4": Library("FastMCP 3.4", "fastmcp_lab.py", "fastmcp-3.4"),
+    "typescript-1.32": Library("TypeScript 1.32", "typescript_v1.cjs", "typescript"),
+}
+
+
+def expected_text(board, run=1, size=0):
+    """The answer, in which a slice that is lost, repeated or out of order shows."""
+    return f"Run {run} on {board}" + "".join(f"\n{line:063}" for line in range(size // 64))
+
+
+class LabServer(Process):
+    """`options` go to the script, whose first lines list them."""
+
+    def __init__(self, folder, name, *options, port=None):
+        library = SERVERS[name]
+        runtime = Runtime(SCRIPTS / library.script, library.environment)
+        super().__init__(folder, port=port, env=runtime.variables)
+        self._journal = folder / "journal.jsonl"
+        self._journal.touch()
+        self.command = [*runtime.command(), self.port, self._journal, *options]
+
+    def operations(self, board):
+        """The state of each operation that really ran on a board: started, finished or cancelled."""
+        *lines, _unfinished = self._journal.read_text().split("\n")
+        entries = [json.loads(line) for line in lines]
+        return list({entry["run"]: entry["state"] for entry in entries if entry["board"] == board}.values())
