@@ -2,8 +2,9 @@
 
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +13,24 @@ from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.logs import printable
 
 _PROGRAM = "mcp-task-proxy"
+_EXAMPLES = f"""\
+examples:
+  {_PROGRAM} serve --upstream http://127.0.0.1:8000/mcp
+      Serve that server at http://127.0.0.1:8080/mcp.
+  {_PROGRAM} serve --config proxy.toml --max-stream-seconds 30
+      The same from a file, behind a gateway that cuts responses at 30 s.
+  {_PROGRAM} check --config proxy.toml
+      Try the settings, the store and each upstream.
+  {_PROGRAM} calls list --config proxy.toml --watch
+      See what is running.
+
+variables:
+  Every setting is also a variable: MCP_TASK_PROXY_ and its name in capitals,
+  with __ between levels and commas in a list.
+      MCP_TASK_PROXY_AUTH_TOKENS=first-token,second-token
+      MCP_TASK_PROXY_UPSTREAMS__LAB__URL=https://lab.example.com/mcp
+  Flags beat variables, which beat the file. docs/configuration.md lists every
+  setting."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,7 +61,16 @@ def _run(options: Namespace) -> int:
             return calls.show(store_url, options.id, as_json=options.json, watch=options.watch)
         return calls.cancel(store_url, options.id, as_json=options.json, wait=options.wait)
 
-    settings = load_settings(options.config, host=options.host, port=options.port, upstream_url=options.upstream)
+    read_settings = partial(
+        load_settings,
+        options.config,
+        host=options.host,
+        port=options.port,
+        upstream_url=options.upstream,
+        max_stream_seconds=options.max_stream_seconds,
+        client_deadline_seconds=options.client_deadline_seconds,
+    )
+    settings = read_settings()
     if options.command == "check":
         from mcp_task_proxy.commands.check import check
 
@@ -50,7 +78,7 @@ def _run(options: Namespace) -> int:
 
     from mcp_task_proxy.commands.serve import serve
 
-    return serve(settings)
+    return serve(settings, read_settings)
 
 
 def _parser() -> ArgumentParser:
@@ -60,13 +88,33 @@ def _parser() -> ArgumentParser:
     settings.add_argument("--upstream", metavar="URL", help="the MCP server to serve at /mcp")
     settings.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     settings.add_argument("--port", help="the port to listen on (default: 8080)")
+    settings.add_argument(
+        "--max-stream-seconds",
+        metavar="SECONDS",
+        help="your gateway's limit on a whole response; each ends cleanly before it (default: learned from cuts)",
+    )
+    settings.add_argument(
+        "--client-deadline-seconds",
+        metavar="SECONDS",
+        help="your client's limit on a call; just before it, the client is told to call again",
+    )
 
     parser = ArgumentParser(
-        prog=_PROGRAM, description="Lets unmodified MCP clients use servers that answer with tasks."
+        prog=_PROGRAM,
+        description="Lets unmodified MCP clients use servers that answer with tasks.",
+        epilog=_EXAMPLES,
+        formatter_class=RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {version(_PROGRAM)}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("serve", parents=[settings], help="run the proxy")
+    commands.add_parser(
+        "serve",
+        parents=[settings],
+        help="run the proxy",
+        description="Run the proxy. SIGTERM drains and stops it, and SIGHUP reloads its settings.",
+        epilog=_EXAMPLES,
+        formatter_class=RawDescriptionHelpFormatter,
+    )
 
     check = commands.add_parser("check", parents=[settings], help="try the settings, the store and each upstream")
     check.add_argument("name", nargs="?", metavar="NAME", help="the upstream to try (default: all)")

@@ -9,6 +9,7 @@ from importlib.metadata import version
 import psutil
 import pytest
 
+from mcp_task_proxy.config import load_settings
 from tests.support import PROXY_COMMAND, child_environment, free_port
 from tests.support.calls import verdict
 from tests.support.processes import Process
@@ -52,6 +53,21 @@ def test_version(run):
     assert run("--version").stdout == f"mcp-task-proxy {version('mcp-task-proxy')}\n"
 
 
+def test_the_help_explains_variables_by_examples_that_work(run, monkeypatch):
+    for name, value in re.findall(r"(MCP_TASK_PROXY_\w+)=(\S+)", run("serve", "--help").stdout):
+        monkeypatch.setenv(name, value)
+    settings = load_settings()
+    assert (len(settings.auth_tokens), list(settings.upstreams)) == (2, ["lab"])
+
+
+def test_flags_set_the_gateways_limit_and_the_clients_deadline(serve, upstream, connect):
+    port, limits = free_port(), ["--max-stream-seconds", 0.5, "--client-deadline-seconds", 2]
+    call = connect(serve(port, "--port", port, "--upstream", upstream.url, *limits)).call("flash")
+
+    assert call.response.wait_for_end() == "clean"
+    assert verdict(call)["outcome"] == "still_running"
+
+
 def test_no_command_gets_the_usage(run):
     done = run()
     assert (done.returncode, done.stderr.startswith("usage: mcp-task-proxy")) == (2, True)
@@ -62,6 +78,7 @@ def test_no_command_gets_the_usage(run):
     [
         (["--port", "eighty"], {}, "port (from --port)"),
         (["--port", "70000"], {}, "port (from --port)"),
+        (["--max-stream-seconds", "30s"], {}, "max_stream_seconds (from --max-stream-seconds)"),
         (["--upstream", "lab"], {}, "upstream_url (from --upstream)"),
         (["--config", "absent.toml"], {}, "absent.toml cannot be read"),
         (["--config", "two\nlines.toml"], {}, "two\\nlines.toml"),

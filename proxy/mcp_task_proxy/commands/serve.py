@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from logging import INFO, WARNING
 
@@ -23,11 +24,11 @@ _SPARE_DESCRIPTORS = 512
 _IDLE_CONNECTION_SECONDS = 620
 
 
-def serve(settings: Settings) -> int:
+def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> int:
     logs.configure(settings.log_level, settings.log_format)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     proxy = Proxy(settings)
-    with _listen(settings.host, settings.port) as listener:
+    with listen(settings.host, settings.port) as listener:
         asyncio.run(_run(proxy, settings, listener))
     return 0
 
@@ -70,7 +71,7 @@ class _Server(uvicorn.Server):
         self._captured_signals.clear()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
