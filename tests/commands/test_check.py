@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import pytest
 import trustme
-from aiohttp import ThreadedResolver
 
 from mcp_task_proxy.cli import main
 from tests.support import MODERN, free_port
+from tests.support.forward_proxy import ForwardProxy
 from tests.support.proxies import to_toml
 
 
@@ -22,7 +22,7 @@ class Report(NamedTuple):
 
 @pytest.fixture
 def check(tmp_path, capsys, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("MCP_TASK_PROXY_")]:
+    for name in [name for name in os.environ if "_PROXY" in name.upper()]:
         monkeypatch.delenv(name)
 
     def check(*arguments, **settings):
@@ -108,7 +108,8 @@ def rpc_error(**error):
         ((404, rpc_error(code=-32601, message="Not found")), "No MCP server answers"),
         ((200, rpc_error(code=-32601, message="Method not found")), "refused initialize: Method not found"),
         ((400, rpc_error(code=-32022, message="No", data={"supported": ["2099-01-01"]})), "it speaks 2099-01-01"),
-        ((307, b"", {"Location": "/v2/mcp?key=hunter2"}), "/v2/mcp, and the proxy follows no redirect"),
+        ((301, b"", {"Location": "/v2/mcp?key=hunter2"}), "/v2/mcp."),
+        ((307, b"", {"Location": "/mcp?key=hunter2"}), "follows only a few 307s"),
         ((403,), "forbids the request"),
         ((421,), "does not accept the Host"),
         ((429,), "limiting requests"),
@@ -132,7 +133,6 @@ def test_a_name_that_does_not_resolve_is_a_dns_failure(check, monkeypatch):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
-    monkeypatch.setattr("aiohttp.connector.DefaultResolver", ThreadedResolver)  # the one that asks getaddrinfo
     assert_says(check(upstream_url="http://lab.invalid/mcp"), 1, "DNS", "lab.invalid does not resolve")
 
 
@@ -141,6 +141,28 @@ def test_one_dead_upstream_fails_the_check_and_the_others_are_still_reported(che
     assert_says(check(upstreams=upstreams), 1, "connection refused", "upstreams.dead.url", "tools: 3")
     assert_says(check("lab", upstreams=upstreams), 0, "tools: 3")
     assert_says(check("lob", upstreams=upstreams), 1, "choose from dead, lab")
+
+
+def test_a_proxy_variable_leads_to_forward_proxy_when_a_connection_fails(check, monkeypatch):
+    url = f"http://127.0.0.1:{free_port()}/mcp"
+    assert "forward_proxy" not in check(upstream_url=url).text
+    monkeypatch.setenv("HTTP_PROXY", f"http://me:hunter2@127.0.0.1:{free_port()}")
+    report = check(upstream_url=url)
+    assert_says(report, 1, "HTTP_PROXY is set", 'forward_proxy = "env"')
+    assert "hunter2" not in report.text
+    assert_says(check(upstream_url=url, forward_proxy="env"), 1, "its forward proxy", "port in HTTP_PROXY")
+    monkeypatch.setenv("HTTP_PROXY", "socks5://127.0.0.1:1")
+    assert_says(check(upstream_url=url, forward_proxy="env"), 1, "HTTP_PROXY should be a URL", "SOCKS")
+
+
+def test_a_forward_proxys_refusals_are_told_apart(check, upstream, running):
+    forward = running(ForwardProxy(credentials="me:hunter2"))
+    assert_says(check(upstream_url=upstream.url, forward_proxy=forward.url("me:hunter2")), 0, "tools: 3")
+    report = check(upstream_url=upstream.url, forward_proxy=forward.url("me:hunter3"))
+    assert_says(report, 1, "HTTP 407", "valid user name and password")
+    assert "hunter" not in report.text
+    upstream.stop()
+    assert_says(check(upstream_url=upstream.url, forward_proxy=forward.url("me:hunter2")), 1, "cannot reach")
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def _client_headers(lines: Sequence[str], routes: list[Route], settings: Setting
         raise StartupError(f"--header is for one upstream: name one of {names}")
     if routes[0].headers:
         raise StartupError(f"{setting(routes[0], 'headers')} replaces the clients' credentials: leave out --header")
-    if settings.auth_tokens and "authorization" in given:
+    if settings.requires_token and "authorization" in given:
         raise StartupError("with auth_tokens, a client's Authorization is not forwarded: leave out that --header")
     return {name: value.get_secret_value() for name, value in given.items()}
 
@@ -110,7 +110,7 @@ async def _check_upstream(route: Route, client_headers: Headers, settings: Setti
         upstream = Upstream(route, Metrics())
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                return _describe(await probe(upstream, client_headers | route.headers), route)
+                return _describe(await probe(upstream, client_headers), route)
         finally:
             await upstream.http.close()
     except Challenged as challenge:
@@ -156,7 +156,7 @@ def _explain_challenge(status: int, route: Route, credential_shown: bool, settin
     if credential_shown:
         problem = f"It refused the credential in --header (HTTP {status})."
         return Finding(Verdict.FAILED, [problem, "Use a valid one. A value is the whole header, as in 'Bearer TOKEN'."])
-    if settings.auth_tokens:
+    if settings.requires_token:
         problem = f"It wants a credential (HTTP {status}), and with auth_tokens no client's Authorization reaches it."
         return Finding(
             Verdict.FAILED, [problem, f"Either {own_credential}, or pass the clients' other header with --header."]

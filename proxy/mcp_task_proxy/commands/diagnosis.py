@@ -8,6 +8,8 @@ from urllib.parse import urljoin, urlsplit
 
 from mcp_task_proxy.settings import DEFAULT_ROUTE, Route
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, OwnCredentialRefused, UpstreamFailure
+from mcp_task_proxy.upstream.forward_proxy import FROM_ENVIRONMENT, proxy_variable
+from mcp_task_proxy.upstream.transport import ProxyRefused, ProxyUnreachable
 
 _NAME_MISMATCHES = (62, 64)  # OpenSSL's codes for a certificate made out to another name, or address
 
@@ -31,13 +33,31 @@ def command_with_credential(route: Route) -> str:
 
 def diagnose(failure: UpstreamFailure, route: Route) -> Diagnosis:
     if failure.answer is None:
-        return Diagnosis(str(failure), _connection_remedy(failure, route))
+        remedy = _forward_proxy_remedy(failure, route) or _connection_remedy(failure, route)
+        if isinstance(failure, NotSent) and not route.forward_proxy and (variable := proxy_variable(route)):
+            remedy += f' {variable} is set, but is not used unless you set forward_proxy = "{FROM_ENVIRONMENT}".'
+        return Diagnosis(str(failure), remedy)
     if isinstance(failure, OwnCredentialRefused):
         return Diagnosis(
             f"the upstream answered HTTP {failure.answer.status} to the proxy's own credential",
             f"Correct {setting(route, 'headers')} or header_files. A value is the whole header, as in 'Bearer TOKEN'.",
         )
     return _diagnose_answer(failure.answer, route)
+
+
+def _forward_proxy_remedy(failure: UpstreamFailure, route: Route) -> str | None:
+    source = proxy_variable(route) if route.forward_proxy == FROM_ENVIRONMENT else "forward_proxy"
+    server = urlsplit(route.safe_url).netloc
+    match failure.__cause__:
+        case ProxyUnreachable():
+            return f"Correct the scheme, host and port in {source}."
+        case ProxyRefused(status=407):
+            return f"Put a valid user name and password in {source}, as in http://user:password@host:port."
+        case ProxyRefused(status=status) if status < 500:
+            return f"Have the forward proxy allow CONNECT to {server}."
+        case ProxyRefused():
+            return f"The forward proxy cannot reach {server}. Start the server, or correct {setting(route, 'url')}."
+    return None
 
 
 def _connection_remedy(failure: UpstreamFailure, route: Route) -> str:
@@ -74,8 +94,9 @@ def _connection_remedy(failure: UpstreamFailure, route: Route) -> str:
 def _diagnose_answer(answer: HttpAnswer, route: Route) -> Diagnosis:
     url, where, status = setting(route, "url"), urlsplit(route.safe_url), answer.status
     if 300 <= status < 400:
-        problem = f"it redirects (HTTP {status}) to {_destination(answer, route)}, and the proxy follows no redirect"
-        return Diagnosis(problem, f"If that is the MCP endpoint, put it in {url}.")
+        problem = f"it redirects (HTTP {status}) to {_destination(answer, route)}"
+        followed = "The proxy follows only a few 307s and 308s, within the origin."
+        return Diagnosis(problem, f"{followed} If that is the MCP endpoint, put it in {url}.")
     if status == 421:
         problem = f"it does not accept the Host {where.netloc} (HTTP 421)"
         return Diagnosis(problem, f"Add that to the server's allowed hosts, or use a name that it knows in {url}.")

@@ -23,9 +23,14 @@ class UpstreamFailure(Exception):
 
     @property
     def retry_after(self) -> float:
-        asked = self.answer.headers.get("retry-after", "") if self.answer else ""
+        """In seconds. A date is read against the server's own clock, which need not agree with ours."""
+        headers = self.answer.headers if self.answer else {}
+        asked = headers.get("retry-after", "")
         with suppress(ValueError, OverflowError):
-            return float(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time()
+            if asked.isdecimal():
+                return float(asked)
+            now = parsedate_to_datetime(headers["date"]).timestamp() if "date" in headers else time()
+            return parsedate_to_datetime(asked).timestamp() - now
         return 0
 
 
