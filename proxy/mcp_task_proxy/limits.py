@@ -4,11 +4,17 @@ MIB = 1024 * 1024
 
 REQUEST_HEAD_BYTES = 128 * 1024
 """The request line and the headers together."""
+REQUEST_HEADERS = 1000
+REQUEST_SECONDS: float = 25
+"""For a request's head to arrive, and the longest pause in its body."""
+SLOWEST_BYTES_PER_SECOND = 500
+"""A body must keep up this rate, so that a trickle cannot hold a connection."""
+STALLED_READER_SECONDS: float = 60
 REQUEST_BYTES = 32 * MIB
 UPSTREAM_MESSAGE_BYTES = 64 * MIB
 """After decompression."""
-UPSTREAM_HEADER_BYTES = 64 * 1024
-"""One header of an upstream's response."""
+UPSTREAM_HEADER_BYTES = 128 * 1024
+"""All the headers of an upstream's response together."""
 HANDSHAKE_BYTES = 64 * 1024
 """What a session keeps of `initialize`, and as much again of subscribed URIs."""
 NESTING = 256

@@ -3,6 +3,8 @@
 import json
 import logging
 from datetime import UTC, datetime
+from math import inf
+from time import monotonic
 
 _logger = logging.getLogger("mcp_task_proxy")
 _LONGEST_VALUE = 500
@@ -15,6 +17,26 @@ def log(level: int, event: str, *, exc_info: bool = False, **fields: object) -> 
     if is_logged(level):
         known = {name: _clipped(value) for name, value in fields.items() if value is not None and value != ""}
         _logger.log(level, _Line(event, known), exc_info=exc_info)
+
+
+class ThrottledLog:
+    """`log`, for what others can make happen at any rate. The next line says how many were `suppressed`."""
+
+    def __init__(self, lines: int = 5, seconds: float = 60) -> None:
+        self._lines = lines
+        self._seconds = seconds
+        self._window_ends = -inf
+        self._written = self._suppressed = 0
+
+    def __call__(self, level: int, event: str, **fields: object) -> None:
+        if (now := monotonic()) >= self._window_ends:
+            self._window_ends, self._written = now + self._seconds, 0
+        if self._written == self._lines:
+            self._suppressed += 1
+            return
+        log(level, event, exc_info=False, **fields, suppressed=self._suppressed or None)
+        self._written += 1
+        self._suppressed = 0
 
 
 def _clipped(value: object) -> object:

@@ -1,6 +1,7 @@
 """`mcp-task-proxy serve`."""
 
 import asyncio
+import errno
 import gc
 import os
 import resource
@@ -8,20 +9,24 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from logging import INFO, WARNING
+from typing import Any
 
 import uvicorn
 from prometheus_client import disable_created_metrics
 
 from mcp_task_proxy import logs
 from mcp_task_proxy.app import Proxy
+from mcp_task_proxy.downstream.connection import Connection
 from mcp_task_proxy.errors import StartupError
-from mcp_task_proxy.logs import log
+from mcp_task_proxy.logs import ThrottledLog, log
 from mcp_task_proxy.settings import Settings
 
 _BACKLOG = 4096
 _SPARE_DESCRIPTORS = 512
 # Longer than gateways keep an idle connection, so that they close first and never post into a closing one.
 _IDLE_CONNECTION_SECONDS = 620
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_log_exhausted = ThrottledLog(lines=1)
 
 
 def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> int:
@@ -36,7 +41,7 @@ def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> i
 async def _run(proxy: Proxy, settings: Settings, listener: socket.socket) -> None:
     config = uvicorn.Config(
         proxy.app,
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -47,13 +52,22 @@ async def _run(proxy: Proxy, settings: Settings, listener: socket.socket) -> Non
         timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=1,
     )
+    asyncio.get_running_loop().set_exception_handler(_report)
     async with proxy.running():
         _raise_descriptor_limit(settings.max_held_calls)
         _calm_garbage_collector()
         host, port = listener.getsockname()[:2]
         origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         for route in settings.routes():
-            log(INFO, "serving", url=origin + route.path, upstream=route.safe_url, store=proxy.store.location)
+            public = settings.public_url and settings.public_url + route.path
+            log(
+                INFO,
+                "serving",
+                url=origin + route.path,
+                upstream=route.safe_url,
+                store=proxy.store.location,
+                public_url=public,
+            )
         await _Server(config, proxy).serve([listener])
     log(INFO, "stopped")
 
@@ -71,10 +85,35 @@ class _Server(uvicorn.Server):
         self._captured_signals.clear()
 
 
+class _Listener(socket.socket):
+    """Out of descriptors, asyncio pauses for a second, but first fails once for every place in the backlog."""
+
+    _just_failed = False
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        if self._just_failed:
+            self._just_failed = False
+            raise BlockingIOError
+        try:
+            return super().accept()
+        except OSError as error:
+            self._just_failed = error.errno in _EXHAUSTED
+            raise
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    error = context.get("exception")
+    if "socket" in context and isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        _log_exhausted(WARNING, "new connections must wait", reason=error.strerror, descriptor_limit=limit)
+    else:
+        loop.default_exception_handler(context)
+
+
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = _Listener(fileno=socket.create_server((host, port), family=family, backlog=_BACKLOG).detach())
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(f"cannot listen on {host} port {port}: {reason}") from error

@@ -31,6 +31,10 @@ _ONE_HOP = frozenset(
     | {"origin"}  # the proxy answers for origins itself
 )
 
+SINGLE_VALUED = ("content-type", VERSION, SESSION, METHOD)
+"""Clients and gateways repeat these, as when a user sets one that the SDK also sets."""
+
+_LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
 _SEPARATORS = {"cookie": "; ", "set-cookie": "\n"}  # repeats of Set-Cookie cannot share a line
 
 _NAME_PARAM = {
@@ -50,7 +54,19 @@ def from_pairs(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:
     for raw_name, raw_value in pairs:
         name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
         headers[name] = headers[name] + _SEPARATORS.get(name, ", ") + value if name in headers else value
+    for name in SINGLE_VALUED:
+        if "," in headers.get(name, "") and len(values := distinct_values(name, headers[name])) == 1:
+            headers[name] = values[0]
     return headers
+
+
+def distinct_values(name: str, joined: str) -> list[str]:
+    """The values of a repeated header, each in its first spelling."""
+    meaning = media_type if name == "content-type" else str
+    values: dict[str, str] = {}
+    for value in filter(None, map(str.strip, _LIST_ITEM.findall(joined))):
+        values.setdefault(meaning(value), value)
+    return list(values.values())
 
 
 def to_pairs(headers: Headers) -> list[tuple[bytes, bytes]]:
