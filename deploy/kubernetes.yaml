@@ -46,9 +46,13 @@ spec:
           env:
             - name: MCP_TASK_PROXY_UPSTREAMS__LAB__URL
               value: http://lab:8000/mcp
-            # Add the name of your ingress.
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
+            # Add the name of your ingress, or set MCP_TASK_PROXY_PUBLIC_URL.
             - name: MCP_TASK_PROXY_ALLOWED_HOSTS
-              value: mcp-task-proxy,*.svc,*.svc.cluster.local
+              value: mcp-task-proxy,mcp-task-proxy.$(NAMESPACE),*.svc,*.svc.cluster.local
             - name: MCP_TASK_PROXY_CLIENT_DEADLINE_SECONDS
               value: "300"
             # Longer than the slowest tool that makes no task: such a call cannot move to another pod.

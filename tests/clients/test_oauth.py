@@ -11,9 +11,10 @@ from mcp import Client
 from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.support import ROOT, free_port
+from tests.support import MODERN, ROOT, free_port
 from tests.support.processes import Process
 
+PUBLIC = "https://gw.example/tools"
 RESOURCE = "/.well-known/oauth-protected-resource"
 DOCUMENTS = (RESOURCE, "/.well-known/oauth-authorization-server", "/.well-known/openid-configuration")
 
@@ -60,6 +61,71 @@ def test_the_sdk_registers_signs_in_and_runs_a_task(launch, start_proxy, caplog,
         assert result.content[0].text == "Flashed a"
         assert [page.params["resource"] for page in visited if page.port == port] == [public_url]
     assert caplog.text.count("task created") == 2
+
+
+def test_with_a_public_url_the_sdk_signs_in_to_a_server_that_knows_nothing_of_the_proxy(launch, start_proxy):
+    port, proxy_port = free_port(), free_port()
+    command = [sys.executable, ROOT / "tests/support/oauth_server.py", port, f"http://127.0.0.1:{port}"]
+    server = launch(Process, command, port=port).wait_until_ready()
+    public = f"http://127.0.0.1:{proxy_port}/tools"
+    start_proxy(server, port=proxy_port, public_url=public, upstreams={"lab": {"url": server.url}})
+
+    for url, mode in [(f"{public}/mcp", "legacy"), (f"{public}/lab/mcp", "auto")]:
+        result, visited = asyncio.run(sign_in_and_flash(url, mode))
+
+        assert result.content[0].text == "Flashed a"
+        assert [page.params["resource"] for page in visited if page.port == port] == [url]
+
+
+@pytest.mark.parametrize("own_path", [f"{RESOURCE}/mcp", RESOURCE])
+def test_metadata_names_the_public_url_wherever_a_client_looks(upstream, start_proxy, own_path):
+    publish(upstream, own_path, b'{"resource":"http://inner/mcp","signed_metadata":"a","x":1e400}', ETag='"1"')
+    proxy = start_proxy(upstreams={"lab": {"url": upstream.url}}, public_url=PUBLIC)
+
+    for path in (f"{RESOURCE}/tools/lab/mcp", f"/tools{RESOURCE}/lab/mcp", f"{RESOURCE}/lab/mcp", RESOURCE):
+        response = proxy.get(path)
+        assert response.text == f'{{"resource":"{PUBLIC}/lab/mcp","x":1e400}}', path
+        assert "etag" not in response.headers
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ('Bearer scope="a b", resource_metadata="http://inner/x"', 'Bearer scope="a b", resource_metadata=OURS'),
+        ("Bearer Resource_Metadata = http://[/x, error=a", "Bearer Resource_Metadata = OURS, error=a"),
+        ("Bearer", "Bearer resource_metadata=OURS"),
+        ('Bearer realm="resource_metadata=a"', 'Bearer resource_metadata=OURS, realm="resource_metadata=a"'),
+        ('Basic realm="a, Bearer b", Bearer, DPoP', 'Basic realm="a, Bearer b", Bearer resource_metadata=OURS, DPoP'),
+        ('Basic realm="a"', 'Basic realm="a"'),
+    ],
+)
+def test_a_challenge_leads_to_the_proxys_metadata(upstream, start_proxy, connect, given, expected):
+    upstream.tool("flash", lambda request: request.respond(403, b"", {"WWW-Authenticate": given}))
+    response = connect(start_proxy(upstream, public_url=PUBLIC), MODERN).call("flash").response
+
+    assert response.headers["www-authenticate"] == expected.replace("OURS", f'"{PUBLIC}{RESOURCE}/mcp"')
+
+
+def test_metadata_is_found_where_the_challenge_says_and_a_refused_token_gets_a_hint(
+    start_upstream, start_proxy, connect, caplog
+):
+    upstream = start_upstream(tokens={"good": "alice"})
+    challenge = {"WWW-Authenticate": 'Bearer resource_metadata="http://inner/auth/about"'}
+    upstream.tool("flash", lambda request: request.respond(401, b"", challenge))
+    publish(upstream, "/auth/about", b'{"resource": "http://inner/mcp"}')
+    proxy = start_proxy(upstream, public_url=PUBLIC)
+    client = connect(proxy, MODERN, token="good")
+
+    assert client.call("flash").response.status == 401
+    assert proxy.get(f"{RESOURCE}/mcp").json() == {"resource": f"{PUBLIC}/mcp"}
+    assert "audience" not in caplog.text
+    assert client.call("flash").response.status == 401
+    assert f"audience, have it accept {PUBLIC}/mcp" in caplog.text
+
+
+def test_a_page_that_is_not_metadata_is_a_502(upstream, start_proxy):
+    publish(upstream, f"{RESOURCE}/mcp", b"<html>")
+    assert start_proxy(upstream, public_url=PUBLIC).get(f"{RESOURCE}/mcp").status_code == 502
 
 
 @pytest.mark.parametrize("document", DOCUMENTS)

@@ -137,6 +137,15 @@ def manifest():
     return {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())}
 
 
+def variables_of(container, namespace):
+    """As the kubelet sets them: `$(NAME)` stands for an earlier one."""
+    fields, variables = {"metadata.namespace": namespace}, {}
+    for each in container["env"]:
+        value = each["value"] if "value" in each else fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+        variables[each["name"]] = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], value)
+    return variables
+
+
 @pytest.fixture
 def start_pod(manifest, tmp_path, launch, upstream, start_redis):
     """The manifest's container, with its Secret filled in by `secrets`."""
@@ -145,7 +154,7 @@ def start_pod(manifest, tmp_path, launch, upstream, start_redis):
 
     def start_pod(**secrets):
         image, port = Image(tmp_path, "proxy"), free_port()
-        env = image.env | manifest["Secret"]["stringData"] | {each["name"]: each["value"] for each in container["env"]}
+        env = image.env | manifest["Secret"]["stringData"] | variables_of(container, namespace="tools")
         local = {"HOST": LOOPBACK, "PORT": port, "STORE_URL": start_redis().url, "UPSTREAMS__LAB__URL": upstream.url}
         changes = {f"MCP_TASK_PROXY_{name}": value for name, value in (local | secrets).items()}
         assert changes.keys() <= env.keys()
@@ -168,7 +177,7 @@ def test_a_pod_passes_its_probes_and_serves_under_its_services_name(manifest, st
     for probe in ("readinessProbe", "livenessProbe"):
         assert get(pod, container[probe]["httpGet"]["path"], headers={"host": "10.1.2.3:8080"}).status_code == 200
     service = manifest["Service"]["metadata"]["name"]
-    for host in (service, f"{service}.tools.svc.cluster.local"):
+    for host in (service, f"{service}.tools:80", f"{service}.tools.svc.cluster.local"):
         assert connect(f"{pod.origin}/lab/mcp", token="outer", headers={"host": host}).call("echo").text() == "echo"
 
 

@@ -72,6 +72,26 @@ def test_the_guards_cover_every_method_and_the_oauth_metadata(proxy, connect, fo
     assert client.call("echo").text() == "echo"
 
 
+@pytest.mark.parametrize(("header", "setting"), [("Host", "allowed_hosts"), ("Origin", "allowed_origins")])
+def test_a_refusal_is_logged_but_a_flood_of_them_is_not(proxy, caplog, header, setting):
+    for number in range(20):
+        assert proxy.get(["/mcp", METADATA][number % 2], headers={header: f"n{number}.example"}).status_code == 403
+
+    assert len(caplog.messages) == 5
+    assert f'header={header} value=n0.example remedy="add it to {setting}"' in caplog.messages[0]
+
+
+@pytest.mark.parametrize("prefix", ["", "/a/tools"], ids=["stripped", "kept"])
+def test_the_public_urls_host_and_path_are_served(upstream, start_proxy, connect, prefix):
+    public = {"public_url": "https://gw.example:8443/a/tools/", "upstreams": {"lab": {"url": upstream.url}}}
+    proxy = start_proxy(upstream, **public)
+
+    for path, host in [("/mcp", "gw.example:8443"), ("/lab/mcp/", "gw.example")]:
+        assert connect(proxy.origin + prefix + path, headers={"Host": host}).call("echo").text() == "echo"
+    assert proxy.get(f"{prefix}/mcp", headers={"Host": "x.gw.example"}).status_code == 403
+    assert (proxy.get(f"{prefix}/readyz").status_code, proxy.get("/a/mcp").status_code) == (200, 404)
+
+
 def test_a_star_allows_any_host_and_origin(upstream, start_proxy, connect):
     proxy = start_proxy(upstream, allowed_hosts=["*"], allowed_origins=["*"])
 

@@ -239,6 +239,7 @@ def test_paths_in_a_file_start_at_that_file(load, tmp_path):
         ('public_url = "https://a/?hunter2"', "public_url", "or query"),
         ('public_url = "https://a/{x}"', "public_url", "its path"),
         ('public_url = "https://a/b/../c"', "public_url", "its path"),
+        (f'public_url = "https://a/lab"\nupstream_url = "{URL}"\n{LAB}', "public_url", "/lab/mcp would be both"),
         ('forward_proxy = "socks5://me:hunter2@a:1"', "forward_proxy", "env or off"),
         ('forward_proxy = "http://me:1/hunter2@a:1"', "forward_proxy", "percent-encode"),
         ("clients.a.resumes = true", "clients.a.match", "is required"),

@@ -2,12 +2,14 @@
 
 import re
 from fnmatch import fnmatchcase
+from logging import WARNING
 
 from starlette.datastructures import Headers as RequestHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.wire import headers as http_headers
 
@@ -18,9 +20,12 @@ _PORT = re.compile(r":\d+$")
 class BrowserGuard:
     """Refuses a foreign `Host` or `Origin`, as a web page's DNS rebinding would send, and adds CORS for the rest."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, log_refusal: ThrottledLog) -> None:
         self._app = app
         self._settings = settings
+        self._log_refusal = log_refusal
+        public_host = [_PORT.sub("", settings.public_url.split("/")[2])] if settings.public_url else []
+        self._hosts = [pattern.replace("[", "[[]") for pattern in (*public_host, *settings.allowed_hosts)]
         self._with_cors = CORSMiddleware(
             app,
             allow_origin_regex=".*",
@@ -35,16 +40,19 @@ class BrowserGuard:
     def _pick(self, headers: RequestHeaders) -> ASGIApp:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not _LOOPBACK_HOST.fullmatch(host) and not self._allows_host(host):
-            return PlainTextResponse(f"The Host {host!r} is not allowed. Add it to allowed_hosts.\n", 403)
+            return self._refuse("Host", host, "allowed_hosts")
         if origin is None:
             return self._app
         if not self._allows_origin(origin.lower()):
-            return PlainTextResponse(f"The Origin {origin!r} is not allowed. Add it to allowed_origins.\n", 403)
+            return self._refuse("Origin", origin, "allowed_origins")
         return self._with_cors
 
+    def _refuse(self, header: str, value: str, setting: str) -> ASGIApp:
+        self._log_refusal(WARNING, "request refused", header=header, value=value, remedy=f"add it to {setting}")
+        return PlainTextResponse(f"The {header} {value!r} is not allowed. Add it to {setting}.\n", 403)
+
     def _allows_host(self, host: str) -> bool:
-        patterns = (pattern.replace("[", "[[]") for pattern in self._settings.allowed_hosts)
-        return any(fnmatchcase(host, each) or fnmatchcase(_PORT.sub("", host), each) for each in patterns)
+        return any(fnmatchcase(host, each) or fnmatchcase(_PORT.sub("", host), each) for each in self._hosts)
 
     def _allows_origin(self, origin: str) -> bool:
         scheme, _, host = origin.partition("://")

@@ -226,12 +226,22 @@ class Settings(Policy, frozen=True):
                     raise Conflict(("callers", name), f"shares a token with {owner}; give each its own")
         return self
 
+    @model_validator(mode="after")
+    def _paths_are_distinct(self) -> Self:
+        if self.upstream_url and (name := self.public_prefix[1:]) in self.upstreams:
+            raise Conflict(("public_url",), f"/{name}/mcp would be both upstream_url and upstreams.{name}; rename one")
+        return self
+
     def _policies(self) -> Iterator[tuple[tuple[str, ...], Policy]]:
         yield (), self
         for name, upstream in self.upstreams.items():
             yield ("upstreams", name), upstream
             for tool, policy in upstream.tools.items():
                 yield ("upstreams", name, "tools", tool), policy
+
+    @property
+    def public_prefix(self) -> str:
+        return urlsplit(self.public_url or "").path
 
     @property
     def requires_token(self) -> bool:
