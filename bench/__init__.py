@@ -1,6 +1,6 @@
 """Measures the real `mcp-task-proxy serve` over loopback, and checks every answer. Needs Linux.
 
-    python -m bench           cost and scale, beside peers: `quick`, `held` and `large`
+    python -m bench           cost, scale and hard cases, against their targets; `--help` lists the parts
     python -m bench.soak      ten minutes of mixed traffic and faults, then `restart`
     python -m bench.restart   SIGTERM and a restart under ten thousand held calls
 

@@ -1,43 +1,75 @@
-"""Measure the proxy's cost beside its peers. Exits with 1 if a "must" fails or an answer is wrong."""
+"""Measure the proxy against its targets. Exits with 1 if a "must" fails or an answer is wrong."""
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
-from bench import held, large, quick
-from bench.program import argument_parser, program
-from bench.servers import NGINX, ROOT
+from bench import flood, heads, held, large, neighbour, quick, replicas, twins
+from bench.program import Program, argument_parser, program
+from bench.servers import NGINX, ROOT, STORES
 
-PARTS = ["quick", "held", "large"]
+PARTS = ["quick", "held", "large", "flood", "heads", "neighbour", "replicas", "twins"]
+RELEASED = "2470b66"
 
 
 def main() -> None:
-    installed = [name for name in quick.PEERS if name != "nginx" or NGINX]
-    # Only a run with the default sizes may replace the picture in the docs.
-    plot = None if sys.argv[1:] else ROOT / "docs/performance.png"
-    parser = argument_parser("bench", __doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
-    parser.add_argument("--peers", nargs="*", choices=installed, default=installed, help="quick: whom to compare with")
-    parser.add_argument("--at-once", type=int, default=50, help="quick: calls at once, and then ten times as many")
-    parser.add_argument("--rounds", type=int, default=5, help="quick: rounds, after one to warm up")
-    parser.add_argument("--seconds", type=float, default=2, help="quick: each server's turn in a round")
-    parser.add_argument("--window", type=float, default=held.KEEPALIVE_SECONDS, help="held: seconds in each window")
-    parser.add_argument("--mib", type=float, default=10, help="large: the size of the result")
-    parser.add_argument("--plot", type=Path, default=plot, help="where to draw; with no flags, docs/performance.png")
-    options = parser.parse_args()
-
+    options = _options()
     with program(options.keep) as bench:
-        if "quick" in options.only:
-            part = quick.measure(bench.folder, options.peers, options.at_once, options.rounds, options.seconds)
-            bench.run("quick", part, (options.rounds + 1) * options.seconds * (len(options.peers) + 2))
-        if "held" in options.only:
-            part = held.measure(bench.folder, options.tasks, options.ramp, options.window)
-            bench.run("held", part, options.tasks / options.ramp + 2 * (held.WINDOWS + 2) * options.window)
-        if "large" in options.only:
-            bench.run("large", large.measure(bench.folder, options.mib))
+        for part in options.only:
+            _run(bench, part, options)
         if options.plot and not bench.errors:
             from bench.plot import draw  # matplotlib is needed for nothing else
 
             draw(bench.rows, options.plot)
+
+
+def _options() -> Namespace:
+    installed = [name for name in quick.PEERS if name != "nginx" or NGINX]
+    # Only a run with the default sizes may replace the picture in the docs.
+    plot = None if sys.argv[1:] else ROOT / "docs/performance.png"
+    parser = argument_parser("bench", __doc__, list(STORES))
+    add = parser.add_argument
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    add("--peers", nargs="*", choices=installed, default=installed, help="quick: whom to compare with")
+    add("--at-once", type=int, default=50, help="quick and flood: calls at once")
+    add("--rounds", type=int, default=5, help="quick: rounds, after one to warm up")
+    add("--seconds", type=float, default=1.5, help="quick: each server's turn in a round")
+    add("--window", type=float, default=held.KEEPALIVE_SECONDS, help="held: seconds in each window; replicas: half")
+    add("--baseline", default=RELEASED, help="held: the commit to compare with")
+    add("--scale", type=float, default=1, help="large and flood: a factor on the size of each message")
+    add("--budget", type=int, default=256, help="flood: max_buffered_mib")
+    add("--patience", type=float, default=35, help="heads: seconds to wait for a connection to be closed")
+    add("--stalled", type=int, default=150, help="neighbour: polls that are never answered")
+    add("--waiting", type=int, default=500, help="replicas: streams, and then calls")
+    add("--twins", type=int, default=1000, help="twins: identical calls")
+    add("--plot", type=Path, default=plot, help="where to draw; with no flags, docs/performance.png")
+    return parser.parse_args()
+
+
+def _run(bench: Program, name: str, options: Namespace) -> None:
+    folder = bench.folder
+    match name:
+        case "quick":
+            part = quick.measure(folder, options.peers, options.store, options.at_once, options.rounds, options.seconds)
+            bench.run(name, part, (options.rounds + 1) * options.seconds * (len(options.peers) + 3))
+        case "held":
+            part = held.measure(folder, options.tasks, options.ramp, options.window, options.baseline)
+            bench.run(name, part, 3 * (options.tasks / options.ramp + (held.WINDOWS + 2) * options.window))
+        case "large":
+            bench.run(name, large.measure(folder, options.scale))
+        case "flood":
+            for store in options.store:
+                part = flood.measure(folder, store, options.at_once, options.scale, options.budget)
+                bench.run(f"{name} on {store}", part)
+        case "heads":
+            bench.run(name, heads.measure(folder, options.patience))
+        case "neighbour":
+            bench.run(name, neighbour.measure(folder, options.stalled))
+        case "replicas" if "redis" in options.store:
+            bench.run(name, replicas.measure(folder, options.waiting, options.window / 2))
+        case "twins":
+            for store in options.store:
+                bench.run(f"{name} on {store}", twins.measure(folder, store, options.twins))
 
 
 if __name__ == "__main__":

@@ -2,40 +2,46 @@
 
 from itertools import count
 
-from msgspec import json
+from msgspec import Raw, json
 
 from bench.connection import Connection, Response
-from bench.contract import LEGACY, Wrong, expected_text
+from bench.contract import LEGACY, Wrong, tool_result
 
-HEADERS = (
-    "content-type: application/json\r\n"
-    "accept: application/json, text/event-stream\r\n"
-    f"mcp-protocol-version: {LEGACY}\r\n"
-)
-HANDSHAKE = {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+HEADERS = "content-type: application/json\r\naccept: application/json, text/event-stream\r\n"
+HANDSHAKE = {"capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
 
 _numbers = count(1)
+_open = json.Decoder(dict[str, Raw]).decode  # decoded, a large result would take long
 
 
 class Client:
     """One connection, and so one call at a time."""
 
-    def __init__(self, port: int, connection: Connection) -> None:
+    def __init__(self, port: int, connection: Connection, revision: str, token: str) -> None:
         self.port = port
         self.connection = connection
-        self.headers = HEADERS
+        self.revision = revision
+        self.headers = f"{HEADERS}mcp-protocol-version: {revision}\r\n"
+        if token:
+            self.headers += f"authorization: Bearer {token}\r\n"
 
     @classmethod
-    async def connect(cls, port: int, *, session: bool = True) -> "Client":
-        client = cls(port, await Connection.open(port))
+    async def connect(cls, port: int, *, session: bool = True, revision: str = LEGACY, token: str = "") -> "Client":
+        client = cls(port, await Connection.open(port), revision, token)
         if session:
             try:
-                await client.request("initialize", HANDSHAKE)
+                await client.request("initialize", HANDSHAKE | {"protocolVersion": revision})
                 await client.notify("notifications/initialized", {})
             except Wrong:
                 client.close()
                 raise
         return client
+
+    async def sibling(self) -> "Client":
+        """Another connection in the same session."""
+        other = await Client.connect(self.port, session=False, revision=self.revision)
+        other.headers = self.headers
+        return other
 
     async def reconnect(self) -> None:
         self.close()
@@ -51,8 +57,8 @@ class Client:
         request_id = next(_numbers)
         response = self.post(id=request_id, method=method, params=params)
         await response.ended.wait()
-        if session_id := response.headers.get(b"mcp-session-id"):
-            self.headers = f"{HEADERS}mcp-session-id: {session_id.decode()}\r\n"
+        if method == "initialize" and (session_id := response.headers.get(b"mcp-session-id")):
+            self.headers += f"mcp-session-id: {session_id.decode()}\r\n"
         if (result := _result_in(response, request_id)) is None:
             raise Wrong(f"{method} got no answer")
         return result
@@ -107,9 +113,13 @@ class Call:
     async def check(self) -> dict:
         """Wait for the answer, which must be the right one."""
         result = await self.result()
-        text = expected_text(self.key, self.arguments.get("size", 0))
-        if result.get("isError") or [block.get("text") for block in result.get("content", [])[:1]] != [text]:
+        expected = tool_result(self.arguments)
+        content = result.get("content", [])[: len(expected["content"])]  # the proxy may add a note
+        if result.get("isError") or content != expected["content"]:
             raise Failed(self, result)
+        structured = expected.get("structuredContent") if self.client.revision == LEGACY else None
+        if structured and result.get("structuredContent") != Raw(json.encode(structured)):
+            raise Wrong(f"the structured content of {self.key} was changed")
         return result
 
 
@@ -133,14 +143,15 @@ def proxy_facts(result: dict) -> dict:
 def _result_in(response: Response, request_id: int) -> dict | None:
     _expect_status(response, 200)
     texts = [event.get(b"data") for event in response.events()] if response.is_stream else [response.body]
-    answers = [message for text in texts if text and "method" not in (message := json.decode(text))]
+    answers = [message for text in texts if text and "method" not in (message := _open(text))]
     if not answers:
         return None
-    if len(answers) > 1 or answers[0].get("id") != request_id:
-        raise Wrong(f"request {request_id} was answered with {answers!r:.500}")
+    if len(answers) > 1 or json.decode(answers[0].get("id", b"null")) != request_id:
+        raise Wrong(f"request {request_id} was answered with {texts!r:.500}")
     if "error" in answers[0]:
-        raise Refused(answers[0]["error"]["message"])
-    return answers[0]["result"]
+        raise Refused(json.decode(answers[0]["error"])["message"])
+    result = _open(answers[0]["result"])
+    return {name: raw if name == "structuredContent" else json.decode(raw) for name, raw in result.items()}
 
 
 def _expect_status(response: Response, *statuses: int) -> None:

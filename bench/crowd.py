@@ -32,10 +32,10 @@ class Crowd:
         self.waits: list[float] = []
         """For each call, the seconds from connecting until its stream began."""
 
-    async def gather(self, count: int, rate: float) -> None:
+    async def gather(self, count: int, rate: float, token: str = "", **arguments: object) -> None:
         async def hold(_: int) -> None:
             began = monotonic()
-            call = (await Client.connect(self._proxy.port)).call(TASK_TOOL)
+            call = (await Client.connect(self._proxy.port, token=token)).call(TASK_TOOL, **arguments)
             self.calls.append(call)
             await call.held()
             self.waits.append(monotonic() - began)

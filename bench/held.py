@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import closing
-from math import inf
 from pathlib import Path
 from statistics import median
 from time import monotonic
@@ -12,8 +11,8 @@ from bench.client import Client
 from bench.connection import get
 from bench.contract import POLL_SECONDS, QUICK_TOOL, TASK_TOOL, Wrong
 from bench.crowd import Crowd
-from bench.report import KIB, MIB, TIMES, Row
-from bench.servers import Proxy, Upstream
+from bench.report import KIB, MIB, TIMES, Row, ratio
+from bench.servers import Proxy, Upstream, proxied, unpack
 from mcp_task_proxy.settings import Settings
 
 KEEPALIVE_SECONDS = Settings.model_fields["keepalive_seconds"].default
@@ -38,22 +37,27 @@ class Window(NamedTuple):
     longest_poll_gap: float
 
 
-async def measure(folder: Path, tasks: int, ramp: float, window: float) -> list[Row]:
+async def measure(folder: Path, tasks: int, ramp: float, window: float, baseline: str) -> list[Row]:
+    source = unpack(folder, baseline)
     tenth = max(tasks // 10, 1)
     few, many = [await _hold(folder, count, ramp, window) for count in (tenth, tasks)]
+    before = await _hold(folder, tasks, ramp, window, source)
     against = f"{tasks:,} against {tenth:,}"
     return [
-        Row(f"Memory per held task, at {tasks:,}", many.memory / KIB, " KiB", must=35, aim=25),
-        Row(f"Memory per held task, {against}", _ratio(many.memory, few.memory), TIMES, must=1.3, aim=1),
-        Row(f"CPU per held task, {against}", _ratio(many.cpu, few.cpu), TIMES, must=1.3, aim=1),
+        Row(f"Memory per held task, at {tasks:,}", many.memory / KIB, " KiB", must=28, aim=21),
+        Row(f"CPU for {tasks:,} held tasks, against {baseline}", ratio(many.cpu, before.cpu), TIMES, must=1, aim=0.5),
+        Row(f"Memory per held task, {against}", ratio(many.memory, few.memory), TIMES, must=1.3, aim=1),
+        Row(f"CPU per held task, {against}", ratio(many.cpu, few.cpu), TIMES, must=1.3, aim=1),
         *few.rows,
         *many.rows,
+        Row(f"{tasks:,} held by {baseline}: memory for each", before.memory / KIB, " KiB"),
+        Row(f"{tasks:,} held by {baseline}: share of one core", before.cpu * tasks * 100, "%"),
     ]
 
 
-async def _hold(folder: Path, count: int, ramp: float, window: float) -> Load:
+async def _hold(folder: Path, count: int, ramp: float, window: float, source: Path | None = None) -> Load:
     label = f"{count:,} held"
-    async with Upstream(folder) as upstream, Proxy(folder, upstream) as proxy:
+    async with proxied(folder, source=source) as (proxy, upstream):
         with closing(Crowd(proxy, upstream)) as crowd, closing(await Client.connect(proxy.port)) as client:
             for _ in range(_WARM_UP_CALLS):
                 await client.call(TASK_TOOL, seconds=0).check()
@@ -75,8 +79,8 @@ async def _hold(folder: Path, count: int, ramp: float, window: float) -> Load:
         ("the process's peak memory", peak / MIB, " MiB"),
         ("CPU per task each second", cpu * 1e6, " µs"),
         ("share of one core", cpu * count * 100, "%"),
-        ("CPU per poll, keepalives included", _ratio(cpu_seconds * 1000, polls), " ms"),
-        (f"mean poll interval, for a hint of {POLL_SECONDS} s", _ratio(count * seconds, polls), " s"),
+        ("CPU per poll, keepalives included", ratio(cpu_seconds * 1000, polls), " ms"),
+        (f"mean poll interval, for a hint of {POLL_SECONDS} s", ratio(count * seconds, polls), " s"),
         ("longest poll interval", max(each.longest_poll_gap for each in windows), " s"),
         *_latencies("new session and held call, while ramping up", crowd.waits),
         *_latencies("/healthz", health),
@@ -109,8 +113,3 @@ async def _probe(client: Client, seconds: float) -> tuple[list[float], list[floa
 
 def _latencies(name: str, seconds: list[float]) -> list[tuple[str, float, str]]:
     return [(f"{name}, median", median(seconds) * 1000, " ms"), (f"{name}, slowest", max(seconds) * 1000, " ms")]
-
-
-def _ratio(amount: float, base: float) -> float:
-    """A run that is scaled far down may have nothing to divide by."""
-    return amount / base if base > 0 else inf

@@ -1,35 +1,73 @@
-"""How far one large result raises the proxy's peak memory."""
+"""What one large message costs: the rise of the proxy's peak memory, and its longest pause."""
 
 import asyncio
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.client import Client
-from bench.contract import QUICK_TOOL, TASK_TOOL
+from bench.contract import LEGACY, OLDEST, QUICK_TOOL, TASK_TOOL, filler
+from bench.pulse import Pulse
 from bench.report import MIB, TIMES, Row
-from bench.servers import Proxy, Upstream
+from bench.servers import proxied
+
+REQUEST_MIB = 24
+RESULT_MIB = 20
+PAUSE = {"unit": " s", "must": 0.3, "aim": 0.05}
 
 
-async def measure(folder: Path, mebibytes: float) -> list[Row]:
-    size, name = int(mebibytes * MIB), f"Peak memory for a {mebibytes:g} MiB result"
-    task, quick = [await _growth(folder, tool, size) / size for tool in (TASK_TOOL, QUICK_TOOL)]
-    return [
-        Row(f"{name}, against its size", max(task, quick), TIMES, must=5, aim=3),
-        Row(f"{name}: from a task, streamed and stored", task, TIMES),
-        Row(f"{name}: from a quick call", quick, TIMES),
+class Cost(NamedTuple):
+    memory: float
+    """Against the message's size."""
+    pause: float
+
+
+async def measure(folder: Path, scale: float) -> list[Row]:
+    request, result = int(REQUEST_MIB * MIB * scale), int(RESULT_MIB * MIB * scale)
+    texts = {
+        "a task's result of one text": await _cost(folder, TASK_TOOL, size=result),
+        "a quick result of one text": await _cost(folder, QUICK_TOOL, size=result),
+        "arguments of one text": await _cost(folder, TASK_TOOL, filler=filler("text", request)),
+    }
+    arguments = {
+        f"arguments of small {shape}": await _cost(folder, TASK_TOOL, filler=filler(shape, request))
+        for shape in ("numbers", "objects", "keys")
+    }
+    results = {
+        f"a result of small {shape}, for {revision}": await _cost(folder, TASK_TOOL, revision, size=result, shape=shape)
+        for shape, revision in (("objects", LEGACY), ("keys", OLDEST), ("blocks", OLDEST))
+    }
+
+    def memory(name: str, costs: dict[str, Cost], must: float) -> Row:
+        worst = max(cost.memory for cost in costs.values())
+        return Row(f"Peak memory for {name}, against their size", worst, TIMES, must, aim=3)
+
+    def pause(name: str, size: int, costs: dict[str, Cost]) -> Row:
+        worst = max(cost.pause for cost in costs.values())
+        return Row(f"Longest pause for a {size / MIB:.3g} MiB {name} of small values", worst, **PAUSE)
+
+    rows = [
+        memory("arguments or results of one text", texts, must=5),
+        memory("arguments of many small values", arguments, must=6),
+        memory("results of many small values", results, must=6),
+        pause("request", request, arguments),
+        pause("result", result, results),
     ]
+    for name, cost in (texts | arguments | results).items():
+        rows += [Row(f"Peak memory: {name}", cost.memory, TIMES), Row(f"Longest pause: {name}", cost.pause, " s")]
+    return rows
 
 
-async def _growth(folder: Path, tool: str, size: int) -> int:
+async def _cost(folder: Path, tool: str, revision: str = LEGACY, **bulk: object) -> Cost:
     """In a new process, whose high-water mark nothing else has raised."""
-    async with Upstream(folder) as upstream, Proxy(folder, upstream) as proxy:
-        with closing(await Client.connect(proxy.port)) as client:
-            await client.call(tool, seconds=0.2).check()
+    async with proxied(folder) as (proxy, upstream):
+        with closing(await Client.connect(proxy.port, revision=revision)) as client:
+            await client.call(tool, seconds=0).check()
             before, stored_before = proxy.memory(), proxy.store_bytes()
-            proxy.announce(f"large result: {tool}")
-            call = client.call(tool, seconds=0.2, size=size)
-            await call.check()
-            while tool == TASK_TOOL and proxy.store_bytes() < stored_before + size:
-                await asyncio.sleep(0.05)
+            async with Pulse(proxy.port) as pulse:
+                call = client.call(tool, seconds=0.2, **bulk)
+                await call.check()
+                while tool == TASK_TOOL and proxy.store_bytes() < stored_before + bulk.get("size", 0) * 0.9:
+                    await asyncio.sleep(0.05)
             await upstream.check_ran_once([call.key])
-            return proxy.peak_memory() - before
+            return Cost((proxy.peak_memory() - before) / (bulk.get("size") or len(bulk["filler"])), pulse.longest)

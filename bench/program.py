@@ -9,17 +9,20 @@ from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import monotonic
 
 from bench.contract import Wrong
 from bench.report import Row, print_report
+from bench.servers import STORES
 
 _SPARE_SECONDS = 300
 
 
-def argument_parser(name: str, description: str) -> ArgumentParser:
+def argument_parser(name: str, description: str, stores: list[str]) -> ArgumentParser:
     parser = ArgumentParser(f"python -m {name}", description=description, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--tasks", type=int, default=10_000, help="calls to hold at once")
-    parser.add_argument("--ramp", type=float, default=200, help="new held calls a second")
+    parser.add_argument("--ramp", type=float, default=300, help="new held calls a second")
+    parser.add_argument("--store", nargs="+", choices=STORES, default=stores, help="the stores to run on")
     parser.add_argument("--keep", type=Path, help="a folder to keep logs and stores in, and proxy.pid for a profiler")
     return parser
 
@@ -32,10 +35,12 @@ class Program:
 
     def run(self, name: str, part: Coroutine[None, None, list[Row]], planned_seconds: float = 0) -> None:
         """A part that goes wrong fails the run, and lets the others go on."""
+        began = monotonic()
         try:
             self.rows += asyncio.run(asyncio.wait_for(part, planned_seconds + _SPARE_SECONDS))
         except (Wrong, OSError) as error:
             self.errors.append(f"WRONG in {name}: {type(error).__name__}: {error}")
+        print(f"{name} took {monotonic() - began:.0f} s", file=sys.stderr)
 
     def finish(self) -> None:
         print_report(self.rows)

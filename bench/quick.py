@@ -12,7 +12,7 @@ from bench import servers
 from bench.client import Client
 from bench.contract import QUICK_TOOL
 from bench.report import TIMES, Row
-from bench.servers import Proxy, Server, Upstream
+from bench.servers import Proxy, Redis, Server, Upstream
 
 PROXY = "mcp-task-proxy"
 PEERS = {
@@ -61,7 +61,9 @@ class Contestant:
         return keys
 
 
-async def measure(folder: Path, peers: list[str], at_once: int, rounds: int, seconds: float) -> list[Row]:
+async def measure(
+    folder: Path, peers: list[str], stores: list[str], at_once: int, rounds: int, seconds: float
+) -> list[Row]:
     async with AsyncExitStack() as stack:
 
         async def enter(label: str, server: Server, clients: int) -> Contestant:
@@ -75,6 +77,9 @@ async def measure(folder: Path, peers: list[str], at_once: int, rounds: int, sec
             "proxy": await enter(PROXY, proxy, at_once),
             "crowded": await enter(PROXY, proxy, 10 * at_once),
         }
+        if "redis" in stores:
+            replica = Proxy(folder, upstream, await stack.enter_async_context(Redis(folder)))
+            contestants["redis"] = await enter(f"{PROXY} on Redis", await stack.enter_async_context(replica), at_once)
         for name in peers:
             label, peer = PEERS[name]
             contestants[name] = await enter(label, await stack.enter_async_context(peer(folder, upstream)), at_once)
@@ -97,8 +102,11 @@ def _rows(contestants: dict[str, Contestant], at_once: int) -> list[Row]:
     rows = []
     if "echo" in contestants:
         name = f"CPU for a quick call, {at_once} at once, against the echo"
-        rows.append(Row(name, ratio("proxy", "echo"), TIMES, must=7, aim=3))
-    for peer, must, aim in (("fastmcp", 40, 100), ("fastmcp-one-ca", 8, 20)):
+        rows.append(Row(name, ratio("proxy", "echo"), TIMES, must=6, aim=4))
+    if "redis" in contestants:
+        name = "CPU for a quick call on Redis, against SQLite"
+        rows.append(Row(name, ratio("redis", "proxy"), TIMES, must=1.4, aim=1.1))
+    for peer, must, aim in (("fastmcp", 50, 100), ("fastmcp-one-ca", 8, 20)):
         if peer in contestants:
             name = f"Cheaper than {contestants[peer].label}"
             rows.append(Row(name, ratio(peer, "proxy"), TIMES, must, aim, at_least=True))

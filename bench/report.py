@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
+from math import inf
 from pathlib import Path
 
 import psutil
@@ -42,6 +43,11 @@ class Row:
 
     def _show(self, value: float) -> str:
         return (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}") + self.unit
+
+
+def ratio(amount: float, base: float) -> float:
+    """A run that is scaled far down may have nothing to divide by."""
+    return amount / base if base > 0 else inf
 
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:

@@ -9,14 +9,14 @@ from bench.client import Call
 from bench.crowd import Crowd, paced
 from bench.program import argument_parser, program
 from bench.report import Row
-from bench.servers import Proxy, Upstream
+from bench.servers import STORES, proxied
 
 _RESUMES_A_SECOND = 1000
 
 
-async def measure(folder: Path, tasks: int, ramp: float) -> list[Row]:
-    label = f"SIGTERM with {tasks:,} held"
-    async with Upstream(folder) as upstream, Proxy(folder, upstream) as proxy:
+async def measure(folder: Path, store: str, tasks: int, ramp: float) -> list[Row]:
+    label = f"SIGTERM with {tasks:,} held on {STORES[store]}"
+    async with proxied(folder, store) as (proxy, upstream):
         with closing(Crowd(proxy, upstream)) as crowd:
             await crowd.gather(tasks, ramp)
             proxy.announce(f"{label}: stopping")
@@ -48,9 +48,11 @@ async def _resume(call: Call) -> None:
 
 
 def main() -> None:
-    options = argument_parser("bench.restart", __doc__).parse_args()
+    options = argument_parser("bench.restart", __doc__, ["sqlite"]).parse_args()
     with program(options.keep) as bench:
-        bench.run("restart", measure(bench.folder, options.tasks, options.ramp), options.tasks / options.ramp)
+        for store in options.store:
+            part = measure(bench.folder, store, options.tasks, options.ramp)
+            bench.run(f"restart on {store}", part, options.tasks / options.ramp)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,16 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import closing, suppress
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Self
 
 import certifi
 import psutil
+import redis
 
 from bench.client import Client
 from bench.connection import Connection
@@ -23,6 +26,8 @@ from bench.contract import LOOPBACK, Wrong
 ROOT = Path(__file__).parents[1]
 # Debian puts nginx in /usr/sbin, which only root has on the PATH.
 NGINX = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+
+STORES = {"sqlite": "SQLite", "redis": "Redis"}
 
 _START_SECONDS = 60
 # ADK would probe for a cloud metadata server, and FastMCP would look for updates.
@@ -43,6 +48,7 @@ class Server:
         self.command: list[object] = []
         self.environment = {key: value for key, value in os.environ.items() if not _LOCAL_SETTING.fullmatch(key)}
         self.environment |= _OFFLINE
+        self._child: subprocess.Popen | None = None
 
     async def __aenter__(self) -> Self:
         try:
@@ -53,8 +59,9 @@ class Server:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._child.kill()
-        self._child.wait()
+        if self._child:
+            self._child.kill()
+            self._child.wait()
 
     async def start(self) -> None:
         with self.log.open("a") as log:
@@ -64,11 +71,15 @@ class Server:
         self.process = psutil.Process(self._child.pid)
         async with asyncio.timeout(_START_SECONDS):
             while self._child.poll() is None:
-                with suppress(ConnectionError), closing(await Connection.open(self.port)) as connection:
-                    if (await connection.fetch("GET", "/healthz")).complete:  # any status shows that it serves
+                with suppress(ConnectionError, redis.ConnectionError):
+                    if await self._serves():
                         return
                 await asyncio.sleep(0.05)
         raise Wrong(f"{self.name} did not start:\n{self.log.read_text()}")
+
+    async def _serves(self) -> bool:
+        with closing(await Connection.open(self.port)) as connection:
+            return (await connection.fetch("GET", "/healthz")).complete  # with any status
 
     async def terminate(self) -> int:
         """Send SIGTERM, and wait for the exit status."""
@@ -78,8 +89,8 @@ class Server:
         return self._child.returncode
 
     def cpu_seconds(self) -> float:
-        times = self.process.cpu_times()
-        return times.user + times.system
+        """From the clock that `clock_getcpuclockid` would name: /proc counts only whole ticks of 10 ms."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def memory(self) -> int:
         return self.process.memory_info().rss
@@ -108,18 +119,49 @@ class Upstream(Server):
             raise Wrong(f"{len(mistaken)} calls did not run exactly once: {mistaken!r:.200}")
 
 
-class Proxy(Server):
-    """`mcp-task-proxy serve`, with its default store and metrics."""
+class Redis(Server):
+    def __init__(self, parent: Path) -> None:
+        super().__init__(parent, "redis")
+        self.command = ["redis-server", "--bind", LOOPBACK, "--port", self.port, "--save", "", "--dir", self.folder]
+        self.url = f"redis://{LOOPBACK}:{self.port}/0"
 
-    def __init__(self, parent: Path, upstream: Upstream, **settings: object) -> None:
+    async def _serves(self) -> bool:
+        return bool(self.info())
+
+    def info(self, section: str = "memory") -> dict:
+        with redis.Redis(LOOPBACK, self.port, retry=None) as client:
+            return client.info(section)
+
+    def commands(self) -> int:
+        """How many it has run, apart from those that this question takes."""
+        counts = self.info("commandstats").items()
+        return sum(each["calls"] for name, each in counts if not re.match("cmdstat_(info|hello|client)", name))
+
+
+class Proxy(Server):
+    """`mcp-task-proxy serve`, with metrics and by default on SQLite. `source` is a folder with another version."""
+
+    def __init__(
+        self,
+        parent: Path,
+        upstream: Upstream,
+        redis: Redis | None = None,
+        source: Path | None = None,
+        **settings: object,
+    ) -> None:
         super().__init__(parent, "proxy")
-        program = Path(sys.executable).with_name("mcp-task-proxy")
-        self.command = [program, "serve", "--upstream", upstream.url, "--port", self.port]
-        self.environment["XDG_STATE_HOME"] = str(self.folder)
+        self.redis = redis
+        self.program = [sys.executable, "-m", "mcp_task_proxy"]
+        self.command = [*self.program, "serve", "--upstream", upstream.url, "--port", self.port]
+        self.environment |= {"XDG_STATE_HOME": str(self.folder), "PYTHONPATH": str((source or ROOT) / "proxy")}
+        if redis:
+            settings["store_url"] = redis.url
         self.environment |= {f"MCP_TASK_PROXY_{name.upper()}": str(value) for name, value in settings.items()}
 
     def store_bytes(self) -> int:
-        """The database and its write-ahead log."""
+        """Redis's memory, or the database and its write-ahead log."""
+        if self.redis:
+            return self.redis.info()["used_memory"]
         database = self.folder / "mcp-task-proxy/store.db"
         return database.stat().st_size + database.with_suffix(".db-wal").stat().st_size
 
@@ -127,6 +169,27 @@ class Proxy(Server):
         """Tell a profiler that the warm-up is over, and where to attach."""
         (self.folder.parent / "proxy.pid").write_text(f"{self.process.pid}\n")
         print(f"{stage} (proxy pid {self.process.pid})", file=sys.stderr)
+
+
+@asynccontextmanager
+async def proxied(folder: Path, store: str = "sqlite", **options: object) -> AsyncIterator[tuple[Proxy, Upstream]]:
+    """A new proxy, with an upstream and a store of its own."""
+    async with (
+        Upstream(folder) as upstream,
+        Redis(folder) if store == "redis" else nullcontext() as redis,
+        Proxy(folder, upstream, redis, **options) as proxy,
+    ):
+        yield proxy, upstream
+
+
+def unpack(parent: Path, commit: str) -> Path:
+    """The proxy's source at an earlier commit."""
+    folder = Path(mkdtemp(prefix="source-", dir=parent))
+    archive = subprocess.run(["git", "archive", commit, "proxy"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        raise Wrong(f"this clone lacks {commit}, the version to compare with: {archive.stderr.decode().strip()}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
 
 
 def echo(parent: Path, upstream: Upstream) -> Server:

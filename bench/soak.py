@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from statistics import median
@@ -13,7 +14,7 @@ from bench.connection import get
 from bench.crowd import paced
 from bench.program import argument_parser, program
 from bench.report import MIB, TIMES, Row, print_table
-from bench.servers import Proxy, Upstream
+from bench.servers import STORES, Proxy, proxied
 from bench.visits import Visits
 
 RETENTION_SECONDS = 20
@@ -34,9 +35,9 @@ class Sample(NamedTuple):
 GROWTH_ALLOWED = Sample(memory=1.03, descriptors=1.1, store=1.1)
 
 
-async def measure(folder: Path, seconds: float, rate: float) -> list[Row]:
+async def measure(folder: Path, store: str, seconds: float, rate: float) -> list[Row]:
     settings = {"retention_seconds": RETENTION_SECONDS, "max_sessions": ceil(rate * SESSION_SECONDS)}
-    async with Upstream(folder) as upstream, Proxy(folder, upstream, **settings) as proxy:
+    async with proxied(folder, store, **settings) as (proxy, upstream):
         visits = Visits(proxy, upstream)
         proxy.announce(f"soak: {seconds:g} s")
         samples, _, _ = await asyncio.gather(
@@ -45,11 +46,12 @@ async def measure(folder: Path, seconds: float, rate: float) -> list[Row]:
         still_held = await _settle(proxy)
         ledger = await upstream.control("ledger")
     _print_minutes(samples)
-    return [
+    rows = [
         *_growth(samples),
         *_account(visits, ledger["runs"], set(ledger["cancelled"])),
-        Row("Soak: calls still held afterwards", still_held, must=0),
+        Row("calls still held afterwards", still_held, must=0),
     ]
+    return [replace(row, name=f"Soak on {STORES[store]}: {row.name}") for row in rows]
 
 
 async def _sample(proxy: Proxy, seconds: float) -> list[Sample]:
@@ -98,7 +100,7 @@ def _growth(samples: list[Sample]) -> list[Row]:
     third = len(samples) // 3
     middle, last = _typical(samples[-2 * third : -third]), _typical(samples[-third:])
     return [
-        Row(f"Soak: {name} levelled off, last third against middle third", after / before, TIMES, must=allowed)
+        Row(f"{name} levelled off, last third against middle third", after / before, TIMES, must=allowed)
         for name, before, after, allowed in zip(Sample._fields, middle, last, GROWTH_ALLOWED, strict=True)
     ]
 
@@ -108,28 +110,29 @@ def _account(visits: Visits, runs: dict[str, int], cancelled: set[str]) -> list[
         print(fault, file=sys.stderr)
     misreported = sum(runs.get(key, 0) not in allowed for key, allowed in visits.allowed_runs.items())
     return [
-        Row("Soak: calls lost or wrongly answered", len(visits.faults), must=0),
-        Row("Soak: calls run twice", sum(count > 1 for count in runs.values()), must=0),
-        Row("Soak: calls that ran more or less often than their answer says", misreported, must=0),
-        Row("Soak: tasks cancelled unasked", len(cancelled - visits.cancelled), must=0),
-        Row("Soak: calls in all", len(visits.allowed_runs)),
-        *(Row(f"Soak: {name}", count) for name, count in sorted(visits.tally.items())),
+        Row("calls lost or wrongly answered", len(visits.faults), must=0),
+        Row("calls run twice", sum(count > 1 for count in runs.values()), must=0),
+        Row("calls that ran more or less often than their answer says", misreported, must=0),
+        Row("tasks cancelled unasked", len(cancelled - visits.cancelled), must=0),
+        Row("calls in all", len(visits.allowed_runs)),
+        *(Row(name, count) for name, count in sorted(visits.tally.items())),
         # A cancel is sent once, so one that is in flight as an outage begins is lost.
-        Row("Soak: cancels that did not reach the upstream", len(visits.cancelled - cancelled)),
+        Row("cancels that did not reach the upstream", len(visits.cancelled - cancelled)),
     ]
 
 
 def main() -> None:
-    parser = argument_parser("bench.soak", __doc__)
+    parser = argument_parser("bench.soak", __doc__, ["sqlite"])
     parser.add_argument("--seconds", type=float, default=600, help="the length of the soak")
     parser.add_argument("--rate", type=float, default=40, help="new clients a second")
     parser.add_argument("--no-restart", action="store_true", help="stop after the soak")
     options = parser.parse_args()
     with program(options.keep) as bench:
-        bench.run("soak", measure(bench.folder, options.seconds, options.rate), options.seconds)
-        if not options.no_restart:
-            part = restart.measure(bench.folder, options.tasks, options.ramp)
-            bench.run("restart", part, options.tasks / options.ramp)
+        for store in options.store:
+            bench.run(f"soak on {store}", measure(bench.folder, store, options.seconds, options.rate), options.seconds)
+            if not options.no_restart:
+                part = restart.measure(bench.folder, store, options.tasks, options.ramp)
+                bench.run(f"restart on {store}", part, options.tasks / options.ramp)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import inf
 from time import monotonic
+from typing import Any, TypedDict
 
 import httptools
 from msgspec import json
@@ -36,6 +37,34 @@ TOOLS = {
 }
 
 
+class Arguments(TypedDict, total=False):
+    """Leaves out the filler, which would take long to decode."""
+
+    key: str
+    size: int
+    shape: str
+    seconds: float
+    hint: float
+    polls: str
+    statusMessage: str
+
+
+class Params(TypedDict, total=False):
+    name: str
+    arguments: Arguments
+    taskId: str
+    seconds: float
+
+
+class Request(TypedDict, total=False):
+    id: Any
+    method: str
+    params: Params
+
+
+read_request = json.Decoder(Request).decode
+
+
 @dataclass(slots=True)
 class Task:
     id: str
@@ -46,13 +75,14 @@ class Task:
     cancelled: bool = False
 
     def describe(self, status: str) -> dict:
-        return {
+        message = {"statusMessage": self.arguments["statusMessage"]} if "statusMessage" in self.arguments else {}
+        return message | {
             "taskId": self.id,
             "status": status,
             "createdAt": self.created_at,
             "lastUpdatedAt": self.created_at,
             "ttlMs": None,
-            "pollIntervalMs": POLL_SECONDS * 1000,
+            "pollIntervalMs": round(self.arguments.get("hint", POLL_SECONDS) * 1000),
         }
 
 
@@ -94,6 +124,11 @@ class Server:
         if method.startswith("tasks/") and params["taskId"] not in self.tasks:
             return {"error": {"code": -32602, "message": "Task not found"}}
         return {"result": {"resultType": "complete"} | self.methods[method](params)}
+
+    def stall(self, request: dict) -> str | None:
+        """How a poll is to go unanswered, if it is."""
+        task = self.tasks.get(request["params"]["taskId"]) if request["method"] == "tasks/get" else None
+        return task and task.arguments.get("polls")
 
     def call_tool(self, params: dict) -> dict:
         arguments = params["arguments"]
@@ -147,7 +182,7 @@ class Peer(asyncio.Protocol):
     def __init__(self, server: Server) -> None:
         self.server = server
         self.parser = httptools.HttpRequestParser(self)
-        self.body = b""
+        self.body = bytearray()
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
@@ -163,13 +198,21 @@ class Peer(asyncio.Protocol):
         self.body += body
 
     def on_message_complete(self) -> None:
-        body, self.body = self.body, b""
+        body, self.body = self.body, bytearray()
         if self.parser.get_method() != b"POST":
             self.respond(b"405 Method Not Allowed")
-        elif "id" not in (request := json.decode(body)):
+        elif "id" not in (request := read_request(body)):
             self.respond(b"202 Accepted")
-        else:
+        elif (stall := self.server.stall(request)) == "ping":
+            self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
+            self.ping()
+        elif not stall:
             self.respond(b"200 OK", json.encode({"jsonrpc": "2.0", "id": request["id"]} | self.server.answer(request)))
+
+    def ping(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(b": ping\n\n")
+            asyncio.get_running_loop().call_later(1, self.ping)
 
     def respond(self, status: bytes, body: bytes = b"") -> None:
         head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % (status, len(body))

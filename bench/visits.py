@@ -110,8 +110,7 @@ class Visits:
 
     async def _cancel(self, client: Client) -> None:
         call = await self._hold(client, seconds=30)
-        with closing(await Client.connect(client.port, session=False)) as second:
-            second.headers = client.headers
+        with closing(await client.sibling()) as second:
             await second.notify("notifications/cancelled", {"requestId": call.id, "reason": "no longer wanted"})
         if proxy_facts(result := await call.result()).get("outcome") != "cancelled":
             raise Failed(call, result)

@@ -11,7 +11,7 @@ from bench.client import Client
 from bench.contract import QUICK_TOOL, Wrong
 from bench.report import Row
 from bench.servers import Upstream
-from tests.support import ROOT, child_environment
+from tests.support import ROOT, child_environment, require
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 
@@ -28,24 +28,27 @@ def run(module, flags):
 
 
 def test_quick_calls_are_measured_beside_peers():
+    require("redis-server")
     table = run("bench", "--only quick --peers echo fastmcp-one-ca --at-once 2 --rounds 1 --seconds 0.2")
     assert "CPU for a quick call, 2 at once, against the echo" in table
+    assert "CPU for a quick call on Redis, against SQLite" in table
     assert "Cheaper than FastMCP without CA loading" in table
 
 
-def test_held_tasks_and_a_large_result_are_measured():
-    table = run("bench", "--only held large --tasks 10 --window 0.1 --mib 0.5")
+def test_held_tasks_are_measured_beside_another_version():
+    table = run("bench", "--only held --tasks 10 --window 0.1 --baseline HEAD")
     assert table["10 held: delivered, each run once"][0] == "10"
-    assert "Peak memory for a 0.5 MiB result, against its size" in table
+    assert "CPU for 10 held tasks, against HEAD" in table
 
 
 def test_the_soak_and_the_restart_account_for_every_call():
     table = run("bench.soak", "--seconds 2 --rate 14 --tasks 10")
-    assert table["Soak: upstream outages"] == ["1"]
-    assert int(table["Soak: calls in all"][0]) > 0
-    assert table["Soak: calls lost or wrongly answered"][0] == table["Soak: calls run twice"][0] == "0"
-    assert table["SIGTERM with 10 held: streams ended cleanly"][0] == "10"
-    assert table["SIGTERM with 10 held: delivered, each run once"][0] == "10"
+    soak = {name.removeprefix("Soak on SQLite: "): cells[0] for name, cells in table.items()}
+    assert soak["upstream outages"] == "1"
+    assert int(soak["calls in all"]) > 0
+    assert soak["calls lost or wrongly answered"] == soak["calls run twice"] == "0"
+    assert table["SIGTERM with 10 held on SQLite: streams ended cleanly"][0] == "10"
+    assert table["SIGTERM with 10 held on SQLite: delivered, each run once"][0] == "10"
 
 
 def test_a_wrong_answer_and_a_second_run_are_noticed(tmp_path):
@@ -55,7 +58,7 @@ def test_a_wrong_answer_and_a_second_run_are_noticed(tmp_path):
                 call = client.call(QUICK_TOOL)
                 await call.check()
                 repeat = call.repeat()
-                repeat.key = "another call"
+                repeat.arguments = {"key": "another call"}
                 with pytest.raises(Wrong, match="was answered with"):
                     await repeat.check()
             with pytest.raises(Wrong, match="did not run exactly once"):
