@@ -1,4 +1,4 @@
-"""Flash a simulated board from a client without tasks: first directly, then through the proxy."""
+"""Make a slow call behind a gateway with a write timeout: first directly, then through the proxy."""
 
 import asyncio
 import os
@@ -12,12 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gateway import gateway
 from mcp import Client
 from mcp.shared.exceptions import MCPError
 
 HARDWARE_SERVER = Path(__file__).with_name("hardware_server.py")
 PROXY = Path(sys.executable).with_name("mcp-task-proxy")
-BOARD = "board-7"
+WRITE_TIMEOUT = 3
+REBOOT_SECONDS = 7
 START_SECONDS = 60
 
 
@@ -26,14 +28,18 @@ def free_port() -> int:
         return listener.getsockname()[1]
 
 
+def url_at(port: int) -> str:
+    return f"http://127.0.0.1:{port}/mcp"
+
+
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager
-def serving(name: str, command: list[str | Path], folder: Path) -> Iterator[str]:
-    """Run a server on a free port, with its state and log in `folder`, and yield its MCP URL."""
+def serving(name: str, command: list[str | Path], folder: Path) -> Iterator[int]:
+    """Run a server on a free port, with its state and log in `folder`, and yield that port."""
     port = free_port()
     log = folder / f"{name}.log"
     # The user's own proxy settings would point the demo at their store and servers.
@@ -52,13 +58,13 @@ def serving(name: str, command: list[str | Path], folder: Path) -> Iterator[str]
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"The {name} did not start:\n{log.read_text()}")
                 time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}/mcp"
+            yield port
         finally:
             process.terminate()
 
 
-async def flash(url: str) -> bool:
-    """Call the tool as a client without tasks does, print what comes back, and say whether it worked."""
+async def reboot(board: str, port: int) -> bool:
+    """Call the tool through a gateway as a client without tasks does, print what happens, and say whether it worked."""
     started = time.monotonic()
 
     def show(text: str) -> None:
@@ -67,10 +73,13 @@ async def flash(url: str) -> bool:
     async def show_progress(progress: float, total: float | None, message: str | None) -> None:
         show(message or "Working")
 
-    async with Client(url, mode="legacy") as client:
+    async with (
+        gateway(port, WRITE_TIMEOUT, on_cut=lambda: show("The gateway cuts the response")) as gateway_port,
+        Client(url_at(gateway_port), mode="legacy") as client,
+    ):
         try:
             result = await client.call_tool(
-                "flash_firmware", {"board": BOARD, "seconds": 6}, progress_callback=show_progress
+                "reboot_board", {"board": board, "seconds": REBOOT_SECONDS}, progress_callback=show_progress
             )
         except MCPError as error:
             show(f"Failed: {error}")
@@ -79,35 +88,37 @@ async def flash(url: str) -> bool:
     return not result.is_error
 
 
-async def show_operations(url: str) -> None:
-    async with Client(url, mode="legacy") as client:
+async def show_operations(port: int) -> None:
+    async with Client(url_at(port), mode="legacy") as client:
         result = await client.call_tool("list_operations")
     for operation in result.structured_content["result"]:
         print("   {tool} on {board}: {state}".format_map(operation))
 
 
 def main() -> None:
-    print("Starting a simulated hardware server, and the proxy in front of it.", flush=True)
+    print(f"A simulated board takes {REBOOT_SECONDS} s to reboot.", end=" ")
+    print(f"A gateway cuts every response after {WRITE_TIMEOUT} s.", flush=True)
+    hardware_command = [sys.executable, HARDWARE_SERVER, "--poll-seconds", "0.25"]
+    proxy_command = [PROXY, "serve", "--max-stream-seconds", str(WRITE_TIMEOUT), "--upstream"]
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving(
-            "hardware server", [sys.executable, HARDWARE_SERVER, "--poll-seconds", "0.25"], Path(folder)
-        ) as hardware_url,
-        serving("proxy", [PROXY, "serve", "--upstream", hardware_url], Path(folder)) as proxy_url,
+        serving("hardware server", hardware_command, Path(folder)) as hardware,
+        serving("proxy", [*proxy_command, url_at(hardware)], Path(folder)) as proxy,
     ):
-        print(f"\n1. A client without tasks flashes {BOARD} directly, at {hardware_url}")
-        asyncio.run(flash(hardware_url))
+        print(f"\n1. Without the proxy: client -> gateway -> server at {url_at(hardware)}")
+        asyncio.run(reboot("board-1", hardware))
 
-        print(f"\n2. The same client makes the same call through the proxy, at {proxy_url}")
-        if not asyncio.run(flash(proxy_url)):
+        print(f"\n2. With it: the same client -> the same gateway -> proxy at {url_at(proxy)} -> server")
+        print("   The proxy ends each response ahead of the limit, and the client resumes by itself.")
+        if not asyncio.run(reboot("board-2", proxy)):
             sys.exit(f"\nThe proxy's log:\n{Path(folder, 'proxy.log').read_text()}")
 
         print("\n3. What the hardware server really ran")
-        asyncio.run(show_operations(hardware_url))
+        asyncio.run(show_operations(hardware))
 
-    print("\nTo serve your own upstream:\n")
-    print(f"   {shlex.quote(str(PROXY))} serve --upstream http://localhost:8000/mcp")
-    print("\nThen point your client at http://127.0.0.1:8080/mcp")
+    print("\nTo serve your own upstream, behind a gateway whose limit is 30 s:\n")
+    print(f"   {shlex.quote(str(PROXY))} serve --upstream http://localhost:8000/mcp --max-stream-seconds 30")
+    print("\nThen point the gateway, or your client, at http://127.0.0.1:8080/mcp")
 
 
 if __name__ == "__main__":

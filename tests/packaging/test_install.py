@@ -63,13 +63,14 @@ def test_an_installed_copy_bridges_a_flash(source, tmp_path, launch, hardware, b
     assert proxy.stop() == 0
 
 
-def test_the_demo_fails_directly_then_succeeds_through_the_proxy(tmp_path):
+def test_the_demo_is_cut_by_a_write_timeout_then_succeeds_through_the_proxy(tmp_path):
     demo = run(sys.executable, ROOT / "deploy/demo.py", cwd=tmp_path)
     _, direct, bridged, journal = re.split(r"(?m)^\d\. ", demo.stdout)
 
-    assert "Failed" in direct and "Result" not in direct
-    assert re.search(r"(?s)Writing firmware\.bin.*Result: Flashed firmware\.bin", bridged)
-    assert re.findall(r"flash_firmware on \S+ (\w+)", journal) == ["finished"]
+    assert re.search(r"(?s)The gateway cuts the response.*Failed", direct) and "Result" not in direct
+    limit = int(re.search(r"after (\d+) s", demo.stdout)[1])
+    assert float(re.search(r"(?s)Powering.* ([\d.]+) s  Result: Rebooted board-2", bridged)[1]) > 2 * limit
+    assert re.findall(r"reboot_board on board-2: (\w+)", journal) == ["finished"]
     assert demo.stderr == ""
     assert not any(tmp_path.iterdir())
     for step in (direct, bridged):
