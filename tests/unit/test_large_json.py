@@ -40,6 +40,12 @@ def test_depth_and_items_do_not_depend_on_the_cuts(texts, piece_bytes):
         assert [item for run in outline.runs(data) for item in exactly(b"[%b]" % run)] == exactly(text)
 
 
+@in_memory
+@given(documents)
+def test_a_quoted_value_reads_back_as_its_text(text):
+    assert json.loads(values.encode(values.quoted(parse(text)))) == text
+
+
 def test_the_nesting_limit_holds_far_into_a_message():
     def nested(levels):
         return f'["{PADDING}", {"[" * (levels - 1)}{"]" * (levels - 1)}]'

@@ -1,17 +1,24 @@
 """A modern result, in a form that the client's revision allows."""
 
+from contextlib import suppress
+from itertools import chain
+
 from mcp_types.methods import CACHEABLE_METHODS
 
+from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.translate import tools
 from mcp_task_proxy.translate.revisions import Revision
 from mcp_task_proxy.wire.values import (
     Json,
     Object,
+    array,
+    each_item,
     encode,
     is_null,
     is_object,
-    items,
+    member,
     members,
+    quoted,
     text,
     without,
 )
@@ -24,26 +31,31 @@ def for_revision(revision: Revision, method: str, result: Object, *, wraps_outpu
     if method == "tools/call":
         return _tool_result(result, revision, wraps_output)
     if method == "tools/list":
-        listed = map(members, items(result.get("tools")))
-        result["tools"] = [tools.for_legacy(tool, revision) for tool in listed if not tools.traits(tool).invalid]
+        listed = map(members, each_item(result.get("tools")))
+        result["tools"] = array(tools.for_legacy(tool, revision) for tool in listed if not tools.traits(tool).invalid)
     elif method == "prompts/get" and not revision.structured_output:
-        messages = map(members, items(result.get("messages")))
-        result["messages"] = [each | {"content": content_block(each.get("content"), revision)} for each in messages]
+        messages = map(members, each_item(result.get("messages")))
+        result["messages"] = array(
+            each | {"content": content_block(each.get("content"), revision)} for each in messages
+        )
     return result
 
 
-def text_block(words: str) -> Object:
+def text_block(words: Json) -> Object:
     return {"type": "text", "text": words}
+
+
+def with_block(content: Json, block: Object) -> Json:
+    return array(chain(each_item(content), [block]))
 
 
 def content_block(block: Json, revision: Revision) -> Json:
     """The block itself, or a text that stands in for a kind the revision lacks."""
-    fields = members(block)
-    kind = text(fields.get("type"))
+    kind = text(member(block, "type"))
     if kind == "audio" and not revision.audio:
-        return text_block(f"[Audio ({text(fields.get('mimeType'))}), which MCP {revision.name} cannot carry]")
+        return text_block(f"[Audio ({text(member(block, 'mimeType'))}), which MCP {revision.name} cannot carry]")
     if kind == "resource_link" and not revision.structured_output:
-        return text_block(encode(block).decode())
+        return text_block(quoted(block))
     return block
 
 
@@ -56,21 +68,22 @@ def _tool_result(result: Object, revision: Revision, wraps_output: bool) -> Obje
         if wraps_output or not is_object(structured):
             result["structuredContent"] = {"result": structured}
         return result
-    blocks = [content_block(block, revision) for block in items(result["content"])]
-    if not is_null(structured) and not any(_spells_out(block, structured) for block in blocks):
-        blocks.append(text_block(encode(structured).decode()))
-    return without(result, "structuredContent") | {"content": blocks}
+    blocks = (content_block(block, revision) for block in each_item(result["content"]))
+    unsaid = not is_null(structured) and not _spells_out(result["content"], structured)
+    content = array(chain(blocks, [text_block(quoted(structured))] if unsaid else []))
+    return without(result, "structuredContent") | {"content": content}
 
 
-def _spells_out(block: Json, structured: Json) -> bool:
+def _spells_out(content: Json, structured: Json) -> bool:
     """Most servers already repeat structured output as text, some without its `result` wrapper."""
-    words = text(members(block).get("text"))
-    if words is None:
-        return False
-    fields = members(structured)
-    forms = [structured, fields["result"]] if fields.keys() == {"result"} else [structured]
-    return any(words == text(form) or _squeezed(words) == _squeezed(encode(form).decode()) for form in forms)
+    forms = [structured]
+    with suppress(OverLimit):
+        if (fields := members(structured)).keys() == {"result"}:
+            forms.append(fields["result"])
+    as_text, as_json = list(map(text, forms)), [_squeezed(encode(form)) for form in forms]
+    said = (text(member(block, "text")) for block in each_item(content))
+    return any(words in as_text or _squeezed(words.encode()) in as_json for words in said if words is not None)
 
 
-def _squeezed(json_text: str) -> str:
-    return "".join(json_text.split())
+def _squeezed(json_text: bytes) -> bytes:
+    return json_text.translate(None, b" \t\r\n")

@@ -15,6 +15,7 @@ from mcp_task_proxy.wire.values import (
     is_null,
     is_object,
     items,
+    member,
     members,
     text,
     without,
@@ -42,7 +43,7 @@ class Traits(NamedTuple):
         for name, path in self.header_params:
             value = arguments
             for key in path:
-                value = members(value).get(key)
+                value = member(value, key)
             if not (is_null(value) or is_object(value) or is_array(value)):
                 string = text(value)
                 mirrored[name] = headers.encode_value(canonical(value) if string is None else string)

@@ -42,6 +42,7 @@ _open_object = msgspec.json.Decoder(dict[str, Raw]).decode
 _open_array = msgspec.json.Decoder(list[Raw]).decode
 _open_text = msgspec.json.Decoder(str).decode
 _open_number = msgspec.json.Decoder(int | float).decode
+_ESCAPES = {b"\\": rb"\\", b'"': rb"\"", b"\n": rb"\n", b"\r": rb"\r", b"\t": rb"\t"}
 
 # JavaScript writes half a surrogate pair when it cuts a string inside an emoji, and msgspec refuses
 # that. Inside the proxy the half hides behind two noncharacters, which Unicode reserves for such use.
@@ -218,6 +219,18 @@ def array(elements: Iterable[Json]) -> Raw:
         _encode_into(element, data, -1)
     data += b"]"
     return Raw(data)
+
+
+def quoted(value: Json) -> Raw:
+    """A string whose text is the value's JSON. Made from bytes, which take less room than a `str` may."""
+    data, string = encode(value), bytearray(b'"')
+    for start in range(0, len(data), PIECE_BYTES):
+        piece = data[start : start + PIECE_BYTES]
+        for plain, escaped in _ESCAPES.items():
+            piece = piece.replace(plain, escaped)
+        string += piece
+    string += b'"'
+    return Raw(string)
 
 
 def text(value: Json) -> str | None:
