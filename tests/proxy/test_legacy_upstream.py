@@ -9,8 +9,8 @@ from mcp import Client
 
 from tests.support import CONFIRMED, LEGACY_REVISIONS, MODERN, ROOT, text_result, unavailable, wait_until
 from tests.support.calls import OWN_META
+from tests.support.environment import ENVIRONMENTS
 from tests.support.processes import Process
-from tests.support.real_clients import ENVIRONMENTS
 
 PROXY_ERROR = -31000
 ADA = ("greet", {"name": "Ada"})

@@ -1,47 +1,83 @@
 """Unmodified clients, each run by a driver in its own environment.
 
-A driver reads a job from the JSON file named by its first argument, and writes an `Outcome` to the second.
+A driver's first argument is a folder. It does all the jobs in jobs.json at once, and writes the `Outcome` of the
+Nth to N.json. One process serves many jobs because importing a framework takes seconds.
 """
 
 import json
 import subprocess
-import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .environment import ROOT, child_environment, require, unavailable
+from .environment import Runtime, child_environment, wait_until
 from .protocol import text_of
 
 DRIVERS = Path(__file__).with_name("drivers")
-ENVIRONMENTS = ROOT / ".clients"
+START_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class RealClient:
+    title: str
     driver: str
     environment: str | None = None
-    modern: bool = False
+    arguments: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
 
-    def command(self):
-        if self.environment is None:
-            return [sys.executable, DRIVERS / self.driver]
-        folder = ENVIRONMENTS / self.environment
-        if not (folder / ".ready").exists():
-            unavailable(f"The {self.environment} client is not set up: run `make clients`")
-        if self.driver.endswith(".cjs"):
-            return [require("node"), DRIVERS / self.driver]
-        return [folder / "bin/python", DRIVERS / self.driver]
+
+def replayed(title, name):
+    return RealClient(f"{title} (replayed)", "replayed.py", arguments=(name,))
 
 
 REAL_CLIENTS = {
-    "adk-2.17": RealClient("adk.py", "adk-2.17"),
-    "adk-2.17-modern": RealClient("adk.py", "adk-2.17", modern=True),
-    "adk-2.7": RealClient("adk.py", "adk-2.7"),
-    "mcp-1.16": RealClient("python_v1.py", "mcp-1.16"),
-    "mcp-2": RealClient("python_v2.py"),
-    "mcp-2-modern": RealClient("python_v2.py", modern=True),
-    "typescript": RealClient("typescript.cjs", "typescript"),
+    "adk-2.7": RealClient("ADK 2.7", "adk.py", "adk-2.7"),
+    "adk-2.17": RealClient("ADK 2.17", "adk.py", "adk-2.17"),
+    "adk-2.17-modern": RealClient(
+        "ADK 2.17, modern", "adk.py", "adk-2.17", variables={"ADK_ENABLE_MCP_MODERN_PROTOCOL": "1"}
+    ),
+    "mcp-1.16": RealClient("Python `mcp` 1.16", "python_v1.py", "mcp-1.16"),
+    "mcp-1.30": RealClient("Python `mcp` 1.30", "python_v1.py", "adk-2.7"),
+    "mcp-2": RealClient("Python `mcp` 2.4", "python_v2.py"),
+    "mcp-2-modern": RealClient("Python `mcp` 2.4, modern", "python_v2.py", arguments=("modern",)),
+    "openai-agents-mcp-1": RealClient("OpenAI Agents 0.28 on `mcp` 1.30", "openai_agents.py", "openai-agents-mcp-1"),
+    "openai-agents": RealClient("OpenAI Agents 0.28 on `mcp` 2.4", "openai_agents.py", "openai-agents"),
+    "pydantic-ai": RealClient("Pydantic AI 2.82", "pydantic_toolset.py", "pydantic-ai"),
+    "crewai": RealClient("CrewAI 1.15.10", "crew.py", "crewai"),
+    "crewai-url": RealClient("CrewAI 1.15.10, from a bare URL", "crew.py", "crewai", ("url",)),
+    "typescript-1.23": RealClient("TypeScript 1.23", "typescript_v1.cjs", "typescript-1.23"),
+    "typescript": RealClient("TypeScript 1.32", "typescript_v1.cjs", "typescript"),
+    "typescript-2.6": RealClient("TypeScript 2.6", "typescript_v2.cjs", "typescript-2.6"),
+    "typescript-2.6-modern": RealClient("TypeScript 2.6, modern", "typescript_v2.cjs", "typescript-2.6", ("modern",)),
+    "ai-sdk-1": RealClient("AI SDK, `@ai-sdk/mcp` 1.0.47", "ai_sdk.cjs", "ai-sdk-1"),
+    "ai-sdk-2": RealClient("AI SDK, `@ai-sdk/mcp` 2.0", "ai_sdk.cjs", "ai-sdk-2"),
+    "mcp-remote": RealClient("`mcp-remote` 0.15", "typescript_v1.cjs", "mcp-remote", ("mcp-remote",)),
+    "java": replayed("Java SDK 2.0", "java"),
+    "go": replayed("Go SDK 1.7", "go"),
+    "mcp-go": replayed("mcp-go 1.0", "mcp-go"),
+    "codex": replayed("Codex 0.177", "codex"),
 }
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a caller does over one connection. Times are in seconds."""
+
+    url: str
+    tool: str
+    arguments: dict = field(default_factory=dict)
+    attempts: int = 1  # It calls again after an error or an `isError` result, up to this many calls in all,
+    pause: float = 0  # and waits this long before it does.
+    at_once: int = 1  # It wants the operation this many times in parallel,
+    in_a_row: int = 1  # and all of that this many times over.
+    cancel_after: float | None = None
+    limit: float = 200  # After this long, the client counts as hung.
+    # Only the drivers of ADK and of the Python and TypeScript 1 SDKs know the rest.
+    timeout: float | None = None  # The client's own deadline for a call.
+    headers: dict = field(default_factory=dict)
+    progress: bool = False
+    elicitation: dict | None = None  # The answer to any question.
+    issuer: str | None = None  # Where it gets tokens: TypeScript by OAuth, and ADK anew for each call,
+    subjects: tuple[str, ...] = ("alice",)  # as each of these in turn.
 
 
 @dataclass(frozen=True)
@@ -68,47 +104,20 @@ class Outcome:
         return text_of(self.result)
 
 
-class ClientRun:
-    """One tool call by a real client, running in the background.
+class Driver:
+    """A real client doing its jobs, in the background."""
 
-    `timeout` is the client's own deadline for a call, in seconds. The caller makes up to `attempts` calls,
-    calling again after an error or an `isError` result. `elicitation` is its answer to any question.
-    """
-
-    def __init__(
-        self,
-        folder,
-        client,
-        url,
-        tool,
-        arguments=None,
-        *,
-        headers=None,
-        timeout=None,
-        attempts=1,
-        progress=False,
-        elicitation=None,
-    ):
-        job = {
-            "url": url,
-            "tool": tool,
-            "arguments": arguments or {},
-            "headers": headers or {},
-            "timeout": timeout,
-            "attempts": attempts,
-            "progress": progress,
-            "elicitation": elicitation,
-            "modern": REAL_CLIENTS[client].modern,
-        }
-        job_file = folder / "job.json"
-        job_file.write_text(json.dumps(job))
-        self._outcome_file = folder / "outcome.json"
-        self._log_file = folder / "output.log"
-        paths = {"PYTHONPATH": ROOT / "deploy", "NODE_PATH": ENVIRONMENTS / "typescript/node_modules"}
-        with self._log_file.open("w") as log:
+    def __init__(self, folder, name, jobs):
+        client = REAL_CLIENTS[name]
+        runtime = Runtime(DRIVERS / client.driver, client.environment)
+        self._folder, self._jobs = folder, jobs
+        (folder / "jobs.json").write_text(json.dumps([asdict(job) for job in jobs]))
+        variables = {"OTEL_SDK_DISABLED": "true", "XDG_DATA_HOME": folder, **runtime.variables, **client.variables}
+        with (folder / "output.log").open("w") as log:
             self._process = subprocess.Popen(
-                [*REAL_CLIENTS[client].command(), job_file, self._outcome_file],
-                env=child_environment(paths),
+                [*runtime.command(), folder, *client.arguments],
+                cwd=folder,
+                env=child_environment(variables),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -116,17 +125,29 @@ class ClientRun:
 
     @property
     def log(self):
-        return self._log_file.read_text()
+        return (self._folder / "output.log").read_text()
 
     @property
     def running(self):
         return self._process.poll() is None
 
-    def outcome(self, timeout=90):
-        status = self._process.wait(timeout)
-        assert status == 0, f"The driver exited with {status}:\n{self.log}"
-        return Outcome(**json.loads(self._outcome_file.read_text()))
+    def has_done(self, index):
+        return not self.running or (self._folder / f"{index}.json").exists()
+
+    def outcome(self, index=0):
+        patience = START_SECONDS + self._jobs[index].limit
+        wait_until(lambda: self.has_done(index), "the client", timeout=patience, interval=0.1)
+        file = self._folder / f"{index}.json"
+        assert file.exists(), f"The driver exited with {self._process.returncode}:\n{self.log}"
+        return Outcome(**json.loads(file.read_text()))
 
     def kill(self):
         self._process.kill()
         self._process.wait()
+
+
+class ClientRun(Driver):
+    """A driver with one job."""
+
+    def __init__(self, folder, name, *job, **options):
+        super().__init__(folder, name, [Job(*job, **options)])

@@ -11,6 +11,7 @@ import secrets
 import sys
 import time
 from collections import Counter
+from datetime import timedelta
 
 os.environ["FASTMCP_DOCKET_CONCURRENCY"] = "1000"
 
@@ -76,5 +77,7 @@ if not fastmcp.__version__.startswith("3."):
 
     server.add_extension(TasksExtension(concurrency=1000))
 server.tool(flash, task=TaskConfig(mode="required"), output_schema=None)
+prompt = TaskConfig(mode="required", poll_interval=timedelta(seconds=0.5))
+server.tool(flash, name="reflash", task=prompt, output_schema=None)
 server.tool(operate, name="burn_in", description="Run a board under load.", output_schema=None)
 server.run("http", host="127.0.0.1", port=int(port), show_banner=False)

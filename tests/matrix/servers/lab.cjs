@@ -8,7 +8,10 @@ const { z } = require("zod");
 const [port, journal, ...options] = process.argv.slice(2);
 const runs = new Map();
 
-const inputSchema = z.object({ board: z.string(), seconds: z.number().default(1), size: z.number().default(0) });
+const tool = {
+  description: "Operate a board.",
+  inputSchema: z.object({ board: z.string(), seconds: z.number().default(1), size: z.number().default(0) }),
+};
 
 async function operate({ board, seconds, size }, signal) {
   const run = (runs.get(board) ?? 0) + 1;
@@ -29,4 +32,4 @@ async function operate({ board, seconds, size }, signal) {
 
 const listen = (handler) => createServer(handler).listen(Number(port), "127.0.0.1");
 
-module.exports = { inputSchema, listen, operate, options };
+module.exports = { listen, operate, options, tool };

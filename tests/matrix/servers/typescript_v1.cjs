@@ -6,7 +6,7 @@ const { InMemoryEventStore } = require("@modelcontextprotocol/sdk/examples/share
 const { InMemoryTaskStore } = require("@modelcontextprotocol/sdk/experimental/tasks/stores/in-memory.js");
 const { McpServer } = require("@modelcontextprotocol/sdk/server/mcp.js");
 const { StreamableHTTPServerTransport } = require("@modelcontextprotocol/sdk/server/streamableHttp.js");
-const { inputSchema, listen, operate, options } = require("./lab.cjs");
+const { listen, operate, options, tool } = require("./lab.cjs");
 
 const sessions = new Map();
 const running = new Map();
@@ -36,8 +36,9 @@ const flash = {
 async function openSession() {
   const capabilities = { tasks: { cancel: {}, requests: { tools: { call: {} } } } };
   const server = new McpServer({ name: "lab", version: "1.0" }, { capabilities, taskStore: tasks });
-  server.experimental.tasks.registerToolTask("flash", { inputSchema, execution: { taskSupport: "required" } }, flash);
-  server.registerTool("burn_in", { inputSchema }, (args, { signal }) => operate(args, signal));
+  const execution = { taskSupport: "required" };
+  server.experimental.tasks.registerToolTask("flash", { ...tool, execution }, flash);
+  server.registerTool("burn_in", tool, (args, { signal }) => operate(args, signal));
   const transport = new StreamableHTTPServerTransport({
     sessionIdGenerator: randomUUID,
     eventStore: options.includes("resumable") ? new InMemoryEventStore() : undefined,

@@ -3,14 +3,14 @@
 const { toNodeHandler } = require("@modelcontextprotocol/node");
 const { McpServer, createMcpHandler } = require("@modelcontextprotocol/server");
 const { InMemoryTaskStore, TasksExtension } = require("@modelcontextprotocol/server/ext/tasks");
-const { inputSchema, listen, operate } = require("./lab.cjs");
+const { listen, operate, tool } = require("./lab.cjs");
 
 const store = new InMemoryTaskStore();
 
 function createServer() {
   const tasks = new TasksExtension(store);
   const server = new McpServer({ name: "lab", version: "1.0" }, { extensions: [tasks] });
-  server.registerTool("flash", { inputSchema }, async (args, context) => {
+  server.registerTool("flash", tool, async (args, context) => {
     const task = await tasks.create(context);
     const handle = store.handle(task.taskId);
     operate(args, handle.signal)
@@ -18,7 +18,7 @@ function createServer() {
       .catch(console.error);
     return task;
   });
-  server.registerTool("burn_in", { inputSchema }, (args, context) => operate(args, context.mcpReq.signal));
+  server.registerTool("burn_in", tool, (args, context) => operate(args, context.mcpReq.signal));
   return server;
 }
 

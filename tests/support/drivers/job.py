@@ -1,57 +1,93 @@
-"""What the Python drivers share: the job they were given, and the outcome they report."""
+"""The caller that every Python driver shares. `Job` in real_clients.py says what it does.
+
+A driver passes `run` an async context manager that connects for a job, and yields a function that makes one call.
+"""
 
 import asyncio
 import json
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-from mcp.types import ElicitResult
-
-job = SimpleNamespace(**json.loads(Path(sys.argv[1]).read_text()))
-attempts = []
-progress_seen = []
-elicitations = []
+FOLDER = Path(sys.argv[1])
+STAGGER_SECONDS = 0.15
+LINGER_SECONDS = 2
 
 
-async def record_progress(progress, total, message):
-    progress_seen.append({"progress": progress, "message": message})
+class Job(SimpleNamespace):
+    def __init__(self, fields):
+        super().__init__(**fields, outcome={"attempts": [], "progress": [], "elicitations": []})
+        self.on_progress = self._record_progress if self.progress else None
+        self.on_elicitation = self._answer if self.elicitation else None
+
+    async def _record_progress(self, progress, total, message):
+        self.outcome["progress"].append({"progress": progress, "message": message})
+
+    async def _answer(self, context, params):
+        from mcp.types import ElicitResult
+
+        self.outcome["elicitations"].append(params.message)
+        return ElicitResult(**self.elicitation)
+
+    def record_error(self, error):
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        self.outcome["attempts"].append({"error": f"{type(error).__name__}: {error}"})
 
 
-async def answer_elicitation(context, params):
-    elicitations.append(params.message)
-    return ElicitResult(**job.elicitation)
+def as_json(result):
+    return result.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
-on_progress = record_progress if job.progress else None
-on_elicitation = answer_elicitation if job.elicitation else None
+def text_result(text):
+    return {"content": [{"type": "text", "text": text}]}
 
 
-def should_call():
-    succeeded = attempts and "result" in attempts[-1] and not attempts[-1]["result"].get("isError")
-    return not succeeded and len(attempts) < job.attempts
-
-
-def record_error(error):
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    attempts.append({"error": f"{type(error).__name__}: {error}"})
-
-
-async def keep_calling(call_tool):
-    while should_call():
+async def call_until_success(job, call):
+    for attempt in range(job.attempts):
+        await asyncio.sleep(job.pause if attempt else 0)
         try:
-            result = await call_tool(job.tool, job.arguments, progress_callback=on_progress)
+            result = await call()
         except Exception as error:
-            record_error(error)
+            job.record_error(error)
         else:
-            attempts.append({"result": result.model_dump(mode="json", by_alias=True, exclude_none=True)})
+            job.outcome["attempts"].append({"result": result})
+            if not result.get("isError"):
+                return
 
 
-def run(main):
-    try:
-        asyncio.run(main())
-    except Exception as error:
-        record_error(error)
-    outcome = {"attempts": attempts, "progress": progress_seen, "elicitations": elicitations}
-    Path(sys.argv[2]).write_text(json.dumps(outcome))
+async def use(job, call):
+    if job.cancel_after:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(call_until_success(job, call), job.cancel_after)
+        await asyncio.sleep(LINGER_SECONDS)
+        return
+    for _ in range(job.in_a_row):
+        await asyncio.gather(*(call_until_success(job, call) for _ in range(job.at_once)))
+
+
+async def perform(connect, job, index):
+    async def connect_and_use():
+        try:
+            async with connect(job) as call:
+                await use(job, call)
+        except Exception as error:
+            job.record_error(error)
+
+    await asyncio.sleep(index * STAGGER_SECONDS)
+    _, hung = await asyncio.wait([asyncio.create_task(connect_and_use())], timeout=job.limit)
+    if hung:
+        job.record_error(TimeoutError(f"still waiting after {job.limit} s"))
+    (FOLDER / f"{index}.part").write_text(json.dumps(job.outcome))
+    (FOLDER / f"{index}.part").rename(FOLDER / f"{index}.json")
+
+
+def run(connect):
+    async def main():
+        jobs = map(Job, json.loads((FOLDER / "jobs.json").read_text()))
+        await asyncio.gather(*(perform(connect, job, index) for index, job in enumerate(jobs)))
+        os._exit(0)  # A client that hangs would not let the loop close.
+
+    asyncio.run(main())

@@ -1,21 +1,25 @@
 """Drives version 1 of the Python SDK."""
 
+from contextlib import asynccontextmanager
 from datetime import timedelta
-from functools import partial
 
-from job import job, keep_calling, on_elicitation, run
+from job import as_json, run
 from mcp import ClientSession
 from mcp.client.streamable_http import streamablehttp_client
 
 
-async def main():
+@asynccontextmanager
+async def connect(job):
+    async def call():
+        timeout = job.timeout and timedelta(seconds=job.timeout)
+        return as_json(await session.call_tool(job.tool, job.arguments, timeout, job.on_progress))
+
     async with (
         streamablehttp_client(job.url, headers=job.headers) as (read, write, _),
-        ClientSession(read, write, elicitation_callback=on_elicitation) as session,
+        ClientSession(read, write, elicitation_callback=job.on_elicitation) as session,
     ):
         await session.initialize()
-        timeout = job.timeout and timedelta(seconds=job.timeout)
-        await keep_calling(partial(session.call_tool, read_timeout_seconds=timeout))
+        yield call
 
 
-run(main)
+run(connect)

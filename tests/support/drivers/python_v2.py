@@ -1,20 +1,26 @@
-"""Drives version 2 of the Python SDK, in either era."""
+"""Drives version 2 of the Python SDK. With the argument `modern`, it speaks 2026-07-28 to a server that can."""
 
-from functools import partial
+import sys
+from contextlib import asynccontextmanager
 
 import httpx2
-from job import job, keep_calling, on_elicitation, run
+from job import as_json, run
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
+MODE = "auto" if "modern" in sys.argv else "legacy"
 
-async def main():
-    mode = "auto" if job.modern else "legacy"
+
+@asynccontextmanager
+async def connect(job):
+    async def call():
+        options = {"read_timeout_seconds": job.timeout, "progress_callback": job.on_progress}
+        return as_json(await client.call_tool(job.tool, job.arguments, **options))
+
     async with httpx2.AsyncClient(headers=job.headers, timeout=httpx2.Timeout(30, read=300)) as http:
-        transport = streamable_http_client(job.url, http_client=http)
-        async with Client(transport, mode=mode, elicitation_callback=on_elicitation) as client:
-            assert (client.protocol_version == "2026-07-28") == job.modern, client.protocol_version
-            await keep_calling(partial(client.call_tool, read_timeout_seconds=job.timeout))
+        server = streamable_http_client(job.url, http_client=http) if job.headers else job.url
+        async with Client(server, mode=MODE, elicitation_callback=job.on_elicitation) as client:
+            yield call
 
 
-run(main)
+run(connect)

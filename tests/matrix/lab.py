@@ -1,0 +1,58 @@
+"""The servers, proxies and gateways that the cells need. Cells that need the same ones share them."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.environment import LOOPBACK, free_port
+from tests.support.proxies import ProxyProcess
+
+from .gateways import Caddy, Envoy
+from .servers import LabServer
+
+GATEWAYS = {"caddy": Caddy, "envoy": Envoy}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A gateway, the proxy behind it, and that proxy's upstreams by name."""
+
+    gateway: Caddy | Envoy
+    proxy: ProxyProcess
+    servers: dict[str, LabServer]
+
+
+class Lab:
+    def __init__(self, folder, cleanup, server_names):
+        self._folder, self._cleanup = folder, cleanup
+        self._servers = {name: self._start(LabServer, name) for name in server_names}
+        self._sites = {}
+
+    def new_folder(self, prefix):
+        return Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=self._folder))
+
+    def site_for(self, scenario, client):
+        settings = scenario.settings_for(client)
+        # A proxy that is to be killed serves one client alone.
+        key = repr((scenario.gateway, scenario.write_timeout, settings, scenario.guarded, scenario.kill and client))
+        if key not in self._sites:
+            self._sites[key] = self._build(scenario, settings)
+        return self._sites[key]
+
+    def _build(self, scenario, settings):
+        port, servers = free_port(), self._servers
+        if scenario.guarded:
+            public_base = f"http://{LOOPBACK}:{port}/{route_of(scenario.server)}"
+            servers = {scenario.server: self._start(LabServer, scenario.server, public_base)}
+        upstreams = {route_of(name): {"url": server.url} for name, server in servers.items()}
+        proxy = self._start(ProxyProcess, upstreams=upstreams, **settings)
+        return Site(self._start(GATEWAYS[scenario.gateway], proxy, scenario.write_timeout, port), proxy, servers)
+
+    def _start(self, kind, *args, **options):
+        process = kind(self.new_folder(kind.__name__), *args, **options).spawn()
+        self._cleanup.callback(process.kill)
+        return process.wait_until_ready()
+
+
+def route_of(server_name):
+    return server_name.replace(".", "-")
