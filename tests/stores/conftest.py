@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from mcp_task_proxy.store import store_at
+from tests.support.link import Link
 
 REPLICA_PROGRAM = """
-import asyncio, sys, time
+import asyncio, sys
 from mcp_task_proxy.store import Entry, store_at
 
 async def main():
@@ -16,8 +17,8 @@ async def main():
     print("ready", flush=True)
     input()
     await store.open()
-    await store.roll_call()
-    await store.write([Entry(store.replica, b"committed", time.time() + 600, store.replica)])
+    await store.heartbeat(1)
+    await store.write([Entry(store.replica, b"committed", 600, ("t",))])
     print(store.replica, store.secret.hex(), flush=True)
     input()
 
@@ -48,6 +49,11 @@ def redis_server(start_redis):
 @pytest.fixture
 def redis_url(redis_server):
     return redis_server.url
+
+
+@pytest.fixture
+def start_link(running):
+    return lambda *args, **options: running(Link(*args, **options))
 
 
 @pytest.fixture(params=["sqlite_url", "redis_url"])

@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mcp_task_proxy.errors import StartupError
-from mcp_task_proxy.store.base import Entry, Roll, Store
+from mcp_task_proxy.store.base import Changes, Entry, Heartbeat, Store
 from mcp_task_proxy.store.sqlite import SqliteStore
 
-__all__ = ["Entry", "Roll", "Store", "store_at"]
+__all__ = ["Changes", "Entry", "Heartbeat", "Store", "store_at"]
 
 
 def store_at(url: str) -> Store:

@@ -7,36 +7,48 @@ from typing import NamedTuple, Protocol
 class Entry(NamedTuple):
     key: str
     value: bytes
-    expires_at: float
-    """Unix time. An expired entry is absent, so writing a time in the past deletes."""
-    owner: str = ""
-    """The only replica that may overwrite this entry; empty if any may."""
+    ttl: float
+    """Seconds left to live, by the store's own clock. Writing 0 deletes."""
     tags: tuple[str, ...] = ()
     """What `find` finds it by."""
+    version: str = ""
+    """Chosen by the writer, and never used twice for a key."""
+    replaces: str | None = None
+    """Makes a write compare-and-set: it is refused if the key has an entry of another version."""
 
 
-class Roll(NamedTuple):
-    """Who else uses the store."""
+class Heartbeat(NamedTuple):
+    peers: dict[str, int]
+    """The other replicas that are alive, each with the last `beat` that it gave."""
+    now: float
+    """Unix time, by the store's clock."""
 
-    peers: frozenset[str]
-    """The other replicas that are alive."""
-    forgotten: bool = False
-    """The store had lost track of this replica, so it may have lost its entries too."""
-    full: bool = False
-    """The store is refusing some replica's writes, so what it has may be out of date."""
+
+class Changes(NamedTuple):
+    entries: list[Entry]
+    """As they now stand. One that was deleted has a `ttl` of 0."""
+    more: bool = False
+    """There are further changes: ask again."""
+    missed: bool = False
+    """Some changes cannot be listed, as on the first call. Read again whatever matters."""
+    lost: bool = False
+    """The store has been emptied or set back since the last call. Implies `missed`."""
+    partial: bool = False
+    """The store may lack what other replicas know: it is full, or they are still writing back."""
 
 
 class Store(Protocol):
     """Expiring, tagged entries, shared by the replicas that open it.
 
     Every method but `close` raises `StoreUnavailable`, within a few seconds, when it cannot give a
-    true answer. The next call tries again, so a store recovers by itself, even from a failed `open`.
+    true answer. A write that raises may have been committed all the same. The next call tries again,
+    so a store recovers by itself, even from a failed `open`.
     """
 
     replica: str
-    """This process's name as an owner: random, and new at each start."""
+    """This process's name among its peers: random, and new at each start."""
     secret: bytes
-    """The key for digests. The first process to open the store picks it; provisional until then."""
+    """The key of the digests in calls of format 1. Provisional until the store is open."""
     location: str
     """Where the store is, fit for a log: no password."""
 
@@ -46,26 +58,34 @@ class Store(Protocol):
     async def close(self) -> None:
         """Leave, so that peers see at once that this replica is gone."""
 
-    async def roll_call(self) -> Roll:
-        """Show that this replica is alive, see who else is, and purge what has expired.
-
-        A server calls this several times a second. A process that never does is nobody's peer.
-        """
-
     async def exists(self) -> bool:
         """Whether any process has created the store. Unlike the other methods, this never does."""
+
+    async def heartbeat(self, beat: int) -> Heartbeat:
+        """Show that this replica is alive, see who else is, and purge what has expired.
+
+        A server calls this several times a second, and no other traffic may delay it. A process that never
+        does is nobody's peer. The first call upgrades a store of an older format, or raises `UpgradeBlocked`
+        while an older release is running on it. Until then the store can be read, but not written.
+        """
 
     async def alive(self) -> frozenset[str]:
         """The replicas that are alive, for an onlooker that does not want to be their peer."""
 
-    async def write(self, entries: Sequence[Entry]) -> set[str]:
-        """Commit the entries durably and together. Returns the keys left alone: another replica owns them."""
+    async def changes(self) -> Changes:
+        """The tagged entries that other processes have written or deleted since the last call that returned.
+
+        It covers every write that was committed before it was called. It raises `UpgradeBlocked` like a write.
+        """
+
+    async def write(self, entries: Sequence[Entry]) -> dict[str, Entry]:
+        """Commit the entries durably and together, except those refused. For these, returns what is stored."""
+
+    async def get(self, key: str) -> Entry | None:
+        """None only if the entry is known to be absent: where `changes` would say `partial`, it raises."""
 
     async def read(self, keys: Sequence[str]) -> list[Entry]:
-        """The entries that exist, in the order asked for."""
+        """The entries that the store has, in the order asked for."""
 
-    async def find(self, tag: str, skip: int = 0) -> dict[str, str]:
-        """The key and owner of each entry with this tag, latest expiry first, less the first `skip`."""
-
-    async def claim(self, keys: Sequence[str], previous_owner: str) -> list[Entry]:
-        """Become the owner of those entries that `previous_owner` still owns, and return them."""
+    async def find(self, tag: str, skip: int = 0) -> list[str]:
+        """The key of each entry with this tag, latest expiry first, less the first `skip`."""

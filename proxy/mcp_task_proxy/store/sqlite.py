@@ -1,144 +1,176 @@
 """The embedded store: one SQLite file, which the processes of one machine may share.
 
-Each sqlite3 call gives up the GIL and must win it back from a busy event loop. So a batch is a few
-large statements, lists cross as JSON, and triggers keep the tag index.
+If the file is deleted it is created again, and the replicas write their entries back. One that has peers is
+then *settling* for a moment, and does not trust that an entry is absent.
 """
 
 import asyncio
 import logging
-import os
 import random
 import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
-from filelock import BaseFileLock, FileLock, Timeout
-
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
-from mcp_task_proxy.store.base import Entry, Roll
+from mcp_task_proxy.store import sqlite_queries as queries
+from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
+from mcp_task_proxy.store.formats import FORMAT, LARGE_VALUE_BYTES, not_upgraded, older_proxy_running
+from mcp_task_proxy.store.sqlite_file import error_code, format_of, open_file, transaction, upgrade
+from mcp_task_proxy.store.sqlite_presence import SETTLE_SECONDS, Presence
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-APPLICATION_ID = int.from_bytes(b"MCPT")
-FORMAT = 1
 BUSY_SECONDS = 1.0
 PURGE_SECONDS = 1.0
-ROWS_PER_PURGE = 10_000
-ROWS_PER_INSERT = 1_000
-LARGE_VALUE_BYTES = 64 * 1024
 
-SCHEMA = (
-    "CREATE TABLE meta (secret BLOB NOT NULL)",
-    # The value comes last, so that reading the other columns never walks its overflow pages.
-    """CREATE TABLE entries (
-        id INTEGER PRIMARY KEY,
-        key TEXT NOT NULL UNIQUE,
-        expires_at REAL NOT NULL,
-        owner TEXT NOT NULL,
-        tags TEXT NOT NULL,
-        value BLOB NOT NULL
-    )""",
-    "CREATE INDEX entries_by_expiry ON entries (expires_at)",
-    "CREATE TABLE tags (tag TEXT NOT NULL, entry INTEGER NOT NULL, PRIMARY KEY (tag, entry)) WITHOUT ROWID",
-    """CREATE TRIGGER tag AFTER INSERT ON entries BEGIN
-        INSERT INTO tags SELECT DISTINCT value, new.id FROM json_each(new.tags);
-    END""",
-    """CREATE TRIGGER retag AFTER UPDATE OF tags ON entries WHEN new.tags != old.tags BEGIN
-        DELETE FROM tags WHERE entry = old.id AND tag IN (SELECT value FROM json_each(old.tags));
-        INSERT INTO tags SELECT DISTINCT value, new.id FROM json_each(new.tags);
-    END""",
-    """CREATE TRIGGER untag AFTER DELETE ON entries BEGIN
-        DELETE FROM tags WHERE entry = old.id AND tag IN (SELECT value FROM json_each(old.tags));
-    END""",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
-)
 
-SETTINGS = """
-    PRAGMA journal_mode = WAL;
-    PRAGMA synchronous = FULL;
-    PRAGMA journal_size_limit = 8388608;
-    PRAGMA secure_delete = FAST;
-    PRAGMA temp_store = MEMORY;
-"""
+class _Lane:
+    """A connection that lives on one thread, where jobs run whole and in order."""
+
+    def __init__(self, name: str) -> None:
+        self.thread = ThreadPoolExecutor(1, f"store-{name}")
+        self.db: sqlite3.Connection | None = None
+        self.file: tuple[int, int] | None = None
+        self.files_lost = 0
+
+    def disconnect(self) -> None:
+        if self.db is not None:
+            self.db.close()
+        self.db = None
 
 
 class SqliteStore:
-    """A `Store` whose connection lives on one thread, where jobs run whole and in order."""
+    """A `Store` in which writes, reads, changes and heartbeats do not wait for each other."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
         self.replica = secrets.token_hex(8)
         self.secret = secrets.token_bytes(32)
         self.location = str(self._path)
-        self._db: sqlite3.Connection | None = None
-        self._db_thread = ThreadPoolExecutor(1, "store")
-        self._presence = _Presence(Path(f"{self._path}-replicas"), self.replica)
-        self._presence_thread = ThreadPoolExecutor(1, "store-presence")  # never behind a slow write
+        self._write_lane, self._read_lane, self._changes_lane = _Lane("write"), _Lane("read"), _Lane("changes")
+        self._large_write = asyncio.Lock()  # so that a small write is never behind more than one
+        self._presence = Presence(Path(f"{self._path}-replicas"), self.replica)
+        self._presence_thread = ThreadPoolExecutor(1, "store-presence")
+        self._checked_file: tuple[int, int] | None = None
+        self._upgraded = self._closed = False
+        self._settled_at = float("-inf")
+        self._position: int | None = None
+        self._losses_reported = 0
         self._purge: Future[None] | None = None
         self._purge_due = 0.0
-        self._closed = False
 
     async def open(self) -> None:
-        await self._submit(lambda db: None)
+        await self._submit(self._write_lane, lambda db: None)
 
     async def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        disconnected = self._db_thread.submit(self._disconnect)
-        left = self._presence_thread.submit(self._presence.leave, after=disconnected)
-        self._db_thread.shutdown(wait=False)
+        left = self._presence_thread.submit(self._leave)
         self._presence_thread.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(left))
-
-    async def roll_call(self) -> Roll:
-        if self._db is None:
-            await self._run(lambda db: None)
-        with self._available():
-            if time.monotonic() >= self._purge_due and (self._purge is None or self._purge.done()):
-                self._purge_due = time.monotonic() + PURGE_SECONDS
-                self._purge = self._db_thread.submit(self._try_purge)
-            return Roll(await asyncio.wrap_future(self._presence_thread.submit(self._presence.peers)))
 
     async def exists(self) -> bool:
         with self._available():
             return self._path.exists()
 
+    async def heartbeat(self, beat: int) -> Heartbeat:
+        if not self._upgraded:
+            await self._run(self._write_lane, self._upgrade)
+        with self._available():
+            if time.monotonic() >= self._purge_due and (self._purge is None or self._purge.done()):
+                self._purge_due = time.monotonic() + PURGE_SECONDS
+                self._purge = self._write_lane.thread.submit(self._try_purge)
+            peers = await asyncio.wrap_future(self._presence_thread.submit(self._presence.heartbeat, beat))
+        return Heartbeat(peers, time.time())
+
     async def alive(self) -> frozenset[str]:
         with self._available():
             return await asyncio.wrap_future(self._presence_thread.submit(self._presence.others))
 
-    async def write(self, entries: Sequence[Entry]) -> set[str]:
+    async def changes(self) -> Changes:
+        def job(db: sqlite3.Connection) -> tuple[Changes, int, int]:
+            losses = self._changes_lane.files_lost
+            with transaction(db, "DEFERRED"):
+                self._require_upgraded(db)
+                position = self._position if losses == self._losses_reported else None
+                return *queries.changes(db, position, self.replica), losses
+
+        # The position moves only here, so that a call that is cancelled skips nothing.
+        changes, self._position, losses = await self._run(self._changes_lane, job)
+        lost, self._losses_reported = changes.lost or losses != self._losses_reported, losses
+        return changes._replace(lost=lost, partial=self._is_settling())
+
+    async def write(self, entries: Sequence[Entry]) -> dict[str, Entry]:
         latest = {entry.key: entry for entry in entries}
-        return await self._run(lambda db: _write(db, latest, self.replica)) if latest else set()
+        if not latest:
+            return {}
+        is_large = any(len(entry.value) > LARGE_VALUE_BYTES for entry in entries)
+
+        def job(db: sqlite3.Connection) -> dict[str, Entry]:
+            try:
+                with transaction(db):
+                    self._require_upgraded(db)
+                    return queries.write(db, latest, self.replica)
+            except sqlite3.Error as error:
+                if is_large and error_code(error) != sqlite3.SQLITE_BUSY:  # it may have filled the disk
+                    queries.shrink(db)
+                raise
+
+        deadline = time.monotonic() + BUSY_SECONDS
+        async with self._large_write if is_large else nullcontext():
+            return await self._run(self._write_lane, job, deadline)
+
+    async def get(self, key: str) -> Entry | None:
+        found = await self.read([key])
+        if not found and self._is_settling():
+            raise StoreUnavailable(f"The store {self.location} is settling after its file was deleted")
+        return found[0] if found else None
 
     async def read(self, keys: Sequence[str]) -> list[Entry]:
-        return await self._run(lambda db: _read(db, keys))
+        def job(db: sqlite3.Connection) -> list[Entry]:
+            with transaction(db, "DEFERRED"):
+                return queries.read(db, keys, time.time())
 
-    async def find(self, tag: str, skip: int = 0) -> dict[str, str]:
-        return await self._run(lambda db: _find(db, tag, skip))
+        return await self._run(self._read_lane, job)
 
-    async def claim(self, keys: Sequence[str], previous_owner: str) -> list[Entry]:
-        return await self._run(lambda db: _claim(db, keys, previous_owner, self.replica))
+    async def find(self, tag: str, skip: int = 0) -> list[str]:
+        return await self._run(self._read_lane, lambda db: queries.find(db, tag, skip))
 
-    async def _run(self, job: Callable[[sqlite3.Connection], T]) -> T:
+    def _is_settling(self) -> bool:
+        return bool(self._presence.peers) and time.monotonic() < self._settled_at
+
+    def _upgrade(self, db: sqlite3.Connection) -> None:
+        if format_of(db) < FORMAT:
+            if self._presence.has_older_replica():
+                raise older_proxy_running(self.location)
+            upgrade(db)
+        self._require_upgraded(db)
+
+    def _require_upgraded(self, db: sqlite3.Connection) -> None:
+        stored_format = format_of(db)
+        self._upgraded = stored_format == FORMAT
+        if stored_format < FORMAT:
+            raise not_upgraded(self.location)
+        if stored_format > FORMAT:
+            raise StoreUnavailable(f"The store {self.location} has format {stored_format}, newer than {FORMAT}")
+
+    async def _run(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float | None = None) -> T:
         try:
-            return await self._submit(job)
+            return await self._submit(lane, job, deadline)
         except StartupError as error:  # found by a late open, when the program is already running
             raise StoreUnavailable(str(error)) from error
 
-    async def _submit(self, job: Callable[[sqlite3.Connection], T]) -> T:
+    async def _submit(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float | None = None) -> T:
         with self._available():
-            deadline = time.monotonic() + BUSY_SECONDS
-            return await asyncio.wrap_future(self._db_thread.submit(self._attempt, job, deadline))
+            deadline = deadline or time.monotonic() + BUSY_SECONDS
+            return await asyncio.wrap_future(lane.thread.submit(self._attempt, lane, job, deadline))
 
     @contextmanager
     def _available(self) -> Iterator[None]:
@@ -149,223 +181,46 @@ class SqliteStore:
         except (sqlite3.Error, OSError) as error:
             raise StoreUnavailable(f"The store {self.location} is unavailable: {error}") from error
 
-    def _attempt(self, job: Callable[[sqlite3.Connection], T], deadline: float) -> T:
+    def _attempt(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float) -> T:
         # Not SQLite's busy timeout, which starts afresh for each queued job and skips the switch to WAL.
         while True:
             try:
-                if self._db is None:
-                    self._db, self.secret = _open(self._path)
-                return job(self._db)
+                return job(self._connection(lane))
             except sqlite3.OperationalError as error:
-                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
+                if error_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
                     raise
             time.sleep(random.uniform(0.001, 0.01))
 
+    def _connection(self, lane: _Lane) -> sqlite3.Connection:
+        """A connection to the file that is at the path now. SQLite would go on writing to a deleted one."""
+        file = _identity(self._path)
+        if file != self._checked_file and self._checked_file is not None:
+            self._settled_at = time.monotonic() + SETTLE_SECONDS
+        if lane.db is not None and file != lane.file:
+            lane.disconnect()
+            lane.files_lost += 1
+        if lane.db is None:
+            lane.db, self.secret = open_file(self._path, self.secret, thorough=file != self._checked_file)
+            lane.file = self._checked_file = file or _identity(self._path)
+        return lane.db
+
     def _try_purge(self) -> None:
         try:
-            self._attempt(_purge, deadline=0)
-        except sqlite3.Error as error:
+            self._attempt(self._write_lane, queries.purge, deadline=0)
+        except (sqlite3.Error, OSError, StartupError) as error:
             log.debug("Could not purge the store %s: %s", self.location, error)
 
-    def _disconnect(self) -> None:
-        if self._db is not None:
-            self._db.close()
-
-
-class _Presence:
-    """Who is alive. Each replica holds a lock on a file of its own, which the kernel frees at its death."""
-
-    def __init__(self, folder: Path, replica: str) -> None:
-        self._folder = folder
-        self._file = folder / f"{replica}.lock"
-        self._lock = self._lock_on(self._file)
-
-    def peers(self) -> frozenset[str]:
-        # A peer that finds our file created but not yet locked removes it, so look again after locking.
-        while not (self._lock.is_locked and self._file.exists()):
-            self._lock.release()
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            self._lock.acquire(timeout=BUSY_SECONDS)
-        return self.others()
-
-    def others(self) -> frozenset[str]:
-        files = (file for file in self._folder.glob("*.lock") if file != self._file)
-        return frozenset(file.stem for file in files if not self._remove_if_free(file))
-
-    def leave(self, after: Future[None]) -> None:
+    def _leave(self) -> None:
         """Peers take over once we are gone, so our last write must come first."""
-        with suppress(sqlite3.Error):
-            after.result()
-        if self._lock.is_locked:
-            with suppress(OSError):
-                self._lock.release()
-                self._remove_if_free(self._file)
-
-    def _remove_if_free(self, file: Path) -> bool:
-        try:
-            with self._lock_on(file).acquire(blocking=False), suppress(OSError):
-                file.unlink()
-        except Timeout:
-            return False
-        return True
-
-    @staticmethod
-    def _lock_on(file: Path) -> BaseFileLock:
-        return FileLock(file, mode=0o600, thread_local=False)
+        # One after another: only a connection that closes alone folds the WAL into the file.
+        for lane in (self._changes_lane, self._read_lane, self._write_lane):
+            wait([lane.thread.submit(lane.disconnect)])
+            lane.thread.shutdown(wait=False)
+        self._presence.leave()
 
 
-def _open(path: Path) -> tuple[sqlite3.Connection, bytes]:
-    """A connection to the store, created if need be, and its secret."""
-    if path.is_dir():
-        raise StartupError(f"The store {path} is a folder: store_url must name a file")
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with suppress(FileExistsError):
-        path.touch(mode=0o600, exist_ok=False)  # SQLite gives its side files the same mode
-    if not os.access(path, os.W_OK):  # SQLite would quietly open it read-only, and for good
-        raise PermissionError("the file is read-only")
-    secret = _inspect(path)
-    db = _connect(path, "rw")
-    try:
-        secret = secret or _create(db)
-        db.executescript(SETTINGS)
-    except BaseException:
-        db.close()
-        raise
-    return db, secret
-
-
-def _connect(path: Path, mode: str) -> sqlite3.Connection:
-    # No statement cache: a cached statement keeps a copy of the values last bound to it.
-    uri = f"{path.as_uri()}?mode={mode}"
-    return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, cached_statements=0)
-
-
-def _inspect(path: Path) -> bytes | None:
-    """The secret of a sound store, or None for a blank file. Refuses anything else, and changes nothing."""
-
-    def refusal(problem: str) -> StartupError:
-        return StartupError(f"The store {path} {problem}. Move it away, or set store_url to another file.")
-
-    # On closing, a writer would fold an existing WAL into the file; a reader would leave a new WAL behind.
-    mode = "ro" if Path(f"{path}-wal").exists() else "rw"
-    try:
-        with closing(_connect(path, mode)) as db:
-            db.execute("BEGIN")
-            application, version, tables = db.execute(
-                "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-            ).fetchone()
-            # SQLite takes any one-byte file for an empty database.
-            if (application, version, tables) == (0, 0, 0) and path.stat().st_size != 1:
-                return None
-            if application != APPLICATION_ID:
-                raise refusal("belongs to another program")
-            if version > FORMAT:
-                raise refusal(f"has format {version}, newer than this version's {FORMAT}")
-            if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",) or not (secret := _secret(db)):
-                raise refusal("is corrupt")
-            return secret
-    except sqlite3.Error as error:
-        if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
-            raise refusal(f"is corrupt ({error})") from error
-        raise
-
-
-def _create(db: sqlite3.Connection) -> bytes:
-    db.execute("PRAGMA auto_vacuum = FULL")
-    with _transaction(db):
-        if db.execute("PRAGMA application_id").fetchone() == (0,):  # else another process got here first
-            for statement in SCHEMA:
-                db.execute(statement)
-            db.execute("INSERT INTO meta VALUES (?)", (secrets.token_bytes(32),))
-        return _secret(db)
-
-
-def _secret(db: sqlite3.Connection) -> bytes:
-    return b"".join(secret for (secret,) in db.execute("SELECT secret FROM meta"))
-
-
-def _write(db: sqlite3.Connection, entries: dict[str, Entry], replica: str) -> set[str]:
-    with _transaction(db):
-        now = time.time()
-        (owned_by_others,) = db.execute(
-            """SELECT json_group_array(key) FROM entries
-            WHERE key IN (SELECT value FROM json_each(?)) AND owner NOT IN ('', ?) AND expires_at > ?""",
-            (_json(list(entries)), replica, now),
-        ).fetchone()
-        refused = msgspec.json.decode(owned_by_others, type=set[str])
-        accepted = [entry for key, entry in entries.items() if key not in refused]
-        if expired := [entry.key for entry in accepted if entry.expires_at <= now]:
-            db.execute("DELETE FROM entries WHERE key IN (SELECT value FROM json_each(?))", (_json(expired),))
-        for rows in _inserts([entry for entry in accepted if entry.expires_at > now]):
-            db.execute(
-                f"""INSERT INTO entries (key, value, expires_at, owner, tags)
-                VALUES {",".join(["(?,?,?,?,?)"] * len(rows))}
-                ON CONFLICT (key) DO UPDATE SET (value, expires_at, owner, tags) =
-                    (excluded.value, excluded.expires_at, excluded.owner, excluded.tags)""",
-                [cell for row in rows for cell in (*row[:-1], _json(row.tags))],
-            )
-    return refused
-
-
-def _inserts(entries: list[Entry]) -> Iterator[list[Entry]]:
-    """The rows of each statement. A large value goes alone: SQLite copies several rows before inserting."""
-    small = [entry for entry in entries if len(entry.value) < LARGE_VALUE_BYTES]
-    yield from (small[start : start + ROWS_PER_INSERT] for start in range(0, len(small), ROWS_PER_INSERT))
-    yield from ([entry] for entry in entries if len(entry.value) >= LARGE_VALUE_BYTES)
-
-
-def _read(db: sqlite3.Connection, keys: Sequence[str]) -> list[Entry]:
-    rows = db.execute(
-        """SELECT key, value, expires_at, owner, tags FROM entries
-        WHERE key IN (SELECT value FROM json_each(?)) AND expires_at > ?""",
-        (_json(keys), time.time()),
-    )
-    found = {
-        key: Entry(key, value, expires_at, owner, tuple(msgspec.json.decode(tags)))
-        for key, value, expires_at, owner, tags in rows
-    }
-    return [found[key] for key in keys if key in found]
-
-
-def _find(db: sqlite3.Connection, tag: str, skip: int) -> dict[str, str]:
-    (owners,) = db.execute(
-        """SELECT json_group_object(key, owner) FROM (
-            SELECT key, owner FROM tags CROSS JOIN entries ON id = entry WHERE tag = ? AND expires_at > ?
-            ORDER BY expires_at DESC, key DESC LIMIT -1 OFFSET ?
-        )""",
-        (tag, time.time(), skip),
-    ).fetchone()
-    return msgspec.json.decode(owners, type=dict[str, str])
-
-
-def _claim(db: sqlite3.Connection, keys: Sequence[str], previous_owner: str, replica: str) -> list[Entry]:
-    with _transaction(db):
-        db.execute(
-            "UPDATE entries SET owner = ? WHERE key IN (SELECT value FROM json_each(?)) AND owner = ?",
-            (replica, _json(keys), previous_owner),
-        )
-        return [entry for entry in _read(db, keys) if entry.owner == replica]
-
-
-def _purge(db: sqlite3.Connection) -> None:
-    expired = f"SELECT id FROM entries WHERE expires_at <= ? LIMIT {ROWS_PER_PURGE}"
-    now = time.time()
-    if db.execute(f"SELECT EXISTS ({expired})", (now,)).fetchone() == (1,):
-        db.execute(f"DELETE FROM entries WHERE id IN ({expired})", (now,))
-        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # the files shrink only at a checkpoint
-
-
-@contextmanager
-def _transaction(db: sqlite3.Connection) -> Iterator[None]:
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        yield
-
-
-def _json(strings: Sequence[str]) -> str:
-    return msgspec.json.encode(list(strings)).decode()
-
-
-def _code(error: sqlite3.Error) -> int:
-    """The primary result code: the low byte of the extended one."""
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+def _identity(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None

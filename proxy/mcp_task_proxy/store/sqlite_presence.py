@@ -1,0 +1,78 @@
+"""Who is alive on one machine. Each replica locks a file of its own, and the kernel frees that at its death."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+LOCK_SECONDS = 1.0
+SETTLE_SECONDS = 2.0
+
+
+class Presence:
+    """Beside each lock is a file with that replica's beat. Replicas of format 1 have none."""
+
+    def __init__(self, folder: Path, replica: str) -> None:
+        self.peers: dict[str, int] = {}
+        self._folder = folder
+        self._file = folder / f"{replica}.lock"
+        self._lock = _lock_on(self._file)
+        self._settled_at = float("-inf")
+
+    def heartbeat(self, beat: int) -> dict[str, int]:
+        # A peer that finds our file created but not yet locked removes it, so look again after locking.
+        while not (self._lock.is_locked and self._file.exists() and _beat_file(self._file).exists()):
+            if self._lock.is_locked:  # the folder was deleted, and the peers need time to notice too
+                self._settled_at = time.monotonic() + SETTLE_SECONDS
+            self._lock.release()
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            _beat_file(self._file).touch(mode=0o600)
+            self._lock.acquire(timeout=LOCK_SECONDS)
+        alive = {file.stem: _beat_of(file) for file in self._held()}
+        self.peers = self.peers | alive if time.monotonic() < self._settled_at else alive
+        if self.peers:
+            with _beat_file(self._file).open("r+b") as file:  # in place, so that a reader never finds it empty
+                file.write(beat.to_bytes(8))
+        return dict(self.peers)
+
+    def others(self) -> frozenset[str]:
+        return frozenset(file.stem for file in self._held())
+
+    def has_older_replica(self) -> bool:
+        return any(not _beat_file(file).exists() for file in self._held())
+
+    def leave(self) -> None:
+        if self._lock.is_locked:
+            with suppress(OSError):
+                self._lock.release()
+                _remove_if_free(self._file)
+
+    def _held(self) -> list[Path]:
+        return [file for file in self._folder.glob("*.lock") if file != self._file and not _remove_if_free(file)]
+
+
+def _remove_if_free(file: Path) -> bool:
+    try:
+        with _lock_on(file).acquire(blocking=False), suppress(OSError):
+            _beat_file(file).unlink(missing_ok=True)
+            file.unlink()
+    except Timeout:
+        return False
+    return True
+
+
+def _lock_on(file: Path) -> BaseFileLock:
+    return FileLock(file, mode=0o600, thread_local=False)
+
+
+def _beat_file(lock_file: Path) -> Path:
+    return lock_file.with_suffix(".beat")
+
+
+def _beat_of(lock_file: Path) -> int:
+    try:
+        return int.from_bytes(_beat_file(lock_file).read_bytes())
+    except FileNotFoundError:
+        return 0
