@@ -1,276 +1,240 @@
-"""What must be true of a world's history. Where a promise has an edge, a function here names it."""
+"""What must be true of a world's history. Each promise looks at the requests about one board, so all are linear."""
 
-import json
+from itertools import pairwise
 from math import inf
+from typing import NamedTuple
 
-from tests.simulation.clients import OLD
-from tests.support.protocol import MODERN
+from tests.simulation import edges
+from tests.simulation.agents import MOST_REFUSALS
+from tests.simulation.troubles import Fault
+from tests.simulation.upstream import HANG_SECONDS
+from tests.simulation.users import SECRET
 
-_NEWS_SECONDS = 1.5
-"""Enough for a write to be retried and committed, and for another replica to read it."""
-_COMMIT_SECONDS = 0.2
 _ABANDON_SECONDS = 30
-_NOT_FINAL = ("still_running", "out_of_contact")
+_PARKED_SECONDS = 30
+_PROMPT_SECONDS = 25
+"""Enough for a poll's longest backoff, a client that stays away, and a result that is held for a retry."""
+_HINDRANCES = frozenset(Fault) - {Fault.CLOCK_STEP}
 
 
-def nothing_crashes(world):
-    assert not world.faults, f"crash: {world.faults[0]}"
+class Finding(NamedTuple):
+    promise: str
+    words: str
+    requests: list = ()
+    edge: str = ""
+    """The edge that excuses it, if one does."""
 
 
-def no_request_runs_twice(world):
-    for request in world.requests:
-        assert len(request.executions) <= 1, f"ran twice: {request}"
+def findings(world):
+    yield from (Finding("crash", each) for each in world.crashes)
+    if world.database.has_seen_a_credential or any(SECRET in line for _, _, line in world.log):
+        yield Finding("leak", "a credential was stored or logged")
+    yield from nothing_reaches_another_caller(world)
+    for requests in world.boards.values():
+        for promise in _ABOUT_A_BOARD:
+            for name, words, *edge in promise(world, requests):
+                yield Finding(name, words, requests, *edge)
 
 
-def a_repeat_joins(world):
-    for execution in world.upstream.executions.values():
-        earlier = _must_join(execution.request, execution.started_at)
-        assert not earlier, f"did not join: {execution.request} ran, though {earlier.name} was waiting for it"
-
-
-def a_new_call_runs(world):
-    """Nobody gets the outcome of a run that had been delivered before they asked."""
-    for request in world.requests:
-        for execution in _runs_of(request):
-            if not request.continuation and any(each.mentions(execution) for each in request.answers):
-                assert not _was_delivered(execution, request.sent_at), f"stale: {request} got {execution.name}"
-
-
-def only_a_wanted_cancel_is_sent_and_only_once(world):
-    for execution in world.upstream.executions.values():
-        assert len(execution.cancels) <= 1 or _cancel_went_unrecorded(execution), f"cancelled twice: {execution.name}"
-        for at in execution.cancels:
-            assert _cancel_was_asked(execution.request, at), f"cancelled unasked: {execution.name}"
+def check(world):
+    """For a scripted history, in which no edge is expected either."""
+    world.settle()
+    assert [each._replace(requests=()) for each in findings(world)] == []
 
 
 def nothing_reaches_another_caller(world):
-    heard = [(each.client, stream) for each in world.requests for stream in each.streams] + world.intrusions
-    for client, exchange in heard:
-        written = json.dumps(exchange.written)
-        for execution in world.upstream.executions.values():
-            is_own = execution.request.client.user == client.user
-            assert is_own or execution.name not in written, f"leak: {client.user} heard of {execution.name}"
+    for exchange in world.exchanges:
+        for name in exchange.mentions:
+            request = world.upstream.executions[name.decode()].request
+            if request.client.user is not exchange.user:
+                yield Finding("leak", f"{exchange.user} heard of {name.decode()}", world.boards[request.board])
 
 
-def no_credential_is_stored_or_logged(world):
-    assert "secret-" not in f"{world.database.entries} {world.transcript}", "a credential was stored or logged"
+def never_twice(world, requests):
+    excuses = () if world.settings.record_first == "always" or world.settings.lock else edges.DOUBLED
+    for request in requests:
+        if len(request.executions) > 1:
+            yield "doubled", f"{request} was sent twice"
+    for intent in _intents(requests):
+        twins = _twins(intent, requests)
+        runs = sorted((run for each in twins for run in each.executions), key=lambda run: run.started_at)
+        if len(runs) > len(twins):  # one twin may have taken the other's run
+            for first, second in pairwise(sorted(intent.executions, key=lambda run: run.started_at)):
+                yield "doubled", f"{second} ran after {first}", _edge(excuses, first, second)
 
 
-def each_stream_is_well_formed(world):
-    for exchange in world.asides:
-        assert exchange.status in (None, 202), f"bad status: {exchange.status} for a cancel or a reply"
-    for request in world.requests:
+def never_stale(world, requests):
+    """A call that is made after an outcome arrived does not get that outcome."""
+    for earlier, later in pairwise(_intents(requests)):
+        last, first = earlier.requests[-1], later.requests[0]
+        if last.answers and last.ended_at <= first.sent_at:
+            for request in later.requests:
+                if request.answers and (old := request.answers[0].run_names & last.answers[0].run_names):
+                    yield "stale", f"{request} got {min(old)}", _edge(edges.STALE, last.answers[0], later)
+
+
+def never_lost(world, requests):
+    for request in requests:
+        for answer in request.answers[:1]:
+            is_lost = answer.kind in ("unknown", "vanished") or (answer.kind == "failed" and not answer.run_names)
+            if is_lost and "forgotten" not in _statuses(world, answer):
+                yield "lost", f"{request} was told {answer.kind}", _edge(edges.LOST, request, answer)
+            elif not _is_true(world, request, answer):
+                yield "untrue", f"{request} was told {answer.kind}"
+    for intent in _intents(requests):
+        if sum(each.outcome == "not_started" for each in intent.requests) >= MOST_REFUSALS:
+            last = intent.requests[-1]
+            yield "refused", f"{last} was refused, like those before it", _edge(edges.REFUSED, last)
+
+
+def never_hung(world, requests):
+    for intent in _intents(requests):
+        last = intent.requests[-1]
+        if last in world.hung:
+            yield "hung", f"{last} got no outcome", _edge(edges.HUNG, last)
+        elif last.answers and (runs := [world.upstream.executions[each] for each in last.answers[0].run_names]):
+            renewals = [at + _PARKED_SECONDS for at in last.client.user.refreshes if at > runs[0].started_at - 1]
+            due = max(runs[0].ended_at, intent.requests[0].sent_at, *renewals)
+            if last.ended_at > due + _PROMPT_SECONDS and last.ended_at > _calm_from(world, due) + _PROMPT_SECONDS:
+                yield "late", f"{last} got {runs[0]} {last.ended_at - due:.0f} s after its end"
+
+
+def cancels_are_true(world, requests):
+    """Only a wanted cancel is sent, and every wanted one is."""
+    for intent in _intents(requests):
+        last, runs = intent.requests[-1], intent.executions
+        for run in runs:
+            for at in run.cancels[:1]:
+                if not _was_given_up(intent, at):
+                    yield "cancelled unasked", f"{run} got tasks/cancel", _edge(edges.CANCELLED_UNASKED, run)
+            if len(run.cancels) > 1 and not world.troubles.between(run.started_at - 5, run.cancels[1], _HINDRANCES):
+                yield "cancelled twice", f"{run} got tasks/cancel twice, with nothing wrong"
+        for run in last.executions if last.cancelled_at < inf else ():
+            due = max(last.cancelled_at + _ABANDON_SECONDS * last.client.kind.is_modern, run.reported_at)
+            is_due = run.has_task and world.settings.on_cancel == "cancel"
+            if is_due and not run.cancels and _calm_from(world, due) + 15 < min(run.ended_at, world.settled_at):
+                yield "not cancelled", f"{run} never got tasks/cancel", _edge(edges.NOT_CANCELLED, run, last)
+
+
+def streams_are_well_formed(world, requests):
+    for request in requests:
         for stream in request.streams:
-            assert stream.status in (None, 200) or _is_fair_challenge(request, stream), (
-                f"bad status: {stream.status} for {request}"
-            )
-            answers = [message for _, message in stream.written if "method" not in message]
-            assert len(answers) <= 1, f"answered twice: {request}"
-            assert all(each["id"] == request.id for each in answers), f"wrong id: {request} got {answers}"
-            if stream.complete and stream.status == 200:
-                assert answers or stream.can_be_resumed, f"silent: {request} got no answer and no way to resume"
+            if stream.status not in (None, 200) and not _is_fair_status(world, request, stream):
+                yield "bad status", f"{request} got HTTP {stream.status}"
+            if stream.status != 200:
+                continue
+            if [message["id"] for _, message in stream.answers] not in ([], [stream.request_id]):
+                yield "bad answer", f"{request} got two answers, or another's"
+            if stream.complete and not (stream.answers or stream.has_event_id):
+                yield "silent", f"{request} got no answer and no way to resume"
+            for (since, _), (until, _) in pairwise(stream.writes):
+                is_long = until - since > world.settings.keepalive_seconds + 5
+                if is_long and not world.troubles.between(since, until, [Fault.PAUSED], stream.process):
+                    yield "silent", f"{request} got no keepalive for {until - since:.0f} s"
 
 
-def each_answer_is_true(world):
-    for request in world.requests:
-        for answer in request.answers:
-            assert _is_true(request, answer), f"untrue: {request} was told {answer.message}"
+def locked_runs_never_overlap(world, requests):
+    runs = sorted((run for each in requests for run in each.executions), key=lambda run: run.started_at)
+    for first, second in pairwise(runs if world.settings.lock else ()):
+        if second.started_at < first.ended_at:
+            yield "overlap", f"{second} began while {first} was running"
 
 
-def every_waiting_client_was_answered(world):
-    assert not world.unanswered, f"never answered: {world.unanswered}"
-
-
-def a_cancel_in_calm_times_is_passed_on(world):
-    for run in world.upstream.executions.values():
-        request = run.request
-        due = max(request.cancelled_at, run.reported_at) + 2 * _NEWS_SECONDS
-        if run.has_task and due < min(run.ended_at, world.clock.now) and _twins(request) == [request]:
-            is_moot = any(each.at <= due and each.kind != "cancelled" for each in request.written_answers)
-            assert run.cancels or is_moot or _was_disrupted(request, due), f"not cancelled: {run.name}"
-
-
-ALWAYS = (
-    nothing_crashes,
-    no_request_runs_twice,
-    a_repeat_joins,
-    a_new_call_runs,
-    only_a_wanted_cancel_is_sent_and_only_once,
-    nothing_reaches_another_caller,
-    each_stream_is_well_formed,
-    each_answer_is_true,
-)
-IN_THE_END = (
-    *ALWAYS,
-    every_waiting_client_was_answered,
-    a_cancel_in_calm_times_is_passed_on,
-    no_credential_is_stored_or_logged,
+_ABOUT_A_BOARD = (
+    never_twice,
+    never_stale,
+    never_lost,
+    never_hung,
+    cancels_are_true,
+    streams_are_well_formed,
+    locked_runs_never_overlap,
 )
 
 
-# The rules
-
-
-def _is_true(request, answer):
-    world = request.world
-    runs = request.executions or _runs_of(request)
-    statuses = {each.status for each in runs if answer.mentions(each)}
+def _is_true(world, request, answer):
+    statuses = _statuses(world, answer)
     match answer.kind:
         case "result":
             return "completed" in statuses
         case "failed" | "error":  # a JSON-RPC error is only ever the upstream's own
             return "failed" in statuses
-        case "vanished":
+        case "vanished" | "unknown":
             return "forgotten" in statuses
         case "cancelled":
-            return bool(statuses & {"cancelled"}) or _cancel_was_asked(request, answer.at)
-        case "input_required":
-            return request.client.revision == MODERN
+            return "cancelled" in statuses or _was_given_up(request.intent, answer.at)
         case "not_started":
-            return not request.executions and _was_troubled(request, answer.at)
-        case "still_running":
-            timed_out = any(each.gave_up_at < answer.at for each in _twins(request))
-            return timed_out or request.client.revision == OLD or bool(world.settings.client_deadline_seconds)
+            is_contested = world.settings.lock and len(_intents(world.boards[request.board])) > 1
+            return not request.executions and (is_contested or _was_troubled(world, request, answer.at))
         case "out_of_contact":
-            return _token_changed(request, answer.at) or bool(
-                request.continuation and _was_troubled(request, answer.at)
-            )
-        case "unknown":
-            if not request.executions and not _must_join(request, answer.at):
-                return _was_troubled(request, answer.at)
-            return any(_may_be_lost(each, answer.at) or each.status == "forgotten" for each in runs)
+            return _was_troubled(world, request, answer.at)
+        case "still_running":
+            return True
+        case "input_unavailable":
+            return world.settings.hold == "json"
+        case "send_again":
+            return request.client.kind.name == "google-adk"
     return False
 
 
-def _must_join(request, at):
-    """The earlier run that the rules for rejoining leave this request no choice but to join."""
-    world, sent_at = request.world, request.sent_at
-    if request.continuation or _cancel_was_asked(request, at) or _store_was_out_of_sight(request, at):
-        return None
-    others = [each for each in _twins(request) if each is not request]
-    streams = [stream for each in others for stream in each.streams if stream.opened_at < at]
-    unattached = all(_is_known_closed(stream, request) for stream in streams)
-    for run in _runs_of(request):
-        same_session = request.client.session and run.request.client is request.client
-        same_identity = run.has_task and run.reported_at + _NEWS_SECONDS < sent_at and not _token_changed(request, at)
-        is_old = sent_at - run.started_at >= world.settings.rejoin_after_seconds + _NEWS_SECONDS
-        is_known = run.process is request.streams[0].process or run.started_at + 2 + _NEWS_SECONDS < sent_at
-        if (
-            run.started_at < sent_at
-            and (same_session or same_identity)
-            and (unattached or is_old)
-            and is_known
-            and not _may_be_lost(run, at)
-            and not _began_before_the_store_was_seen(run)
-            and not _may_have_been_delivered(run, at)
-            and run.status != "forgotten"
-        ):
-            return run
-    return None
+def _is_fair_status(world, request, stream):
+    if stream.status == 401:
+        return any(request.intent.requests[0].sent_at <= at <= stream.began_at for at in request.client.user.refreshes)
+    if stream.status == 307:
+        return world.settings.hold == "redirect" and request.client.kind.redirects
+    return stream.status in (404, 503) and world.troubles.between(0, stream.began_at, _HINDRANCES)
 
 
-def _is_known_closed(stream, request):
-    is_here = stream.process is request.streams[0].process and len(request.world.replicas) == 1
-    lease = request.world.database.lease if stream.process.gone else 0
-    return stream.closed_at + (0.01 if is_here else lease + _NEWS_SECONDS) < request.sent_at
+def _was_given_up(intent, at):
+    """By a cancel or, for a modern client, by staying away."""
+    if any(each.cancelled_at <= at or each.outcome == "input_unavailable" for each in intent.requests):
+        return True
+    served = [stream for each in intent.requests for stream in each.streams if stream.began_at < at]
+    returns = [each.began_at for each in served[1:]] + [at]
+    absences = [back - stream.left_at for stream, back in zip(served, returns, strict=False)]
+    return intent.requests[0].client.kind.is_modern and max(absences, default=0) >= _ABANDON_SECONDS - 1
 
 
-def _may_have_been_delivered(run, at):
-    answers = [answer for each in _twins(run.request) for answer in each.written_answers if answer.at <= at]
-    final = [each for each in answers if each.kind not in (*_NOT_FINAL, "input_required")]
-    return any(each.mentions(run) or "taskId" not in each.facts for each in final)
+def _was_troubled(world, request, at):
+    since = request.intent.requests[0].sent_at
+    has_new_token = any(since - 1 <= each <= at for each in request.client.user.refreshes)
+    return has_new_token or world.troubles.between(since - 2 * world.database.lease - 2, at, _HINDRANCES)
 
 
-def _was_delivered(run, at):
-    """To the one request that there was for it, in calm times, long enough ago for every replica to know."""
-    request = run.request
-    alone = all(each is request or each.sent_at >= at for each in _twins(request))
-    heard = any(each.kind == "result" and each.at + _NEWS_SECONDS < at for each in request.answers)
-    return alone and heard and request.gave_up_at == inf and not _was_troubled(request, at)
-
-
-def _cancel_was_asked(request, at):
-    return any(each.cancelled_at <= at or _was_abandoned(each, at) for each in _twins(request))
-
-
-def _was_abandoned(request, at):
-    """A modern client cancels by staying away."""
-    if request.client.revision != MODERN:
-        return False
-    returns = [each.opened_at for each in request.streams[1:]] + [at]
-    return any(
-        min(back, at) - stream.left_at >= _ABANDON_SECONDS - _NEWS_SECONDS
-        for stream, back in zip(request.streams, returns, strict=False)
-        if not any(each.at <= stream.left_at for each in request.answers)
+def _calm_from(world, since):
+    return max(
+        [
+            since,
+            *(
+                each.end + HANG_SECONDS * (each.fault is Fault.HANGS)
+                for each in world.troubles
+                if each.fault in _HINDRANCES
+            ),
+        ]
     )
 
 
-# The edges
+def _statuses(world, answer):
+    return {world.upstream.executions[each].status for each in answer.run_names}
 
 
-def _may_be_lost(run, at):
-    """The proxy never learned the task id or the result, or stopped before the store could have it."""
-    world, stream = run.request.world, run.request.streams[0]
-    if _overlap(world.upstream.outages, run.started_at, run.started_at):
-        return True
-    if not run.has_task and _token_changed(run.request, at):  # with no task, the upstream cannot vouch for a new token
-        return True
-    stored_at = run.reported_at + _COMMIT_SECONDS
-    if run.has_task and run.reported_at < stream.began_at:
-        stored_at = min(stored_at, stream.began_at)
-    for start, end in sorted(world.database.outages):
-        if start <= stored_at and run.started_at <= end + _NEWS_SECONDS:
-            stored_at = max(stored_at, end + _NEWS_SECONDS)
-    return min(run.process.gone_at, run.process.stopping_at + world.settings.drain_seconds) <= min(stored_at, at)
+def _intents(requests):
+    return list(dict.fromkeys(each.intent for each in requests))
 
 
-def _store_was_out_of_sight(request, at):
-    """While the store is down, and just after, a process knows only the calls that it has in memory."""
-    world = request.world
-    return len(world.processes) > 1 and _overlap(world.database.outages, request.sent_at - _NEWS_SECONDS, at)
+def _twins(intent, requests):
+    """Itself, and the same user's other intents that were pursued at the same time."""
+    first, last = intent.requests[0], intent.requests[-1]
+    return [
+        each
+        for each in _intents(requests)
+        if each is intent
+        or (
+            each.requests[0].client.user is first.client.user
+            and each.requests[0].sent_at < last.ended_at
+            and first.sent_at < each.requests[-1].ended_at
+        )
+    ]
 
 
-def _began_before_the_store_was_seen(run):
-    """A process that starts in an outage lacks the store's key for digests, so no later repeat matches its calls."""
-    return any(
-        start <= run.process.started_at + _COMMIT_SECONDS and run.request.sent_at <= end + _NEWS_SECONDS
-        for start, end in run.request.world.database.outages
-    )
-
-
-def _cancel_went_unrecorded(run):
-    """A cancel does not wait for a store that is down, so the call's next owner cannot know that it was sent."""
-    world = run.request.world
-    return len(world.processes) > 1 and _overlap(world.database.outages, run.cancels[0] - _NEWS_SECONDS, run.cancels[1])
-
-
-def _is_fair_challenge(request, stream):
-    return stream.status == 401 and not request.executions and _token_changed(request, stream.began_at)
-
-
-def _was_troubled(request, at):
-    return _was_disrupted(request, at) or _cancel_was_asked(request, at)
-
-
-def _was_disrupted(request, at):
-    world, since = request.world, min(each.sent_at for each in _twins(request)) - _NEWS_SECONDS
-    stops = [(each.stopping_at, each.gone_at) for each in world.processes]
-    troubles = [*world.upstream.outages, *world.database.outages, *stops]
-    return _overlap(troubles, since, at) or _token_changed(request, at)
-
-
-def _token_changed(request, at):
-    since = min(each.sent_at for each in _twins(request))
-    return any(user == request.client.user and since <= when <= at for when, user in request.world.refreshes)
-
-
-def _overlap(periods, since, until):
-    return any(start <= until and since <= end for start, end, *_ in periods)
-
-
-def _twins(request):
-    return [each for each in request.world.requests if each.operation == request.operation]
-
-
-def _runs_of(request):
-    return [execution for each in _twins(request) for execution in each.executions]
+def _edge(candidates, *case):
+    return next((each.__name__ for each in candidates if each(*case)), "")

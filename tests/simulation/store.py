@@ -1,102 +1,173 @@
-"""A store in memory that outlives the processes that use it."""
+"""A store in memory that outlives the processes that use it, and fails and recovers as the Redis one does."""
 
 import asyncio
+from collections import defaultdict
 from math import inf
+from typing import NamedTuple
 
 from mcp_task_proxy.errors import StoreUnavailable
-from mcp_task_proxy.store.base import Roll
+from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
+from tests.simulation.clock import EPOCH
+from tests.simulation.troubles import Fault
+from tests.simulation.users import SECRET
+
+SLOW_SECONDS = 0.08
+"""Each way."""
+TIMEOUT_SECONDS = 2
+
+_PAGE = 64
+
+
+class Lease(NamedTuple):
+    ends_at: float = 0
+    settled_at: float = 0
+    beat: int = 0
 
 
 class Database:
-    def __init__(self, clock, *, latency, lease):
-        """`lease` is how long a killed replica still looks alive: no time with SQLite, seconds with Redis."""
-        self.clock, self.latency, self.lease = clock, latency, lease
-        self.entries = {}
-        self.alive_until = {}
-        self.secret = None
-        self.outages = []
+    def __init__(self, clock, troubles, *, latency, lease):
+        """`lease` is how long a silent replica still looks alive. With none, as with SQLite, only death shows."""
+        self.clock, self.troubles, self.latency, self.lease = clock, troubles, latency, lease
+        self.has_seen_a_credential = False
+        self.empty()
 
-    @property
-    def alive(self):
-        return frozenset(name for name, until in self.alive_until.items() if until > self.clock.now)
+    def empty(self):
+        self.entries, self.leases, self.tagged, self.log = {}, {}, defaultdict(dict), []
+        self.secret, self.full_until = None, 0
 
-    @property
-    def is_down(self):
-        return any(start <= self.clock.now < end for start, end in self.outages)
+    def get(self, key):
+        entry, expires_at = self.entries.get(key, (None, 0))
+        ttl = expires_at - self.clock.now
+        return Entry(key, entry.value, ttl, entry.tags, entry.version) if ttl > 0 else None
+
+    def put(self, entry, writer):
+        self.has_seen_a_credential |= SECRET.encode() in entry.value
+        old_tags = self.entries[entry.key][0].tags if entry.key in self.entries else ()
+        self.entries[entry.key] = entry, self.clock.now + entry.ttl
+        for tag in old_tags:
+            self.tagged[tag].pop(entry.key, None)
+        for tag in entry.tags:
+            self.tagged[tag][entry.key] = None
+        if entry.tags or old_tags:
+            self.log.append((writer, entry.key))
 
 
-class MemoryStore:
-    """One process's connection. An operation takes effect between two delays, where a kill can fall."""
+class Connection:
+    """One process's `Store`."""
 
     location = "memory"
 
-    def __init__(self, database, replica):
-        self.replica = replica
-        self.secret = replica.encode()
-        self._database = database
-        self._severed = False
+    def __init__(self, database, process):
+        self.replica, self.secret = process.name, process.name.encode()
+        self._database, self._process = database, process
+        self._write_lane = asyncio.Lock()
+        self._beat, self._peers = 0, {}
+        self._settled_at = self._settled_at_reported = self._log = None
+        self._position = 0
 
     def sever(self):
-        self._severed = True
-        if self.replica in self._database.alive_until:
-            self._database.alive_until[self.replica] = self._database.clock.now + self._database.lease
+        if not self._database.lease:
+            self._database.leases.pop(self.replica, None)
 
     async def open(self):
-        await self._run(lambda entries: None)
+        await self._run(lambda: None)
 
     async def close(self):
-        if not self._severed:
-            self._database.alive_until.pop(self.replica, None)
+        if not (self._process.gone or self._is_unreachable()):
+            self._database.leases.pop(self.replica, None)
 
-    async def exists(self):
-        return self._database.secret is not None
+    async def heartbeat(self, beat):
+        self._beat = beat
+        now, alive, self._settled_at = await self._run(self._renew_lease)
+        self._peers = self._peers | alive if now < self._settled_at else alive
+        return Heartbeat(dict(self._peers), EPOCH + now)
 
-    async def alive(self):
-        return await self._run(lambda _: self._database.alive)
-
-    async def roll_call(self):
-        def roll_call(_):
-            self._database.alive_until[self.replica] = inf
-            return Roll(self._database.alive - {self.replica})
-
-        return await self._run(roll_call)
+    async def changes(self):
+        while not (page := await self._run(self._read_log)):
+            await self.heartbeat(self._beat)
+        entries, log, position, more, partial, settled_at = page
+        lost = self._log is not None and (log is not self._log or settled_at != self._settled_at_reported)
+        missed = lost or self._log is None
+        self._log, self._position, self._settled_at_reported = log, position, settled_at
+        return Changes(entries, more, missed, lost, partial)
 
     async def write(self, entries):
-        def write(stored):
-            refused = {
-                each.key for each in entries if each.key in stored and stored[each.key].owner not in ("", self.replica)
-            }
-            stored.update({each.key: each for each in entries if each.key not in refused})
-            return refused
+        async with self._write_lane:
+            return await self._run(self._commit, entries)
 
-        return await self._run(write)
+    async def get(self, key):
+        entry, in_doubt = await self._run(lambda: (self._database.get(key), self._is_partial()))
+        if in_doubt and not entry:
+            raise StoreUnavailable("The store is full, or settling after an interruption")
+        return entry
 
     async def read(self, keys):
-        return await self._run(lambda stored: [stored[key] for key in keys if key in stored])
+        return await self._run(lambda: list(filter(None, map(self._database.get, keys))))
 
     async def find(self, tag, skip=0):
-        def find(stored):
-            tagged = sorted((each for each in stored.values() if tag in each.tags), key=lambda each: -each.expires_at)
-            return {each.key: each.owner for each in tagged[skip:]}
+        found = await self._run(lambda: list(filter(None, map(self._database.get, self._database.tagged[tag]))))
+        return [each.key for each in sorted(found, key=lambda each: -each.ttl)[skip:]]
 
-        return await self._run(find)
+    def _renew_lease(self):
+        database, now = self._database, self._database.clock.now
+        peers = {name: each for name, each in database.leases.items() if each.ends_at > now and name != self.replica}
+        if lease := self._lease():
+            settled_at = lease.settled_at
+        elif self._settled_at is None:  # a newcomer has lost nothing, but waits with peers that are writing back
+            settled_at = max((each.settled_at for each in peers.values()), default=0)
+        else:
+            settled_at = now + database.lease
+        database.leases[self.replica] = Lease(now + (database.lease or inf), settled_at, self._beat)
+        return now, {name: each.beat for name, each in peers.items()}, settled_at
 
-    async def claim(self, keys, previous_owner):
-        def claim(stored):
-            claimed = [key for key in keys if key in stored and stored[key].owner == previous_owner]
-            stored.update({key: stored[key]._replace(owner=self.replica) for key in claimed})
-            return [stored[key] for key in claimed]
+    def _read_log(self):
+        database, log, lease = self._database, self._database.log, self._lease()
+        if self._settled_at is not None and not lease:
+            return None
+        start = self._position if log is self._log else len(log)
+        end = min(start + _PAGE, len(log))
+        keys = dict.fromkeys(key for writer, key in log[start:end] if writer != self.replica)
+        entries = [database.get(key) or Entry(key, b"", 0) for key in keys]
+        return entries, log, end, end < len(log), self._is_partial(), lease and lease.settled_at
 
-        return await self._run(claim)
+    def _commit(self, entries):
+        database, faults = self._database, self._database.troubles.now(self._process)
+        if Fault.STORE_FULL in faults:
+            database.full_until = database.clock.now + (database.lease or 1)
+            raise StoreUnavailable("The store is full")
+        refused = {}
+        for entry in entries:
+            if entry.replaces is not None and (old := database.get(entry.key)) and old.version != entry.replaces:
+                refused[entry.key] = old
+            else:
+                database.put(entry, self.replica)
+        if Fault.STORE_UNSURE in faults:
+            raise StoreUnavailable("The store closed the connection")
+        return refused
 
-    async def _run(self, operation):
-        database = self._database
-        await asyncio.sleep(database.latency)
-        if self._severed or database.is_down:
-            raise StoreUnavailable("The store is down")
+    def _lease(self):
+        lease = self._database.leases.get(self.replica)
+        return lease if lease and lease.ends_at > self._database.clock.now else None
+
+    def _is_partial(self):
+        lease, now = self._lease(), self._database.clock.now
+        return self._settled_at is not None and (not lease or now < max(lease.settled_at, self._database.full_until))
+
+    def _is_unreachable(self):
+        faults = self._database.troubles.now(self._process)
+        return Fault.CUT_OFF in faults or Fault.STORE_DOWN in faults
+
+    async def _run(self, operation, *args):
+        """An operation takes effect between two delays, where a kill or a pause can fall."""
+        database, sent_at = self._database, self._database.clock.now
+        faults = database.troubles.now(self._process)
+        latency = SLOW_SECONDS if Fault.STORE_SLOW in faults else database.latency
+        await asyncio.sleep(TIMEOUT_SECONDS if Fault.CUT_OFF in faults else latency)
+        if self._process.gone or Fault.STORE_DOWN in faults or Fault.CUT_OFF in faults:
+            raise StoreUnavailable("The store is out of reach")
         self.secret = database.secret = database.secret or self.secret
-        now = database.clock.unix_time()
-        database.entries = {key: entry for key, entry in database.entries.items() if entry.expires_at > now}
-        result = operation(database.entries)
-        await asyncio.sleep(database.latency)
+        result = operation(*args)
+        await asyncio.sleep(latency)
+        if database.lease and database.clock.now > sent_at + TIMEOUT_SECONDS:
+            raise StoreUnavailable("The store did not answer in time")
         return result

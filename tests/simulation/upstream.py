@@ -1,23 +1,41 @@
 """A task server that remembers who made it do what."""
 
 import asyncio
-import json
 from dataclasses import dataclass, field
 from math import inf
 
 import httpx
+from msgspec import json
 
+from tests.simulation.troubles import Fault
 from tests.support.protocol import MODERN, TASKS, elicitation, text_result
 
 MARK = "simulation/request"
 """A `_meta` key. It tells the server which request it is running, and the proxy takes no notice of it."""
 
-TOOLS = {"flash": 0, "flash_after_a_while": 3, "flash_if_confirmed": 0, "slow": inf}
-"""How long each takes to answer with a task. `slow` makes none."""
-OUTAGES = ("refuses", "answers 503", "drops its answers", "hangs")
+TOOLS = {"flash": 0, "flash_after_a_while": 3, "flash_if_confirmed": 0, "slow": inf, "quick": inf, "stammer": inf}
+"""How long each takes to answer with a task. Some make none, and `stammer` asks for input without saying what."""
 
-_LATENCY = 0.003
+HANG_SECONDS = 15
+
+_SCHEMA = {"type": "object", "properties": {"board": {"type": "string"}, "verify": {"default": True}}}
+_LATENCY = 0.005
 _STATE = "asked"
+_NO_SUCH_TASK = {"error": {"code": -32602, "message": "no such task"}}
+
+
+@dataclass
+class Plan:
+    """What the server does with a call, if left alone."""
+
+    seconds: float = inf
+    status: str = "completed"
+    asks_after: float = inf
+    withdraws_after: float = inf
+    """Counted from the question."""
+    forgets_after: float = inf
+    """Counted from its end."""
+    padding: int = 0
 
 
 @dataclass(eq=False)
@@ -27,16 +45,26 @@ class Execution:
     process: object
     started_at: float
     has_task: bool
+    poll_interval_ms: int
     reported_at: float = inf
     """When the proxy got the task id or, with no task, the result."""
     status: str = "working"
     ended_at: float = inf
+    forgotten_at: float = inf
+    hung_up_at: float = inf
     question: str | None = None
-    questions: int = 0
-    poll_interval_ms: int = 2000
+    withdrawn_at: float = inf
     polls: list = field(default_factory=list)
+    pollers: list = field(default_factory=list)
     cancels: list = field(default_factory=list)
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    waiter: asyncio.Future | None = None
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def plan(self):
+        return self.request.intent.plan
 
     @property
     def task(self):
@@ -48,103 +76,170 @@ class Execution:
     @property
     def ending(self):
         if self.status == "completed":
-            return {"result": text_result(f"result of {self.name}", resultType="complete")}
+            return {"result": text_result(f"result of {self.name}" + " " * self.plan.padding, resultType="complete")}
         return {"error": {"code": -32603, "message": f"failure of {self.name}"}}
 
 
-class Server:
-    def __init__(self, world):
-        self.executions = {}
-        self.users = {None: "nobody"}
-        self.outages = []
-        self._world, self._clock = world, world.clock
+class Transport(httpx.AsyncBaseTransport):
+    """The network between one process and the server."""
 
-    @property
-    def outage(self):
-        return next((kind for start, end, kind in self.outages if start <= self._clock.now < end), None)
+    def __init__(self, server, process):
+        self._server, self._process = server, process
+
+    async def handle_async_request(self, request):
+        faults = self._server.troubles.now(self._process)
+        if Fault.REFUSES in faults or self._process.gone:
+            await asyncio.sleep(_LATENCY)
+            raise httpx.ConnectError("refused")
+        if Fault.HANGS in faults or Fault.UNAVAILABLE in faults or Fault.DROPS in faults:
+            self._server.leave_unanswered(request)
+        if Fault.HANGS in faults:
+            await asyncio.sleep(min(request.extensions["timeout"]["read"] or inf, HANG_SECONDS))
+            raise httpx.ReadTimeout("silence")
+        if Fault.UNAVAILABLE in faults or Fault.THROTTLES in faults:
+            await asyncio.sleep(_LATENCY)
+            return httpx.Response(503 if Fault.UNAVAILABLE in faults else 429)
+        response, execution = await self._server.serve(request, self._process, faults)
+        await asyncio.sleep(_LATENCY)
+        if Fault.DROPS in faults:
+            raise httpx.ReadError("dropped")
+        if execution:
+            execution.reported_at = self._server.clock.now
+        return response
+
+
+class Server:
+    def __init__(self, world, poll_interval_ms):
+        self.executions = {}
+        self.users = {}
+        """Whose each token is, while it is valid."""
+        self.listed_at = {}
+        """When each process first got the tools' schemas."""
+        self.clock, self.troubles = world.clock, world.troubles
+        self._world, self._poll_interval_ms = world, poll_interval_ms
 
     def end(self, execution, status):
         if execution.status == "working":
-            execution.status, execution.ended_at = status, self._clock.now
-            execution.ended.set()
-            self._world.tell(f"{execution.name} is {status}")
+            execution.status, execution.ended_at = status, self.clock.now
+            execution.forgotten_at = self.clock.now + (0 if status == "forgotten" else execution.plan.forgets_after)
+            if execution.waiter and not execution.waiter.done():
+                execution.waiter.set_result(None)
 
     def ask(self, execution):
-        execution.questions += 1
-        execution.question = f"question {execution.questions} of {execution.name}"
-        self._world.tell(f"upstream asks {execution.question}")
+        execution.question = f"question of {execution.name}"
+        if execution.plan.withdraws_after < inf:
+            self.clock.later(execution.plan.withdraws_after, self.withdraw, execution)
 
-    def transport(self, process):
-        async def handle(request):
-            await asyncio.sleep(_LATENCY)
-            outage = self.outage
-            if outage == "refuses" or process.gone:
-                raise httpx.ConnectError("refused")
-            if outage == "answers 503":
-                return httpx.Response(503)
-            if outage == "hangs":
-                await asyncio.sleep(request.extensions["timeout"]["read"] or 20)
-                raise httpx.ReadTimeout("silence")
-            user = self.users.get(request.headers.get("authorization"))
-            if user is None:
-                return httpx.Response(401, headers={"www-authenticate": "Bearer"})
-            message = json.loads(request.content)
-            body, execution = await self._serve(message["method"], message["params"], user, process)
-            await asyncio.sleep(_LATENCY)
-            if outage == "drops its answers":
-                raise httpx.ReadError("dropped")
-            if execution:
-                execution.reported_at = self._clock.now
-            return httpx.Response(200, json={"jsonrpc": "2.0", "id": message.get("id")} | body)
+    def withdraw(self, execution):
+        execution.question, execution.withdrawn_at = None, self.clock.now
 
-        return httpx.MockTransport(handle)
+    def first_held(self, tool):
+        """When a call of this tool first showed that it is slow, and to which process."""
+        runs = [each for each in self.executions.values() if each.request.tool == tool]
+        posts = [each.request.posts[-1] for each in runs]
+        held = [(each.began_at, each.process) for each in posts if len(each.writes) > 1]
+        return min(held, key=lambda each: each[0], default=(inf, None))
 
-    async def _serve(self, method, params, user, process):
-        match method:
-            case "server/discover":
-                capabilities = {"tools": {}, "extensions": {TASKS: {}}}
-                return {"result": {"supportedVersions": [MODERN], "capabilities": capabilities}}, None
-            case "tools/list":
-                return {
-                    "result": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]}
-                }, None
-            case "tools/call":
-                return await self._call(params, process)
-            case "tasks/get" | "tasks/update" | "tasks/cancel":
-                return self._serve_task(method, params, user), None
-        return {"error": {"code": -32601, "message": "no such method"}}, None
+    def leave_unanswered(self, request):
+        message = json.decode(request.content or b"{}")
+        if message.get("method") == "tools/call":
+            self._world.requests[message["params"]["_meta"][MARK]].was_unanswered = True
+
+    async def serve(self, request, process, faults):
+        """The response, and the execution that it is the first to tell of."""
+        user = self._user_of(request.headers)
+        if user is None:
+            return httpx.Response(401, headers={"www-authenticate": "Bearer"}), None
+        message, execution = json.decode(request.content), None
+        method, params = message["method"], message.get("params", {})
+        if method == "tools/call":
+            body, execution = await self._call(params, process)
+        elif method.startswith("tasks/"):
+            body = _NO_SUCH_TASK if Fault.LAGS in faults else self._serve_task(method, params, user, process)
+            if Fault.SLOW_POLLS in faults:
+                await asyncio.sleep(3)
+        else:
+            body = self._describe(method)
+            if method == "tools/list" and Fault.DROPS not in faults:
+                self.listed_at.setdefault(process, self.clock.now)
+        return self.respond(message, body), execution
+
+    def respond(self, message, body, headers=()):
+        content = httpx.ByteStream(json.encode({"jsonrpc": "2.0", "id": message.get("id")} | body))
+        return httpx.Response(200, headers=[(b"content-type", b"application/json"), *headers], stream=content)
+
+    def _user_of(self, headers):
+        if token := headers.get("authorization"):
+            return self.users.get(token)
+        return headers.get("x-forwarded-user", "nobody")
+
+    def _describe(self, method):
+        if method == "server/discover":
+            capabilities = {"tools": {}, "extensions": {TASKS: {}}}
+            return {"result": {"supportedVersions": [MODERN], "capabilities": capabilities}}
+        if method == "tools/list":
+            return {"result": {"tools": [{"name": name, "inputSchema": _SCHEMA} for name in TOOLS]}}
+        return {"error": {"code": -32601, "message": "no such method"}}
 
     async def _call(self, params, process):
         tool, request = params["name"], self._world.requests[params["_meta"][MARK]]
+        request.times_sent += 1
+        if tool == "stammer":
+            return {"result": {"resultType": "input_required"}}, None
         if tool == "flash_if_confirmed" and "requestState" not in params:
             asking = {"inputRequests": {"sure?": elicitation("sure?")}, "requestState": _STATE}
             return {"result": {"resultType": "input_required", **asking}}, None
         if params.get("requestState", _STATE) != _STATE:
-            self._world.faults.append(f"{request} went upstream with the proxy's own requestState")
-        name = f"<run {len(self.executions)}>"
-        execution = self.executions[name] = Execution(name, request, process, self._clock.now, TOOLS[tool] < inf)
-        self._world.tell(f"upstream starts {name} for {request}")
-        request.executions.append(execution)
+            self._world.crashes.append(f"{request} went upstream with the proxy's own requestState")
+        execution = self.start(request, process, has_task=TOOLS[tool] < inf)
         if not execution.has_task:
-            await execution.ended.wait()
+            await self.wait_for(execution, process)
             return execution.ending, execution
-        await asyncio.sleep(TOOLS[tool])
-        return {"result": {"resultType": "task", "taskId": name, "status": "working"}}, execution
+        if TOOLS[tool]:
+            await asyncio.sleep(TOOLS[tool])
+        task = {"taskId": execution.name, "status": "working", "pollIntervalMs": execution.poll_interval_ms}
+        return {"result": {"resultType": "task", **task}}, execution
 
-    def _serve_task(self, method, params, user):
-        execution = self.executions[params["taskId"]]
-        if execution.status == "forgotten" or execution.request.client.user != user:
-            return {"error": {"code": -32602, "message": "no such task"}}
+    def start(self, request, process, *, has_task):
+        name = f"run#{len(self.executions)}"
+        execution = Execution(name, request, process, self.clock.now, has_task, self._poll_interval_ms)
+        self.executions[name] = execution
+        request.executions.append(execution)
+        if execution.plan.asks_after < inf and has_task:
+            self.clock.later(execution.plan.asks_after, self.ask, execution)
+        if execution.plan.seconds < inf:
+            self.clock.later(execution.plan.seconds, self._finish, execution)
+        return execution
+
+    async def wait_for(self, execution, process):
+        if execution.status == "working":
+            execution.waiter = process.loop.create_future()
+            try:
+                await execution.waiter
+            except asyncio.CancelledError:
+                execution.hung_up_at = inf if process.gone else self.clock.now
+                raise
+
+    def _finish(self, execution):
+        if execution.question and execution.status == "working":
+            self.clock.later(1, self._finish, execution)
+        else:
+            self.end(execution, execution.plan.status)
+
+    def _serve_task(self, method, params, user, process):
+        execution, now = self.executions[params["taskId"]], self.clock.now
+        if execution.forgotten_at <= now or execution.request.client.user.name != user:
+            return _NO_SUCH_TASK
         if method == "tasks/get":
-            execution.polls.append(self._clock.now)
+            execution.polls.append(now)
+            execution.pollers.append(process)
             return {"result": execution.task}
-        self._world.tell(f"upstream gets {method} for {execution.name}")
         if method == "tasks/cancel":
-            execution.cancels.append(self._clock.now)
-            self._clock.later(3, self.end, execution, "cancelled")  # long enough for a second cancel to be sent
+            execution.cancels.append(now)
+            self.clock.later(3, self.end, execution, "cancelled")  # long enough for a second cancel to be sent
         for key, answer in params.get("inputResponses", {}).items():
             if answer["content"] != {"to": key, "from": user}:
-                self._world.faults.append(f"{key} got the answer {answer}")
+                self._world.crashes.append(f"{key} got the answer {answer}")
             if key == execution.question:
                 execution.question = None
         return {"result": {}}

@@ -1,155 +1,155 @@
 """The proxy's replicas and all that surrounds them, with a record of what happened."""
 
+import asyncio
 import logging
 import traceback
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from contextlib import ExitStack
+from math import inf
+from random import Random
 from unittest.mock import patch
 
 from mcp_task_proxy.settings import Settings
-from tests.simulation.clients import OLD, RESUMING, Client
+from tests.simulation.clients import Client
 from tests.simulation.clock import Clock
 from tests.simulation.process import Process
 from tests.simulation.store import Database
+from tests.simulation.transcript import transcript
+from tests.simulation.troubles import OF_A_PROCESS, Fault, Troubles
 from tests.simulation.upstream import Server
-from tests.support.protocol import MODERN
+from tests.simulation.users import NAMES, User
 
-CLIENTS = (
-    ("alice", RESUMING),
-    ("alice", OLD),
-    ("alice", MODERN),
-    ("bob", RESUMING),
-    ("nobody", RESUMING),
-    ("nobody", OLD),
-    ("nobody", MODERN),
-)
-
-_TOKEN_OVERLAP_SECONDS = 1
-_SETTLING_SECONDS = 120
+_SETTLING_SECONDS = 150
 
 
 class World(logging.Handler):
-    def __init__(self, *, replicas=1, store_latency=0.001, lease=0, **settings):
+    def __init__(
+        self,
+        *,
+        seed=0,
+        replicas=1,
+        store_latency=0.001,
+        lease=0,
+        skew=0,
+        poll_interval_ms=2000,
+        write_timeout=inf,
+        stamps_requests=False,
+        **settings,
+    ):
+        """`skew` bounds the error of each wall clock. A gateway has the `write_timeout`, and `stamps_requests`."""
         super().__init__()
         self.settings = Settings(upstream_url="http://upstream.invalid/mcp", **settings)
-        self.transcript = []
-        self.faults = []
-        self.requests = []
-        self.asides = []
-        """Exchanges that carried a cancel or a reply."""
-        self.intrusions = []
-        self.unanswered = []
-        self.owed_replies = []
-        self.refreshes = []
-        self.tokens = {"nobody": None}
-        self.clock = Clock(self.crashed)
-        self.database = Database(self.clock, latency=store_latency, lease=lease)
-        self.upstream = Server(self)
-        self.processes = []
-        self._settling = self._deaf = False
+        self.write_timeout, self.stamps_requests = write_timeout, stamps_requests
+        self.requests, self.exchanges, self.processes, self.log, self.crashes = [], [], [], [], []
+        self.boards = defaultdict(list)
+        """The requests about each."""
+        self.clock = Clock()
+        self.troubles = Troubles(self.clock)
+        self.database = Database(self.clock, self.troubles, latency=store_latency, lease=lease)
+        self.upstream = Server(self, poll_interval_ms)
+        self.users = {name: User(self, name) for name in NAMES}
+        self.settled_at = inf
+        self._chance, self._skew = Random(seed), skew
+        self._errands = set()
         self._patches = ExitStack()
-        self._patches.enter_context(self.clock.installed())
+        self._patches.enter_context(self.clock.installed(seed))
         self._listen_to_log()
         self.replicas = [self._start() for _ in range(replicas)]
-        for user in ("alice", "bob"):
-            self._issue_token(user)
-        self.clients = [Client(self, *each) for each in CLIENTS]
-        self.clock.advance(0.5)
-        for client in self.clients:
-            if client.revision != MODERN:
-                client.initialize()
-        self.clock.advance(0.5)
+        self.clock.advance(10, until=lambda: all(each.listening for each in self.replicas))
+        self.clock.advance(1)
 
-    def client(self, user, revision):
-        return self.clients[CLIENTS.index((user, revision))]
+    @property
+    def transcript(self):
+        return transcript(self, self.requests)
+
+    def client(self, user, kind):
+        """With its session open."""
+        client = Client(self, self.users[user], kind)
+        self.clock.advance(10, until=self.spawn(client.connect()).done)
+        return client
 
     def route(self, replica):
         """As a load balancer would: to that replica, or else to another that listens."""
-        replica %= len(self.replicas)
+        replica = (self._chance.randrange(6) if replica is None else replica) % len(self.replicas)
         return next((each for each in self.replicas[replica:] + self.replicas[:replica] if each.listening), None)
 
-    def restart(self, replica, *, gracefully, down_for):
+    def spawn(self, coroutine):
+        """Run something on the clients' side. The world has not settled until it ends."""
+        task = self.clock.outside.create_task(coroutine)
+        self._errands.add(task)
+        task.add_done_callback(self._errand_done)
+        return task
+
+    sleep = staticmethod(asyncio.sleep)
+
+    def cause(self, fault, seconds=0, replica=0):
+        """A process that stops is away for `seconds`, and a clock steps by them."""
         replica %= len(self.replicas)
-        process = self.replicas[replica]
-
-        def start_again():
-            if process.gone:
-                self.replicas[replica] = self._start()
-            else:
-                self.clock.later(0.1, start_again)
-
-        if process.is_steady:
-            process.terminate() if gracefully else process.kill()
-            self.clock.later(down_for, start_again)
-
-    def refresh_token(self, user):
-        self.tell(f"{user} gets a new token")
-        self.refreshes.append((self.clock.now, user))
-        self.clock.later(_TOKEN_OVERLAP_SECONDS, self.upstream.users.pop, self.tokens[user])
-        self._issue_token(user)
-
-    def owe_reply(self, reply):
-        if self._settling:
-            self.clock.later(0.1, reply)
-        else:
-            self.owed_replies.append(reply)
+        process = self.replicas[replica] if fault in OF_A_PROCESS else None
+        if process and not process.is_steady:
+            return
+        self.troubles.begin(fault, 0 if fault is Fault.CLOCK_STEP else seconds, process)
+        match fault:
+            case Fault.KILLED | Fault.TERMINATED:
+                process.kill() if fault is Fault.KILLED else process.terminate()
+                self.clock.later(seconds, self._replace, replica)
+            case Fault.PAUSED:
+                process.pause(seconds)
+            case Fault.CLOCK_STEP:
+                process.loop.skew += seconds
+            case Fault.STORE_EMPTIED:
+                self.database.empty()
 
     def settle(self):
-        """Let the troubles pass, every question be answered and every operation end. Then stop the proxy."""
-        self.tell("settling")
-        self._settling = True
-        while self.owed_replies:
-            self.owe_reply(self.owed_replies.pop(0))
-        for _ in range(_SETTLING_SECONDS):
-            self.clock.advance(1)
-            for execution in self.upstream.executions.values():
-                if not execution.question:
-                    self.upstream.end(execution, "completed")
-            if not any(each.is_waiting for each in self.requests) and all(each.is_steady for each in self.replicas):
-                break
-        self.unanswered = [each for each in self.requests if each.is_waiting]
+        """Let the troubles pass and every agent finish. Then stop the proxy."""
+        self.clock.advance(_SETTLING_SECONDS, until=lambda: not self._errands and not self.troubles.current)
+        self.clock.advance(_SETTLING_SECONDS, until=lambda: all(each.is_steady for each in self.replicas))
+        self.settled_at = self.clock.now
+        self.hung = [each for each in self.requests if each.is_waiting or each.intent.is_pursued]
+        for task in self._errands:
+            task.cancel()
+        for request in self.hung:
+            request.cut(away=inf)
         for process in self.replicas:
             process.terminate()
-        self.clock.advance(self.settings.drain_seconds + 5, until=lambda: all(each.gone for each in self.replicas))
-        self.faults += [f"{each.name} did not exit" for each in self.replicas if not each.gone]
+        self.clock.advance(self.settings.drain_seconds + 10, until=lambda: all(each.gone for each in self.replicas))
+        self.crashes += [f"{each} did not exit" for each in self.replicas if not each.gone]
 
     def dismantle(self):
         for process in self.processes:
             process.kill()
-        self.clock.close_loop(*self.clock.loops)
+        self.emit = lambda record: None  # what a killed process does as its tasks unwind never happened
+        self.clock.close()
         self._patches.close()
 
-    def tell(self, words):
-        self.transcript.append(f"{self.clock.now:8.3f}  {words}")
-
     def crashed(self, context):
-        if not self._deaf:
-            trace = "".join(traceback.format_exception(context["exception"])) if "exception" in context else ""
-            self.faults.append(f"{context['message']}\n{trace}")
+        trace = "".join(traceback.format_exception(context["exception"])) if "exception" in context else ""
+        self.crashes.append(f"{context['message']}\n{trace}")
 
     def emit(self, record):
-        if not self._deaf:
-            line = self.format(record)
-            self.tell(f"    log: {line}")
-            if record.levelno >= logging.ERROR and not (self.database.outages and "store" in line.lower()):
-                self.faults.append(f"the proxy logged an error: {line}")
-
-    @contextmanager
-    def unheard(self):
-        """What a killed process does as its tasks unwind never happened."""
-        self._deaf = True
-        yield
-        self._deaf = False
+        line = self.format(record) if record.exc_info else record.getMessage()
+        self.log.append((self.clock.now, self.clock.running, line))
+        if record.exc_info or (record.levelno >= logging.ERROR and not (self.troubles and "store" in line.lower())):
+            self.crashes.append(f"the proxy logged an error: {line}")
 
     def _listen_to_log(self):
         logger = logging.getLogger("mcp_task_proxy")
         self._patches.enter_context(patch.multiple(logger, handlers=[self], propagate=False))
         self._patches.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.INFO)
+        logger.setLevel(self.settings.log_level.upper())
+
+    def _errand_done(self, task):
+        self._errands.remove(task)
+        if not task.cancelled():
+            task.result()
 
     def _start(self):
-        self.processes.append(Process(self, f"proxy-{len(self.processes)}"))
+        uptime, skew = self._chance.uniform(0, 1e6), self._chance.uniform(-self._skew, self._skew)
+        self.processes.append(Process(self, f"proxy-{len(self.processes)}", uptime=uptime, skew=skew))
         return self.processes[-1]
 
-    def _issue_token(self, user):
-        self.tokens[user] = f"Bearer secret-{user}-{len(self.refreshes)}"
-        self.upstream.users[self.tokens[user]] = user
+    def _replace(self, replica):
+        if self.replicas[replica].gone:
+            self.replicas[replica] = self._start()
+        else:
+            self.clock.later(0.1, self._replace, replica)

@@ -1,0 +1,42 @@
+"""Search for broken promises, for as long as asked."""
+
+import argparse
+import os
+import sys
+from multiprocessing import get_context
+
+from tests.simulation.search import Report, explore
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--calls", type=int, default=10_000, help="stop after the world that brings the count to this")
+    parser.add_argument("--seed", type=int, default=0, help="that of the first world; the others count up from it")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many worlds to run at once")
+    options = parser.parse_args()
+    total = Report()
+    os.environ["PYTHONHASHSEED"] = "0"  # the order of a set must not change what a seed means
+    with get_context("spawn").Pool(options.jobs) as pool:
+        for report in pool.imap(explore, range(options.seed, options.seed + options.calls)):
+            for promise, example in report.examples.items():
+                if promise not in total.examples:
+                    print(example, end="\n\n", flush=True)
+            if report.broken:
+                print(f"seed {options.seed + total.counts['worlds']} breaks: {dict(report.broken)}", flush=True)
+            total.add(report)
+            if total.counts["calls"] >= options.calls:
+                break
+    for heading, counts in (
+        ("Simulated", total.counts),
+        ("Excused by an edge", total.excused),
+        ("Broken", total.broken),
+    ):
+        print(f"{heading}:" if counts else f"{heading}: none")
+        for name, number in sorted(counts.items()):
+            print(f"{number:>12,}  {name}")
+    print(f"CPU for each call: {total.counts['CPU ms'] / total.counts['calls']:.1f} ms")
+    return bool(total.broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,311 @@
+"""Where a promise does not hold. docs/guarantees.md has a row for each."""
+
+from math import inf
+
+from tests.simulation.kinds import AtDeadline
+from tests.simulation.news import known_at, stored_at
+from tests.simulation.troubles import Fault
+from tests.simulation.users import WITH_JWTS
+
+_GRACE_SECONDS = 2
+_SILENCE = (Fault.PAUSED, Fault.CUT_OFF, Fault.STORE_DOWN)
+_NO_WRITES = (*_SILENCE, Fault.STORE_FULL, Fault.STORE_UNSURE, Fault.STORE_EMPTIED)
+
+
+# `second` ran for a repeat, although `first` had run
+
+
+def the_answer_was_lost_on_the_wire(first, second):
+    """It went into a connection that was dead, but had not shown it."""
+    return any(
+        each.stream.left_at <= each.at <= each.stream.closed_at and not each.stream.was_swallowed(each.at)
+        for each in _final_answers(first, until=second.started_at)
+    )
+
+
+def the_first_request_still_looked_attached(first, second):
+    """Its connection was dead, but had not shown it. So the repeat looked like a parallel twin."""
+    asked_at = second.request.sent_at
+    is_young = asked_at - first.started_at < first.request.world.settings.rejoin_after_seconds + 0.5
+    return is_young and any(each.left_at <= asked_at < each.closed_at for each in _streams(first.request.intent))
+
+
+def the_client_had_silently_given_up(first, second):
+    """The result waits for the retry, but not for one that is held up."""
+    world = first.request.world
+    return any(
+        request.timed_out_at <= answer.at and world.troubles.between(request.timed_out_at - 5, answer.at)
+        for request in first.request.intent.requests
+        if request.client.kind.at_deadline is AtDeadline.KEEPS_READING
+        for answer in request.written_answers
+        if answer.is_final
+    )
+
+
+def the_caller_has_a_new_opaque_token_and_a_new_session(first, second):
+    same_session = first.request.session and first.request.session == second.request.session
+    return (
+        _has_new_token(first, second.started_at)
+        and first.request.client.user.name not in WITH_JWTS
+        and not same_session
+    )
+
+
+def the_first_call_could_not_be_known_yet(first, second):
+    """A tool's first slow call is stored only after 2 s, and any call only when the store takes it."""
+    world = first.request.world
+    slow_since, teacher = world.upstream.first_held(first.request.tool)
+    is_known_slow = teacher and known_at(first.process, teacher, slow_since) < first.request.sent_at
+    if is_known_slow and world.settings.record_first == "auto":
+        if not world.troubles.between(first.request.sent_at - 4, second.started_at, _NO_WRITES):
+            return False
+        since = first.started_at
+    else:
+        since = min(first.started_at + _GRACE_SECONDS, first.reported_at if first.has_task else inf)
+    return second.request.sent_at < known_at(second.process, first.process, since)
+
+
+def the_arguments_differ_and_a_process_had_never_got_the_schema(first, second):
+    listed_at = first.request.world.upstream.listed_at
+    is_unknown = any(listed_at.get(each.process, inf) > each.request.sent_at for each in (first, second))
+    return is_unknown and len({str(each.arguments) for each in first.request.intent.requests}) > 1
+
+
+DOUBLED = (
+    the_answer_was_lost_on_the_wire,
+    the_first_request_still_looked_attached,
+    the_client_had_silently_given_up,
+    the_caller_has_a_new_opaque_token_and_a_new_session,
+    the_first_call_could_not_be_known_yet,
+    the_arguments_differ_and_a_process_had_never_got_the_schema,
+)
+
+
+# A new call got the outcome of an earlier one
+
+
+def the_delivery_was_not_stored_yet(delivery, intent):
+    """Only if the store was in trouble or a process died. Otherwise a replica waits to hear from its peers."""
+    source = delivery.stream.process
+    return any(
+        (source.gone_at < post.began_at or _store_troubles(source.world, delivery.at, post.began_at))
+        and post.opened_at < known_at(post.process, source, delivery.at)
+        for post in _posts(intent)
+    )
+
+
+STALE = (the_delivery_was_not_stored_yet,)
+
+
+# The caller was told that the outcome is unknown
+
+
+def the_upstream_gave_no_answer_to_the_call(request, answer):
+    return any(each.was_unanswered for each in _alike(request))
+
+
+def the_upstream_forgot_the_task(request, answer):
+    """Before any poll saw its end, or before it could vouch for a new token, or the store lost what a poll saw."""
+    return any(
+        run.forgotten_at < answer.at
+        and (
+            _has_new_token(run, answer.at)
+            or all(
+                known_at(answer.stream.process, poller, at) > answer.at or _was_emptied(request.world, at, answer.at)
+                for at, poller in zip(run.polls, run.pollers, strict=True)
+                if at >= run.ended_at
+            )
+        )
+        for run in _runs(request)
+    )
+
+
+def its_process_stopped_before_there_was_a_task(request, answer):
+    """That includes a call that was recorded, or waited for input, and had not been started."""
+    senders = [(run.process, run.reported_at) for run in _runs(request)]
+    senders += [(post.process, inf) for each in _alike(request) if not each.executions for post in each.posts]
+    return any(_stopped_at(sender) <= min(reported_at, answer.at) for sender, reported_at in senders)
+
+
+def its_process_stopped_before_the_store_had_the_task(request, answer):
+    """With a store that works, this is only before the first byte of a stream that holds the task."""
+    return any(run.process.gone_at < answer.at and _task_stored_at(run) == inf for run in _runs(request))
+
+
+def its_process_was_silent_for_a_lease_before_the_store_had_the_task(request, answer):
+    """So another took it for dead."""
+    world = request.world
+    senders = [(run.process, _task_stored_at(run)) for run in _runs(request)]
+    senders += [(post.process, inf) for each in _alike(request) if not each.executions for post in each.posts]
+    return world.database.lease and any(
+        silence.process and silence.start < stored and silence.end - silence.start > 1
+        for sender, stored in senders
+        for silence in world.troubles.between(_alike(request)[0].sent_at - 4, answer.at, _SILENCE, sender)
+    )
+
+
+def its_process_stopped_before_the_store_had_the_repeat(request, answer):
+    """The call is not lost, and another repeat joins it. But this one's event ids lead nowhere."""
+    post = request.posts[-1]
+    is_troubled = _store_troubles(request.world, post.opened_at, post.began_at)
+    return is_troubled and post is not answer.stream and stored_at(post.process, post.began_at) == inf
+
+
+def the_store_was_emptied_and_nobody_could_write_it_back(request, answer):
+    """Every replica has a call's record, but only its sender has a result that no task keeps."""
+    return any(
+        _was_emptied(request.world, run.started_at, answer.at)
+        and (
+            known_at(answer.stream.process, run.process, min(run.reported_at, answer.at)) > answer.at
+            or (not run.has_task and run.process.gone_at < answer.at)
+        )
+        for run in _runs(request)
+    )
+
+
+def the_caller_has_a_new_token_and_there_is_no_task_to_try_it_on(request, answer):
+    return any(_has_new_token(run, answer.at) and not run.has_task for run in _runs(request))
+
+
+LOST = (
+    the_upstream_gave_no_answer_to_the_call,
+    the_upstream_forgot_the_task,
+    its_process_stopped_before_there_was_a_task,
+    its_process_stopped_before_the_store_had_the_task,
+    its_process_was_silent_for_a_lease_before_the_store_had_the_task,
+    its_process_stopped_before_the_store_had_the_repeat,
+    the_store_was_emptied_and_nobody_could_write_it_back,
+    the_caller_has_a_new_token_and_there_is_no_task_to_try_it_on,
+)
+
+
+# A client waits for ever
+
+
+def its_reply_died_with_a_process_that_could_not_store_it(request):
+    """The task waits for an answer that the client believes it has given."""
+    return any(
+        _store_troubles(request.world, reply.opened_at, reply.began_at)
+        and stored_at(reply.process, reply.began_at) == inf
+        for reply in request.replies
+        if reply.status == 202
+    )
+
+
+HUNG = (its_reply_died_with_a_process_that_could_not_store_it,)
+
+
+# A cancel never reached the upstream
+
+
+def the_task_was_lost(run, request):
+    return _task_stored_at(run) == inf
+
+
+def the_credentials_died_with_the_process(run, request):
+    """Before it could send the cancel: there was no task yet, the upstream was down, or a modern client had 30 s."""
+    if not request.client.user.headers:
+        return False
+    holder = (request.cancels or request.streams)[-1].process
+    due = max(request.cancelled_at + 30 * request.client.kind.is_modern, run.reported_at)
+    is_delayed = due > request.cancelled_at or any(
+        not each.process or each.fault in _SILENCE for each in request.world.troubles.between(due - 4, due + 2)
+    )
+    return is_delayed and holder.stopping_at < inf and holder.stopping_at < request.world.settled_at
+
+
+def the_token_expired_first(run, request):
+    return any(at > request.sent_at for at in request.client.user.refreshes)
+
+
+def it_looked_like_a_timeout(run, request):
+    """It came at about the time when some framework that looks the same on the wire gives up."""
+    age = request.cancelled_at - request.posts[-1].opened_at
+    return request.client.kind.user_agent and any(abs(age - each) < 0.1 * each + 0.2 for each in (5, 20, 30, 60))
+
+
+NOT_CANCELLED = (
+    the_task_was_lost,
+    the_credentials_died_with_the_process,
+    the_token_expired_first,
+    it_looked_like_a_timeout,
+)
+
+
+# A task was cancelled, but not by the caller that started it
+
+
+def a_joiner_cancelled_while_the_first_caller_was_away(run):
+    """With no request waiting, nothing tells a second agent from the first one in a new session."""
+    at = run.cancels[0]
+    return any(
+        joiner.cancelled_at <= at
+        and not any(each.sent_at < joiner.sent_at and at < each.ended_at for each in run.request.intent.requests)
+        for joiner in _alike(run.request)
+    )
+
+
+CANCELLED_UNASKED = (a_joiner_cancelled_while_the_first_caller_was_away,)
+
+
+# An agent was refused until it gave up
+
+
+def the_board_was_locked(request):
+    return request.world.settings.lock and "what it acts on" in str(request.answers[0].message)
+
+
+def the_upstream_cannot_vouch_for_a_new_token(request):
+    return any(
+        _has_new_token(run, request.sent_at) and (run.forgotten_at < request.sent_at or not run.has_task)
+        for run in _runs(request)
+    )
+
+
+REFUSED = (the_board_was_locked, the_upstream_cannot_vouch_for_a_new_token)
+
+
+def _alike(request):
+    """The same user's requests about the board. A repeat may join any of their calls."""
+    return [each for each in request.world.boards[request.board] if each.client.user is request.client.user]
+
+
+def _runs(request):
+    return [run for each in _alike(request) for run in each.executions]
+
+
+def _streams(intent):
+    return [stream for each in intent.requests for stream in each.streams]
+
+
+def _posts(intent):
+    return [post for each in intent.requests for post in each.posts]
+
+
+def _final_answers(run, until):
+    answers = [answer for each in run.request.intent.requests for answer in each.written_answers]
+    return [each for each in answers if each.is_final and each.at <= until]
+
+
+def _store_troubles(world, since, until):
+    return world.troubles.between(since - 4, until, _NO_WRITES)
+
+
+def _was_emptied(world, since, until):
+    return world.troubles.between(since, until, [Fault.STORE_EMPTIED])
+
+
+def _has_new_token(run, at):
+    return any(run.request.sent_at <= each <= at for each in run.request.client.user.refreshes)
+
+
+def _stopped_at(process):
+    return min(process.gone_at, process.stopping_at + process.world.settings.drain_seconds)
+
+
+def _task_stored_at(run):
+    first_byte = run.request.posts[-1].began_at
+    is_awaited = run.has_task and run.reported_at < first_byte < inf
+    if is_awaited and not _store_troubles(run.request.world, run.reported_at, first_byte):
+        return first_byte
+    return stored_at(run.process, run.reported_at)

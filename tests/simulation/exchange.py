@@ -1,0 +1,119 @@
+"""One HTTP request and its response, as uvicorn and a gateway would carry them."""
+
+import re
+from math import inf
+
+from msgspec import json
+
+RUN_NAME = re.compile(rb"run#\d+")
+
+_GATEWAY_CLOSES_SECONDS = 0.002
+
+
+class Exchange:
+    def __init__(self, world, process, user, headers, message=None, *, method=None, query="", listener=None):
+        """`listener` is told of each message that the client hears, and of the end unless the client left first."""
+        self.process, self.user, self.message = process, user, message
+        self.scope = {
+            "type": "http",
+            "method": method or ("POST" if message else "GET"),
+            "path": "/mcp",
+            "query_string": query.encode(),
+            "headers": [(name.encode(), value.encode()) for name, value in headers.items() if value],
+        }
+        self.status = None
+        self.headers = {}
+        self.writes = []
+        """The time and the start of all that the proxy wrote, which the client may not have heard."""
+        self.answers = []
+        """The time and content of each JSON-RPC response among that."""
+        self.mentions = set()
+        self.opened_at = world.clock.now
+        self.began_at = self.left_at = self.closed_at = inf
+        """When the first byte came, when the client stopped listening, and when the proxy could know that."""
+        self.complete = self.has_event_id = self.is_stream = False
+        self.retry_seconds = None
+        self._clock, self._listener = world.clock, listener
+        self._gateway_closes_at = self.opened_at + world.write_timeout
+        self._request = {"type": "http.request", "body": json.encode(message) if message else b""}
+        self._closed = None
+        self._unread = b""
+
+    @property
+    def is_open(self):
+        return self.left_at == inf
+
+    def was_swallowed(self, at):
+        """By a gateway whose write timeout had passed so long before that a keepalive would have shown it."""
+        return at > self._gateway_closes_at + 1
+
+    def leave(self, noticed_after=0):
+        if self.is_open:
+            self.left_at = self._clock.now
+            self._clock.later(noticed_after, self._close) if noticed_after else self._close()
+
+    def break_off(self):
+        self._close()
+        self._end()
+
+    async def receive(self):
+        if request := self._request:
+            self._request = None
+            return request
+        if self.closed_at == inf:
+            self._closed = self.process.loop.create_future()
+            await self._closed
+        return {"type": "http.disconnect"}
+
+    async def send(self, event):
+        if self.process.gone:
+            return
+        assert not self.complete, "the proxy wrote after the end of its response"
+        now = self._clock.now
+        if now > self._gateway_closes_at and self.is_open:  # Go's write timeout shows only by swallowing a write
+            self._clock.later(_GATEWAY_CLOSES_SECONDS, self._close)
+            self._end()
+        if event["type"] == "http.response.start":
+            assert self.status is None, "the proxy began a response twice"
+            self.status, self.began_at = event["status"], now
+            self.headers = {name.decode(): value.decode() for name, value in event["headers"]}
+            self.is_stream = self.headers.get("content-type") == "text/event-stream"
+            return
+        body, self.complete = event.get("body", b""), not event.get("more_body")
+        self.writes.append((now, body[:700]))
+        self._unread += body
+        if self.is_stream:
+            *events, self._unread = self._unread.split(b"\n\n")
+            for each in events:
+                self._read_event(each)
+        elif self.complete and self.headers.get("content-type") == "application/json":
+            self._read(self._unread)
+        if self.complete:
+            self.break_off()
+
+    def _read_event(self, event):
+        fields = dict(line.partition(b":")[::2] for line in event.split(b"\n"))
+        event_id = fields.get(b"id", b"").strip().decode()
+        self.has_event_id |= bool(event_id)
+        if b"retry" in fields:
+            self.retry_seconds = int(fields[b"retry"]) / 1000
+        self._read(fields.get(b"data", b"").strip(), event_id)
+
+    def _read(self, data, event_id=""):
+        self.mentions.update(RUN_NAME.findall(data))
+        message = json.decode(data) if data else None
+        if message and "method" not in message:
+            self.answers.append((self._clock.now, message))
+        if self._listener and self.is_open and (message or event_id):
+            self._listener.hear(self, message, event_id, len(data))
+
+    def _end(self):
+        if self.is_open:
+            self.left_at = self._clock.now
+            if self._listener:
+                self._listener.ended(self)
+
+    def _close(self):
+        self.closed_at = min(self.closed_at, self._clock.now)
+        if self._closed and not self._closed.done():
+            self._closed.set_result(None)

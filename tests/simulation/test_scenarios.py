@@ -1,0 +1,270 @@
+"""Histories that once broke a promise, and timers too long for a real clock. Each ends with all the promises checked."""
+
+from itertools import pairwise
+from math import inf
+
+import pytest
+
+from tests.simulation import kinds
+from tests.simulation.clients import Intent, Request
+from tests.simulation.kinds import MODERN, RESUMING
+from tests.simulation.promises import check
+from tests.simulation.troubles import Fault
+from tests.simulation.upstream import Plan
+
+REDIS = {"replicas": 3, "lease": 4}
+
+
+def call(client, *, replica=0, tool="flash", board="board", **plan):
+    return Request(client, tool, board, replica, Intent(Plan(**plan)))
+
+
+def repeat(request, *, replica=0, client=None):
+    return Request(client or request.client, request.tool, request.board, replica, request.intent)
+
+
+def told(request):
+    return [answer.kind for answer in request.answers]
+
+
+def statuses(world):
+    return [run.status for run in world.upstream.executions.values()]
+
+
+# Replicas
+
+
+@pytest.mark.parametrize("fault", [Fault.PAUSED, Fault.CUT_OFF])
+def test_clients_with_tokens_outlast_their_replicas_silence(start_world, fault):
+    world = start_world(**REDIS)
+    client = world.client("alice", RESUMING)
+    requests = [call(client, board=f"board-{seconds}", seconds=seconds) for seconds in (3, 7, 12)]
+    world.clock.advance(1)
+    world.cause(fault, 6)
+    world.clock.advance(15)
+    assert [told(each) for each in requests] == [["result"]] * 3
+    check(world)
+
+
+def test_a_crowd_of_calls_on_a_distant_store_costs_no_replica_its_lease(start_world):
+    world = start_world(**REDIS, store_latency=0.1)
+    client = world.client("alice", RESUMING)
+    bystander = call(client, tool="slow", seconds=12)
+    world.clock.advance(3)
+    crowd = [call(client, tool="quick", board=f"board-{number}", seconds=0) for number in range(300)]
+    world.clock.advance(12)
+    assert all(told(each) == ["result"] for each in [bystander, *crowd])
+    assert not any(lease.settled_at for lease in world.database.leases.values())
+    check(world)
+
+
+@pytest.mark.parametrize("after", [0, 1, 3.9])
+def test_a_repeat_joins_while_a_killed_replica_still_looks_alive(start_world, after):
+    world = start_world(**REDIS)
+    first = call(world.client("alice", kinds.OLD), seconds=12)
+    world.clock.advance(4)
+    world.cause(Fault.KILLED, 5)
+    world.clock.advance(after)
+    second = repeat(first, replica=1)
+    world.clock.advance(15)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+def test_a_parked_call_is_joined_at_another_replica_though_polls_are_slow(start_world):
+    world = start_world(**REDIS)
+    first = call(world.client("alice", RESUMING), seconds=20)
+    world.clock.advance(1)
+    first.cut(away=inf)
+    first.client.user.refresh_token()
+    world.clock.advance(10)
+    world.cause(Fault.SLOW_POLLS, 20)
+    second = repeat(first, replica=1)
+    world.clock.advance(25)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+@pytest.mark.parametrize("survivor", [1, 2])
+@pytest.mark.parametrize("after", [0.1, 8])
+def test_a_cancel_is_sent_from_either_survivor(start_world, survivor, after):
+    world = start_world(**REDIS)
+    request = call(world.client("alice", kinds.OLD))
+    world.clock.advance(1)
+    world.cause(Fault.KILLED, 20)
+    world.clock.advance(after)
+    request.replica = survivor
+    request.cancel()
+    world.clock.advance(10)
+    assert statuses(world) == ["cancelled"]
+    check(world)
+
+
+def test_a_cancel_that_was_turned_away_is_sent_after_a_kill(start_world):
+    world = start_world()
+    request = call(world.client("nobody", RESUMING))
+    world.clock.advance(1)
+    world.cause(Fault.REFUSES, 2)
+    request.cancel()
+    world.clock.advance(1)
+    world.cause(Fault.KILLED, 1)
+    world.clock.advance(10)
+    assert statuses(world) == ["cancelled"]
+    check(world)
+
+
+def test_a_client_that_resumes_where_the_store_is_down_has_not_abandoned_its_call(start_world):
+    world = start_world(replicas=2)
+    request = call(world.client("alice", MODERN), seconds=50)
+    world.clock.advance(2)
+    world.cause(Fault.STORE_DOWN, 40)
+    request.replica = 1
+    request.cut(away=1)
+    world.clock.advance(60)
+    assert told(request) == ["result"]
+    check(world)
+
+
+# Callers
+
+
+def test_a_caller_told_apart_only_by_a_gateways_header_runs_its_own_call(start_world):
+    world = start_world()
+    first = call(world.client("fay", RESUMING), seconds=10)
+    world.clock.advance(1)
+    first.cut(away=6)
+    world.clock.advance(1)
+    second = call(world.client("fred", RESUMING), seconds=10)
+    world.clock.advance(15)
+    assert (told(first), told(second), statuses(world)) == (["result"], ["result"], ["completed"] * 2)
+    check(world)
+
+
+def test_a_task_that_the_upstream_has_forgotten_is_joined_though_a_header_varies(start_world):
+    world = start_world(stamps_requests=True)
+    first = call(world.client("alice", MODERN), seconds=2, forgets_after=3)
+    world.clock.advance(1)
+    first.cut(away=inf)
+    world.clock.advance(10)
+    second = repeat(first)
+    world.clock.advance(5)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+def test_a_token_refreshed_before_the_task_exists_still_gets_the_result(start_world):
+    world = start_world()
+    request = call(world.client("alice", RESUMING), tool="flash_after_a_while", seconds=6)
+    world.clock.advance(2.2)
+    request.client.user.refresh_token()
+    request.cut(away=0.2)
+    world.clock.advance(15)
+    assert told(request) == ["result"]
+    check(world)
+
+
+# Cancels and questions
+
+
+def test_an_error_in_reply_to_a_withdrawn_question_is_ignored(start_world):
+    world = start_world()
+    request = call(world.client("alice", RESUMING), seconds=15, asks_after=0.1, withdraws_after=3)
+    request.thinks_for, request.refuses_questions = 8, True
+    world.clock.advance(20)
+    assert (len(request.replies), told(request)) == (1, ["result"])
+    check(world)
+
+
+def test_a_joiners_cancel_leaves_the_task_to_the_first_client(start_world):
+    world = start_world()
+    first = call(world.client("alice", RESUMING), seconds=45)
+    world.clock.advance(35)
+    joiner = call(world.client("alice", RESUMING))
+    world.clock.advance(2)
+    joiner.cancel()
+    world.clock.advance(15)
+    assert (told(first), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+def test_a_cancel_that_overtakes_its_request_is_passed_on(start_world):
+    world = start_world()
+    first = call(world.client("alice", RESUMING))
+    world.clock.advance(2)
+    first.cut(away=inf)
+    first.client.user.refresh_token()  # so the repeat waits for the upstream to vouch for it
+    world.clock.advance(1)
+    second = repeat(first)
+    world.clock.advance(0.002)
+    second.cancel()
+    world.clock.advance(10)
+    assert statuses(world) == ["cancelled"]
+    check(world)
+
+
+def test_a_request_for_input_that_names_none_is_not_sent_again(start_world):
+    world = start_world()
+    request = call(world.client("alice", RESUMING), tool="stammer")
+    world.clock.advance(30)
+    [answer] = request.answers
+    assert request.times_sent == 1
+    assert answer.message["result"]["isError"]
+    assert "input" in answer.message["result"]["content"][0]["text"]
+
+
+# Timers
+
+
+@pytest.mark.parametrize("stop", [Fault.KILLED, Fault.TERMINATED])
+def test_a_modern_client_that_left_before_a_restart_has_its_task_cancelled(start_world, stop):
+    world = start_world()
+    request = call(world.client("nobody", MODERN))
+    world.clock.advance(1)
+    request.cancel()
+    world.clock.advance(5)
+    world.cause(stop, 1)
+    world.clock.advance(24)
+    assert statuses(world) == ["working"]
+    world.clock.advance(20)
+    assert statuses(world) == ["cancelled"]
+    check(world)
+
+
+def test_a_wall_clock_that_steps_back_delays_neither_polls_nor_keepalives(start_world):
+    world = start_world(keepalive_seconds=3)
+    request = call(world.client("alice", RESUMING), seconds=40)
+    world.clock.advance(5)
+    world.cause(Fault.CLOCK_STEP, -30)
+    world.clock.advance(40)
+    [run], [stream] = request.executions, request.streams
+    assert max(later - earlier for earlier, later in pairwise(run.polls)) < 2.3
+    assert max(later - earlier for (earlier, _), (later, _) in pairwise(stream.writes)) < 3.1
+    assert told(request) == ["result"]
+    check(world)
+
+
+SILENT_CLIENTS = pytest.mark.parametrize(
+    "kind", [kinds.OPENAI_AGENTS, kinds.CREWAI, kinds.ADK_2_7], ids=["5", "30", "300"]
+)
+
+
+@SILENT_CLIENTS
+def test_a_result_just_past_a_silent_deadline_waits_for_the_retry(start_world, kind):
+    world = start_world(poll_interval_ms=100 * kind.deadline // 5)
+    first = call(world.client("alice", kind), seconds=1.01 * kind.deadline)
+    world.clock.advance(1.12 * kind.deadline)
+    assert (statuses(world), first.written_answers) == (["completed"], [])
+    second = repeat(first)
+    world.clock.advance(1)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+@SILENT_CLIENTS
+def test_a_client_with_a_longer_deadline_gets_that_result_a_little_late(start_world, kind):
+    world = start_world(poll_interval_ms=100 * kind.deadline // 5)
+    request = call(world.client("alice", kind._replace(deadline=inf)), seconds=1.01 * kind.deadline)
+    world.clock.advance(1.15 * kind.deadline + 0.2)
+    assert told(request) == ["result"]
+    assert request.ended_at - request.sent_at == pytest.approx(1.15 * kind.deadline, abs=0.2)
+    check(world)
