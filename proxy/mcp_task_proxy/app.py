@@ -3,33 +3,34 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from logging import ERROR
-from time import time
+from itertools import count
+from logging import ERROR, WARNING
+from time import monotonic
 
-from mcp_task_proxy.calls import events as on
-from mcp_task_proxy.calls import table
-from mcp_task_proxy.calls.cluster import TICK_SECONDS, Cluster
-from mcp_task_proxy.calls.desk import Desk
-from mcp_task_proxy.calls.model import Outcome
-from mcp_task_proxy.calls.registry import Registry
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import INTERRUPTED, Outcome
+from mcp_task_proxy.core.response import PROBE_SECONDS
 from mcp_task_proxy.downstream import web
 from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.endpoint import Endpoint
-from mcp_task_proxy.downstream.exchange import Site
-from mcp_task_proxy.downstream.pace import Pace
+from mcp_task_proxy.downstream.exchange import RouteContext, client_table
+from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Sessions
-from mcp_task_proxy.errors import StoreUnavailable
+from mcp_task_proxy.errors import StoreUnavailable, UpgradeBlocked
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.metrics import Metrics
-from mcp_task_proxy.settings import Settings
+from mcp_task_proxy.runtime import telemetry
+from mcp_task_proxy.runtime.replicas import TICK_SECONDS
+from mcp_task_proxy.runtime.service import CallService
+from mcp_task_proxy.settings import Route, Settings
 from mcp_task_proxy.store import Store, store_at
-from mcp_task_proxy.store.journal import Journal
-from mcp_task_proxy.upstream.catalog import Catalog
 from mcp_task_proxy.upstream.http import Transport
+from mcp_task_proxy.upstream.modern import ModernDriver
 from mcp_task_proxy.upstream.server import Upstream
 
 _LAST_WORDS_SECONDS = 2
 _CHECK_SECONDS = 0.02
+_TICKS_PER_WARNING = 120
 
 
 def create_app(settings: Settings) -> web.App:
@@ -40,73 +41,88 @@ def create_app(settings: Settings) -> web.App:
 class Proxy:
     def __init__(self, settings: Settings, transport: Transport | None = None, store: Store | None = None) -> None:
         settings.check_servable()
-        metrics = Metrics(Outcome)
         self.store = store or store_at(settings.store)
-        self._settings = settings
-        self._upstreams = [Upstream(route, metrics, transport) for route in settings.routes()]
-        self._journal = Journal(self.store)
-        self._registry = Registry(settings, self._journal)
-        self._cluster = Cluster(self._registry, self._upstreams)
-        self._desk = Desk(settings, self._registry, self._cluster)
-        self._sessions = Sessions(settings.max_sessions, self._registry, self._cluster)
-        self._pace = Pace(settings)
-        self._endpoints = [
-            (
-                each,
-                Endpoint(
-                    Site(each, Catalog(each), self._desk, self._sessions, self._pace),
-                    Authenticator(settings, each.route),
-                ),
-            )
-            for each in self._upstreams
-        ]
-        metrics.held_calls.set_function(self._registry.count_held)
-        metrics.store_up.set_function(lambda: self._journal.healthy and self._cluster.reachable)
-        self.app = web.build(settings, self._endpoints, self._pace, metrics, self.running)
+        self._settings, self._transport = settings, transport
+        self._metrics = metrics = Metrics(Outcome)
+        self._service = service = CallService(settings, self.store)
+        self._sessions = Sessions(settings.max_sessions, service)
+        self._open_replies: dict[Reply, None] = {}
+        self._endpoints = [self._serve(route) for route in settings.routes()]
+        service.repository.observers.append(telemetry.observe)
+        service.membership.is_idle = lambda: not (service.repository.calls or self._open_replies)
+        metrics.held_calls.set_function(lambda: sum(live.call.held for live in service.supervisor.unfinished))
+        metrics.store_up.set_function(lambda: service.buffer.healthy and service.membership.beating)
+        self.app = web.build(settings, self._endpoints, service.deadlines, metrics, self.running)
+
+    def _serve(self, route: Route) -> tuple[Upstream, Endpoint]:
+        upstream = Upstream(route, self._metrics, self._transport)
+        modern = self._service.repository.drivers[upstream.id, ModernDriver.name] = ModernDriver(upstream)
+        clients = client_table(self._settings)
+        context = RouteContext(upstream, modern, self._service, self._sessions, clients, self._open_replies)
+        return upstream, Endpoint(context, Authenticator(self._settings, route))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        service = self._service
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.store.close)
-            for upstream in self._upstreams:
-                stack.push_async_callback(upstream.http.close)
-            try:
-                await self.store.open()
-            except StoreUnavailable as error:
-                self._journal.warn(error)
-            await self._cluster.tick()
-            writer = _keep_running(self._journal.run)
-            chores = [_keep_running(self._cluster.run), _keep_running(self._sessions.run)]
-            try:
-                if self._registry.peers:  # until they notice this one, they trust their own memory
-                    await asyncio.sleep(2 * TICK_SECONDS)
-                yield
-            finally:
-                await _cancel(*chores)
-                for _, endpoint in self._endpoints:
-                    endpoint.listeners.close_all()
-                await self._desk.stop()
-                await self._registry.stop()
-                await self._journal.committed()
-                await _cancel(writer)
-                await self._last_write()
+            stack.push_async_callback(self._last_write)
+            await self._join()
+            for chore in (service.membership.run, service.buffer.run, service.buffer.run_large):
+                stack.push_async_callback(_cancel, _keep_running(chore))
+            stack.push_async_callback(service.buffer.committed)
+            stack.push_async_callback(self._close_upstreams)
+            await service.feed.read()
+            await service.membership.heartbeat()  # adopts what that has shown to be orphaned
+            for chore in (service.feed.run, self._sessions.run):
+                stack.push_async_callback(_cancel, _keep_running(chore))
+            if service.membership.peers:  # until they notice this one, they trust their own memory
+                await asyncio.sleep(2 * TICK_SECONDS)
+            yield
 
     async def drain(self) -> None:
         """End every response. Tasks go on upstream, for the next process or another replica to pick up."""
-        registry, pace = self._registry, self._pace
-        self._cluster.draining = True
-        deadline = time() + self._settings.drain_seconds
-        pace.drain(by=deadline + _LAST_WORDS_SECONDS)
-        await _until(lambda: not pace.open_replies and not registry.unstored_work(), deadline)
-        for live in registry.unstored_work():
-            live.send(on.Ended(Outcome.UNKNOWN, table.INTERRUPTED))
-        pace.drain(by=time())
-        await _until(lambda: not pace.open_replies, time() + _LAST_WORDS_SECONDS)
+        supervisor, seconds = self._service.supervisor, self._settings.drain_seconds
+        supervisor.adopts = False
+        self._end_responses(within=seconds + _LAST_WORDS_SECONDS)
+        await _until(lambda: not self._open_replies and not supervisor.without_task(), seconds)
+        for live in supervisor.without_task():
+            live.apply(on.Ended(Outcome.UNKNOWN, INTERRUPTED))
+        await _until(lambda: not self._open_replies, 3 * PROBE_SECONDS)  # those answers check the line first too
+        self._end_responses(within=0)
+        await _until(lambda: not self._open_replies, _LAST_WORDS_SECONDS)
+
+    def _end_responses(self, within: float) -> None:
+        self._service.deadlines.drain_by = self._service.clock.now() + within
+        for reply in self._open_replies:
+            reply.waker.wake()
+
+    async def _join(self) -> None:
+        """Open the store, and wait for any older release to leave it."""
+        try:
+            await self.store.open()
+        except StoreUnavailable as error:
+            self._service.buffer.warn(error)
+        for tick in count():
+            try:
+                await self._service.membership.heartbeat()
+            except UpgradeBlocked as error:
+                if tick % _TICKS_PER_WARNING == 0:
+                    log(WARNING, "waiting to upgrade the store", store=self.store.location, reason=error)
+                await asyncio.sleep(TICK_SECONDS)
+            else:
+                return
+
+    async def _close_upstreams(self) -> None:
+        for _, endpoint in self._endpoints:
+            endpoint.listeners.close_all()
+        await self._service.supervisor.stop()
+        for upstream, _ in self._endpoints:
+            await upstream.close()
 
     async def _last_write(self) -> None:
         try:
-            if self._journal.has_work:
-                await self._journal.flush()
+            await self._service.buffer.flush_all()
         except StoreUnavailable as error:
             log(ERROR, "stopping with calls that the store never got", reason=error)
 
@@ -125,13 +141,13 @@ def _keep_running(chore: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
     return asyncio.create_task(supervise())
 
 
-async def _until(condition: Callable[[], bool], deadline: float) -> None:
-    while not condition() and time() < deadline:
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = monotonic() + seconds
+    while not condition() and monotonic() < deadline:
         await asyncio.sleep(_CHECK_SECONDS)
 
 
-async def _cancel(*tasks: asyncio.Task[None]) -> None:
-    for task in tasks:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task

@@ -12,6 +12,10 @@ class StoreUnavailable(Exception):
     """The store cannot answer now. This never means that an entry is absent."""
 
 
+class UpgradeBlocked(StoreUnavailable):
+    """The store has an older format, and cannot be upgraded while an older release is running on it."""
+
+
 class Refused(Exception):
     """A request is turned down before anything is sent upstream."""
 
@@ -28,3 +32,11 @@ class Malformed(Exception):
 
 class OverLimit(Malformed):
     """A message is too large or too deep."""
+
+
+class TooManyRounds(Exception):
+    """The upstream keeps asking for input, and has not started."""
+
+
+class Undecided(Exception):
+    """The store or the upstream cannot say now whether a caller has such a call, or what its result is."""

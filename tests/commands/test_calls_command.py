@@ -12,8 +12,8 @@ from typing import NamedTuple
 import pytest
 from redis import Redis
 
-from mcp_task_proxy.calls.records import call_key, read_call
 from mcp_task_proxy.cli import main
+from mcp_task_proxy.runtime.records import call_key, read_call
 from mcp_task_proxy.store import store_at
 from tests.support import PROXY_COMMAND, child_environment, elicitation, free_port, wait_until
 from tests.support.calls import OWN_META
@@ -220,7 +220,7 @@ def test_a_killed_proxy_leaves_an_orphan_whose_cancel_waits_for_the_next(
     proxy.kill()
     calls.wait_for(state="orphaned", attached=False)
     output = calls("cancel", task.id, "--wait", "1")
-    assert output.status == NOT_YET and "no proxy has taken the order" in output.text and "5 min" in output.text
+    assert output.status == NOT_YET and "no proxy is running for it" in output.text
     assert not task.cancels
 
     proxy.start()

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.calls import table
-from tests.support import MODERN, OLD_REVISION, wait_until
+from mcp_task_proxy.core import duties
+from tests.support import MODERN, OLD_REVISION, both_eras, wait_until
 from tests.support.calls import (
     disconnect,
     metric,
@@ -26,7 +26,7 @@ POLLS_PAST_GRACE = 20  # at the floor of 0.1 s
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr(table, "ABANDON_SECONDS", GRACE_SECONDS)
+    monkeypatch.setattr(duties, "ABANDON_SECONDS", GRACE_SECONDS)
 
 
 def call_until_done(client, tool="flash"):
@@ -110,28 +110,22 @@ def test_a_call_is_handed_off_before_its_last_resumption(upstream, start_proxy, 
     assert (rejoined_text(call_until_done(client)), upstream.executions, upstream.cancels) == ("flashed", 1, [])
 
 
-def test_a_slow_tool_without_a_task_is_handed_off_within_its_session(upstream, start_proxy, connect):
-    client = connect(start_proxy(upstream, client_deadline_seconds=0.4))
+@both_eras
+def test_a_slow_tool_without_a_task_is_handed_off_and_rejoined(upstream, start_proxy, connect, revision):
+    client = connect(start_proxy(upstream, client_deadline_seconds=0.4), revision)
 
     assert outcome_and_repeat(client.call("slow")) == STILL_RUNNING
     upstream.release()
     assert (rejoined_text(call_until_done(client, "slow")), upstream.executions) == ("done", 1)
 
 
-@pytest.mark.parametrize(
-    ("revision", "tool", "rejoin"),
-    [
-        pytest.param("2025-11-25", "flash", False, id="rejoin-off"),
-        pytest.param(MODERN, "slow", True, id="neither-session-nor-task"),
-    ],
-)
-def test_a_hand_off_warns_where_a_repeat_would_run_again(upstream, start_proxy, connect, revision, tool, rejoin):
-    client = connect(start_proxy(upstream, client_deadline_seconds=0.4, rejoin=rejoin), revision)
-    call = client.call(tool)
+def test_a_hand_off_warns_where_a_repeat_would_run_again(upstream, start_proxy, connect):
+    client = connect(start_proxy(upstream, client_deadline_seconds=0.4, rejoin=False))
+    call = client.call("flash")
 
     assert outcome_and_repeat(call) == ("still_running", "runs_again")
     assert "would run the operation again" in call.text()
-    client.call(tool)
+    client.call("flash")
     upstream.wait_for_call(1)
 
 

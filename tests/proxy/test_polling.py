@@ -10,7 +10,9 @@ from itertools import pairwise
 
 import pytest
 
-from tests.simulation.clients import RESUMING, Request
+from tests.simulation.clients import Request
+from tests.simulation.kinds import RESUMING
+from tests.simulation.troubles import Fault
 from tests.support import wait_until
 from tests.support.calls import verdict, wait_for_keepalives
 
@@ -135,17 +137,16 @@ def test_an_absurd_hint_does_not_break_the_call(flash, hint):
     assert call.text() == "done"
 
 
-def test_polls_in_flight_are_capped_and_every_task_gets_its_turn(start_proxy, upstream, connect):
-    client = connect(start_proxy(upstream, keepalive_seconds=0.2))
+def test_polls_that_hang_do_not_hold_up_another_task(start_proxy, upstream, connect):
+    client = connect(start_proxy(upstream))
     answer_poll, stuck = upstream.methods["tasks/get"], []
-    upstream.methods["tasks/get"] = stuck.append
+    upstream.methods["tasks/get"] = lambda request: answer_poll(request) if len(stuck) == 70 else stuck.append(request)
     calls = [client.call("flash", {"board": board}) for board in range(70)]
-    upstream.wait_for_task(69)
-    wait_until(lambda: len(stuck) >= 64, "polls to pile up")
-    for call in calls:
-        call.wait_for_event_id()
-    wait_for_keepalives(calls[-1], 3)  # every task is due by now
-    assert len(stuck) == 64
+    wait_until(lambda: len(stuck) == 70, "more polls to hang than there are slots")
+    other = client.call("flash")
+    upstream.wait_for_task(70).complete("meanwhile")
+    assert other.text() == "meanwhile"
+    assert not any(request.disconnected for request in stuck)
 
     upstream.methods["tasks/get"] = answer_poll
     for task in upstream.tasks:
@@ -229,7 +230,7 @@ def test_retries_back_off(flash, upstream):
 def test_a_success_after_failed_polls_resets_the_pace(simulated_flash):
     world, run = simulated_flash(100)
     world.clock.advance(1)
-    world.upstream.outages.append((world.clock.now, world.clock.now + 2, "answers 503"))
+    world.troubles.begin(Fault.UNAVAILABLE, 2)
     world.clock.advance(10)
     waits = simulated_gaps(run)
     outage = waits.index(max(waits))

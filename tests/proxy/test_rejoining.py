@@ -178,15 +178,17 @@ def test_an_agent_that_restarted_rejoins_its_task(upstream, proxy, connect, revi
     assert ("resultType" in repeat.result()) == (revision == MODERN)
 
 
-def test_only_its_own_session_rejoins_a_call_that_has_no_task(upstream, start_proxy, connect):
+@both_eras
+def test_a_call_that_has_no_task_is_rejoined_with_the_same_headers_only(upstream, start_proxy, connect, revision):
     proxy = start_proxy(upstream, keepalive_seconds=0.1)
-    client = connect(proxy)
-    call = client.call("slow")
+    call = connect(proxy, revision, headers={"X-Forwarded-User": "ada"}).call("slow")
     call.wait_for_event_id()
     disconnect(call, proxy)
-    stranger = connect(proxy).call("slow")
+    stranger = connect(proxy, revision, headers={"X-Forwarded-User": "bob"}).call("slow")
     upstream.wait_for_call(1)
-    repeat = client.call("slow")
+    unclear = connect(proxy, revision, headers={"X-Forwarded-User": "ada", "X-Rack": "7"}).call("slow")
+    assert outcome_and_repeat(unclear) == ("not_started", "safe")
+    repeat = connect(proxy, revision, headers={"X-Forwarded-User": "ada"}).call("slow")
     repeat.wait_for_event_id()
     upstream.release()
 

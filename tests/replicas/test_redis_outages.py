@@ -187,7 +187,9 @@ def test_what_a_full_redis_could_not_store_is_not_denied(upstream, redis, replic
     assert (call.text(), upstream.executions) == ("flashed", 1)
 
 
-def test_a_result_too_large_for_redis_does_not_stop_take_overs(upstream, redis, spawn_proxy, start_replicas, connect):
+def test_a_result_too_large_for_redis_holds_up_nothing_else(
+    upstream, redis, spawn_proxy, start_replicas, connect, stored, caplog
+):
     doomed = spawn_proxy(upstream, store_url=redis.url)
     stuck, healthy = start_replicas()
     redis.limit_memory(6 << 20)
@@ -195,7 +197,9 @@ def test_a_result_too_large_for_redis_does_not_stop_take_overs(upstream, redis, 
     large, task = start_flash(connect(stuck), upstream, {"board": "b"})
     task.complete("x" * (8 << 20))
     large.answer()
-    wait_for_store([stuck], up=False)
+    wait_until(lambda: "has not taken a large result" in caplog.text, "the write to fail")
+    wait_until(lambda: True in stored("delivered"), "the call's own record to be stored")
+    assert metric(stuck, "store_up") == 1
     doomed.kill()
 
     wait_until(lambda: metric(stuck, "held_calls") + metric(healthy, "held_calls") == 1, "a take-over")

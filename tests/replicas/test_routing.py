@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import CONFIRMED, MODERN, OLD_REVISION, both_eras, elicitation, text_of, wait_until
+from tests.support import CONFIRMED, MODERN, OLD_REVISION, both_eras, elicitation, wait_until
 from tests.support.calls import disconnect, outcome_and_repeat, rejoined_text, resume, start_flash, wait_for_ending
 from tests.support.protocol import LOG_LEVEL
 
@@ -143,8 +143,7 @@ def test_another_caller_is_refused_by_every_replica(upstream, replicas, connect)
     call.cancel(**as_bob)
     attempt = alice.get(call.wait_for_event_id(), **as_bob)
 
-    assert attempt.wait_for_end() == "clean"
-    assert "no such call" in text_of(attempt.messages[0]["result"])
+    assert (attempt.wait_for_end(), attempt.messages) == ("clean", [])
     task.wait_for_poll(8)
     task.complete("flashed")
     assert (call.text(), task.cancels) == ("flashed", [])

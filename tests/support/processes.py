@@ -174,3 +174,8 @@ class Redis(Process):
     def limit_memory(self, size):
         with redis.Redis(LOOPBACK, self.port) as admin:
             admin.config_set("maxmemory", size or 0)
+
+    def demote(self):
+        """Become read-only, as after a failover, with a primary that is not there."""
+        with redis.Redis(LOOPBACK, self.port) as admin:
+            admin.replicaof(LOOPBACK, free_port())

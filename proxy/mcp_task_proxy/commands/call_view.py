@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mcp_task_proxy.calls.model import TOOL_CALL, Call, Outcome, Phase
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome, Phase
 from mcp_task_proxy.logs import printable
 from mcp_task_proxy.wire.values import Json, Object, detached, encode, items, members, text, without
 
@@ -37,14 +37,14 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
     cancel_ordered: bool
 
 
-def summarize(call: Call, owner: str, alive: frozenset[str]) -> Summary:
+def summarize(call: Call, alive: frozenset[str]) -> Summary:
     """A killed proxy leaves its records as they were, so they count only as far as their writer is `alive`."""
     return Summary(
         call_id=call.id,
         task_id=call.task_id,
         tool=call.name if call.method == TOOL_CALL else call.method,
         upstream_url=call.url,
-        state=_state(call, served=owner in alive),
+        state=_state(call, served=call.poller in alive),
         started_at=_moment(call.started_at),
         ended_at=_moment(call.since) if call.outcome else None,
         status=call.status,

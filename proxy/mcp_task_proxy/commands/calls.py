@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from time import monotonic, time
+from time import monotonic
 from typing import NamedTuple
 
 import msgspec
@@ -12,12 +12,13 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from mcp_task_proxy.calls import events, records
-from mcp_task_proxy.calls.model import Outcome
 from mcp_task_proxy.commands import call_view as view
 from mcp_task_proxy.commands.call_view import Summary
+from mcp_task_proxy.core import events
+from mcp_task_proxy.core.record import Outcome
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.logs import printable
+from mcp_task_proxy.runtime import records
 from mcp_task_proxy.store import Store, store_at
 from mcp_task_proxy.wire.values import Json, Object
 
@@ -77,33 +78,31 @@ def cancel(store_url: str, wanted: str, *, as_json: bool, wait: float) -> int:
             call = await _find(store, wanted)
             if call.ended_at:
                 return call, f"The call had already ended ({call.state}), so there was nothing to cancel."
-            order = records.mail_entry(call.call_id, events.CancelOrdered(), time())
-            await store.write([order])
+            await records.apply_in_store(store, call.call_id, events.CancelOrdered())
+            call = await _one_call(store, call.call_id)
             deadline = monotonic() + wait
             while not call.ended_at and monotonic() < deadline:
                 await asyncio.sleep(_CANCEL_CHECK_SECONDS)
                 call = await _one_call(store, call.call_id)
-            return call, _fate(call, minutes_left=round((order.expires_at - time()) / 60))
+            return call, _fate(call)
 
     call, words = asyncio.run(run())
     print(view.as_json(_fields(call) | {"message": words}) if as_json else printable(words))
     return int(call.state != Outcome.CANCELLED) if call.ended_at else NOT_YET
 
 
-def _fate(call: Summary, minutes_left: int) -> str:
+def _fate(call: Summary) -> str:
     if call.state == Outcome.CANCELLED and call.task_id:
         return "The task was cancelled. The operation may have been partly carried out."
     if call.state == Outcome.CANCELLED:
         return f"The call was cancelled: {call.reason}. It had no task, so nothing confirms that the operation stopped."
     if call.ended_at:
         return f"The call ended ({call.state}) before the cancel took effect. See: calls show {call.call_id}"
-    if not call.cancel_ordered:
-        return f"Not cancelled yet: no proxy has taken the order. It lapses unless one does within {minutes_left} min."
     obstacle = {
         "parked": "it cannot reach the task until the client returns with credentials",
-        "orphaned": "it has stopped since",
+        "orphaned": "no proxy is running for it",
     }.get(call.state, "the upstream has not ended the operation")
-    return f"Not cancelled yet: the proxy took the order, but {obstacle}. Follow: calls show --watch {call.call_id}"
+    return f"Not cancelled yet: the order stands, but {obstacle}. Follow: calls show --watch {call.call_id}"
 
 
 @asynccontextmanager
@@ -123,7 +122,7 @@ async def _existing(url: str) -> AsyncIterator[Store]:
 
 async def _read(store: Store, keys: Sequence[str]) -> list[Summary]:
     entries, alive = await store.read(keys), await store.alive()
-    return [view.summarize(call, entry.owner, alive) for entry in entries if (call := records.read_call(entry))]
+    return [view.summarize(call, alive) for entry in entries if (call := records.read_call(entry))]
 
 
 async def _every_call(store: Store) -> list[Summary]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mcp_task_proxy.commands.diagnosis import command_with_credential, diagnose, setting
 from mcp_task_proxy.commands.probe import Declined, Profile, probe
-from mcp_task_proxy.errors import StartupError, StoreUnavailable
+from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
 from mcp_task_proxy.logs import printable
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.settings import HeaderName, HeaderValue, Route, Settings, fold
@@ -94,7 +95,8 @@ async def _check_store(url: str) -> Finding:
         try:
             existed = await store.exists()
             await store.open()
-            await store.write([Entry(f"check:{store.replica}", b"", expires_at=0)])
+            with suppress(UpgradeBlocked):  # `serve` upgrades it
+                await store.write([Entry(f"check:{store.replica}", b"", ttl=0)])
             serving = len(await store.alive())
         finally:
             await store.close()

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
-from time import time
 from typing import Any
 
 from mcp_task_proxy.downstream import legacy
@@ -12,17 +11,17 @@ from mcp_task_proxy.downstream.listening import Listeners
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Malformed
-from mcp_task_proxy.translate.revisions import LEGACY
+from mcp_task_proxy.translate.revisions import REVISIONS
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import Json, encode
+from mcp_task_proxy.wire.values import Json
 
 _Member = jsonrpc.Request | Malformed
 _Serve = Callable[[_Member, Reply], Coroutine[Any, Any, None]]
 
 
 async def handle(exchange: Exchange, session: Session | None, values: list[Json], listeners: Listeners) -> Responder:
-    if session and not LEGACY[session.revision].batches:
+    if session and not REVISIONS[session.revision].batches:
         raise Malformed(f"MCP {session.revision} has no batches")
     members: list[_Member] = []
     for value in values:
@@ -76,7 +75,7 @@ class _Part(Reply):
     """What one member takes for a response of its own."""
 
     def __init__(self, shared: _Shared) -> None:
-        super().__init__(shared.reply.send, shared.reply.accepts)
+        super().__init__(shared.reply.send, shared.reply.clock, shared.reply.accepts)
         self._shared = shared
         self.in_array = False
 
@@ -92,10 +91,10 @@ class _Part(Reply):
             await self._shared.reply.write(*pieces)
         self._wrote(last=last)
 
-    async def finish(
-        self, message: Json, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
-    ) -> int:
-        data, shared = encode(message), self._shared
+    async def finish_encoded(
+        self, data: bytes, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
+    ) -> None:
+        shared = self._shared
         if shared.reply.streaming:
             await self.event(data, last=True)
         else:
@@ -105,8 +104,7 @@ class _Part(Reply):
             shared.reply.waker.wake()
             await shared.closed.wait()  # half an array delivers nothing
             self._wrote(last=True)
-        return len(data)
 
     def _wrote(self, *, last: bool) -> None:
         self.gone = self._shared.reply.gone
-        self.complete, self.written_at = last and not self.gone, time()
+        self.complete, self.written_at = last and not self.gone, self.clock.now()

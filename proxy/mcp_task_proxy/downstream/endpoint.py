@@ -10,28 +10,29 @@ from mcp_task_proxy import limits
 from mcp_task_proxy.downstream import batch, legacy, modern, sessions
 from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.event_ids import EventId
-from mcp_task_proxy.downstream.exchange import Exchange, Responder, Site
+from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
 from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, unknown_session
 from mcp_task_proxy.downstream.listening import EVENT_ID_PREFIX, Listeners
 from mcp_task_proxy.downstream.relay import Relay
 from mcp_task_proxy.downstream.reply import Reply
-from mcp_task_proxy.downstream.resume import resume
+from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Malformed, StoreUnavailable
+from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.translate.revisions import LEGACY
 from mcp_task_proxy.wire import headers, jsonrpc
 from mcp_task_proxy.wire.values import Json, is_array, items, parse
 
 
 class Endpoint:
-    def __init__(self, site: Site, authenticator: Authenticator) -> None:
-        self.listeners = Listeners(site)
-        self._site = site
+    def __init__(self, context: RouteContext, authenticator: Authenticator) -> None:
+        self.listeners = Listeners(context)
+        self._context = context
         self._authenticator = authenticator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(send)
-        self._site.pace.open_replies.add(reply)
+        reply = Reply(send, self._context.service.clock)
+        self._context.open_replies[reply] = None
         try:
             await (await self._route(Request(scope, receive), reply))
         except HttpError as turned:
@@ -39,18 +40,18 @@ class Endpoint:
         except ClientDisconnect:
             pass
         finally:
-            self._site.pace.open_replies.discard(reply)
+            del self._context.open_replies[reply]
             reply.close()
 
     async def _route(self, http: Request, reply: Reply) -> Responder:
         received = headers.from_pairs(http.scope["headers"])
         reply.accepts = headers.accepts(received.get("accept", ""))
-        identified = self._authenticator.identify(received)
+        identified = self._authenticator.identify(received, http.scope.get("query_string", b""))
         if identified is None:
             raise HttpError(
                 401, "Send one of the proxy's auth_tokens as a bearer token.", {"www-authenticate": "Bearer"}
             )
-        exchange = Exchange(self._site, reply, *identified)
+        exchange = Exchange(self._context, reply, *identified)
         if http.method not in ("POST", "GET", "DELETE"):
             raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
         body = await read_body(http, received) if http.method == "POST" else b""
@@ -105,6 +106,8 @@ class Endpoint:
         session = await self._session(exchange)
         if last_event and not last_event.startswith(EVENT_ID_PREFIX):
             raise HttpError(400, "Cannot resume: this proxy did not issue that Last-Event-ID.")
+        if not last_event and (last := forgotten_event_id(exchange)):
+            return await resume(exchange, last)
         return self.listeners.serve(exchange, session)
 
     async def _delete(self, exchange: Exchange) -> Responder:
@@ -114,7 +117,7 @@ class Endpoint:
             raise HttpError(405, "A DELETE needs a session.", {"allow": "POST"})
         await self._session(exchange)
         self.listeners.close(exchange.caller.session)
-        await self._site.sessions.delete(exchange.caller.session)
+        await self._context.sessions.delete(exchange.caller.session)
         return exchange.reply.whole(200)
 
     async def _session_in_sight(self, exchange: Exchange) -> Session | None:
@@ -124,29 +127,30 @@ class Endpoint:
         return None
 
     async def _session(self, exchange: Exchange) -> Session:
-        site, caller = self._site, exchange.caller
+        context, caller = self._context, exchange.caller
         if not caller.session:
-            raise Malformed("there is no Mcp-Session-Id header: send initialize first")
+            return legacy.default_session(exchange)
+        await context.service.feed.catch_up(exchange.reply.began_at)
         ours = sessions.is_ours(exchange.protocol[headers.SESSION])
-        session = await site.sessions.get(caller.session) if ours else None
+        session = await context.sessions.get(caller.session) if ours else None
         if (
             not session
-            or (session.upstream, session.tenant) != (site.upstream.id, legacy.tenant_of(caller.session, exchange))
-            or await site.upstream.has_turned_legacy(caller.headers)
+            or (session.upstream, session.tenant) != (context.upstream.id, legacy.tenant_of(caller.session, exchange))
+            or await context.upstream.has_turned_legacy(caller.headers)
         ):
             raise unknown_session()
         if (version := exchange.protocol.get(headers.VERSION, session.revision)) not in LEGACY:
             raise HttpError(400, f"MCP-Protocol-Version {version!r} is not this session's, {session.revision}.")
-        if site.sessions.touch(caller.session, session, caller.identity):
+        if context.sessions.touch(caller.session, session, caller.identity):
             self.listeners.renew_credentials(caller)
-            if site.desk.registry.tagged(caller.session):
-                site.desk.in_background(site.desk.renew_credentials(caller))
+            if context.service.repository.of_session(caller.session):
+                context.upstream.in_background(client_messages.renew_credentials(context.service, caller))
         return session
 
     async def _is_for_legacy_upstream(self, exchange: Exchange) -> bool:
         if sessions.is_ours(exchange.protocol.get(headers.SESSION, "")):
             return False
-        return await self._site.upstream.may_be_legacy(exchange.caller.headers)
+        return await self._context.upstream.may_be_legacy(exchange.caller.headers)
 
     def _relay(
         self,
@@ -157,5 +161,5 @@ class Endpoint:
         *,
         is_batch: bool = False,
     ) -> Responder:
-        on_status = self._site.upstream.note_legacy_status
+        on_status = self._context.upstream.note_legacy_status
         return Relay(exchange, exchange.protocol, requests, is_batch=is_batch, on_status=on_status).run(method, body)

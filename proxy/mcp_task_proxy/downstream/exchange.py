@@ -1,50 +1,65 @@
 """One request to an MCP route, and the steps that legacy and modern requests share."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from secrets import token_hex
 from typing import TypeAlias
 
+from mcp_types import CLIENT_INFO_META_KEY
 from msgspec import Raw
 
-from mcp_task_proxy.calls import answers
-from mcp_task_proxy.calls.desk import Desk, Visit
-from mcp_task_proxy.calls.live import Caller
-from mcp_task_proxy.calls.model import Ticket
-from mcp_task_proxy.calls.sender import Outgoing
-from mcp_task_proxy.downstream.attendance import Attendance
+from mcp_task_proxy.core import answers, clients
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.clients import Client
+from mcp_task_proxy.core.record import Ticket
+from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
+from mcp_task_proxy.downstream.call_response import CallResponse
 from mcp_task_proxy.downstream.event_ids import EventId
-from mcp_task_proxy.downstream.pace import Pace
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Sessions
-from mcp_task_proxy.errors import Malformed, Refused
+from mcp_task_proxy.errors import Malformed, Refused, Undecided
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.service import Attachment, CallService
+from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
-from mcp_task_proxy.upstream.catalog import Catalog
+from mcp_task_proxy.upstream.driver import Driver, Outgoing
 from mcp_task_proxy.upstream.failures import Challenged
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import VERSION, Headers
-from mcp_task_proxy.wire.values import Object, detached, is_null
+from mcp_task_proxy.wire.values import Json, Object, detached, is_null, member, text
 
 Responder: TypeAlias = Awaitable[object]
 """The writing of a response. Handlers return it unawaited, so that a long one does not keep their
 frames, and with them the request's body, in memory."""
 
+_LONGEST_NAME = 256
+
+
+def client_table(settings: Settings) -> Callable[[str, str, str], Client]:
+    """From a name, a `User-Agent` and a revision to what that client can do."""
+    return lru_cache(256)(
+        lambda name, agent, revision: clients.identify(name, agent, REVISIONS[revision], settings.clients)
+    )
+
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class RouteContext:
     """What serves one route."""
 
     upstream: Upstream
-    catalog: Catalog
-    desk: Desk
+    modern: Driver
+    service: CallService
     sessions: Sessions
-    pace: Pace
+    clients: Callable[[str, str, str], Client]
+    open_replies: dict[Reply, None]
+    """Of every route, for a stopping proxy to wake."""
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    site: Site
+    context: RouteContext
     reply: Reply
     caller: Caller
     protocol: Headers
@@ -53,6 +68,10 @@ class Exchange:
     @property
     def stated_revision(self) -> Revision | None:
         return REVISIONS.get(self.protocol.get(VERSION, ""))
+
+    def client(self, client_info: Json, revision: Revision) -> Client:
+        name, agent = text(member(client_info, "name")) or "", self.caller.headers.get("user-agent", "")
+        return self.context.clients(name[:_LONGEST_NAME], agent[:_LONGEST_NAME], revision.name)
 
     def answer(self, request_id: Raw | None, body: Object, status: int = 200) -> Responder:
         message = jsonrpc.response(request_id, body)
@@ -75,16 +94,48 @@ class Exchange:
             request_id=bytes(detached(request.id)).decode(),
             revision=revision.name,
             asked_at=self.reply.began_at,
+            client=self.client(request.meta.get(CLIENT_INFO_META_KEY), revision),
             progress_token="" if is_null(token) else bytes(detached(token)).decode(),
             abilities=abilities,
         )
 
-    async def forward(self, outgoing: Outgoing, revision: Revision, abilities: tuple[str, ...]) -> Responder:
-        site, ticket = self.site, self.ticket(outgoing.request, revision, abilities)
+    async def forward(self, driver: Driver, outgoing: Outgoing, ticket: Ticket) -> Responder:
+        """Make a call of the request, or attach it to the one that it repeats or continues."""
+        service, reply, revision = self.context.service, self.reply, REVISIONS[ticket.revision]
+        if (hop := self.protocol.get(HOP_PARAMETER)) is not None:
+
+            def follow(live: LiveCall, first: Ticket) -> Attachment:
+                return service.reattach(live, first, self.caller, reply.waker, first.stream + 1)
+
+            lookup = service.authorize_hop(driver, outgoing, hop, self.caller, reply.began_at)
+            return await self.carry_on(outgoing.request, revision, lookup, follow, "redirect")
         try:
-            return self.attend(await site.desk.submit(site.upstream, outgoing, self.caller, ticket, self.reply.waker))
+            return self.respond(await service.submit(driver, outgoing, self.caller, ticket, reply.waker))
         except (Refused, Challenged) as why:
             return self.refuse(outgoing.request, revision, why)
 
-    def attend(self, visit: Visit, resumed: EventId | None = None) -> Responder:
-        return Attendance(self.site.desk, self.site.pace, self.reply, visit, resumed).run()
+    async def carry_on(
+        self,
+        request: jsonrpc.Request,
+        revision: Revision,
+        lookup: Awaitable[tuple[LiveCall, Ticket] | None],
+        attach: Callable[[LiveCall, Ticket], Attachment],
+        proof: str,
+    ) -> Responder:
+        """For a request that only continues a call. Whatever happens, it must never go upstream."""
+        try:
+            found = await lookup
+        except Challenged as challenge:
+            return self.refuse(request, revision, challenge)
+        except Undecided as trouble:
+            # The doubt is whether this is the same caller, so no join can be promised.
+            words, repeat = f"The call could not be continued: {trouble}", answers.Repeat.RUNS_AGAIN
+            return self.answer(request.id, answers.problem(request.method, revision, "out_of_contact", words, repeat))
+        name = text(request.params.get("name")) or ""
+        if not found or (found[0].call.method, found[0].call.name) != (request.method, name):
+            reason = f"the {proof} is not this caller's, or has expired"
+            return self.answer(request.id, answers.unknown(request.method, revision, reason))
+        return self.respond(attach(*found))
+
+    def respond(self, attachment: Attachment, resumed: EventId | None = None) -> Responder:
+        return CallResponse(self.context.service, self.reply, self.caller, attachment, resumed).run()

@@ -9,9 +9,6 @@ from mcp_types.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND
 from msgspec import Raw
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.calls import events as on
-from mcp_task_proxy.calls.model import Closing
-from mcp_task_proxy.calls.sender import Outgoing
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.downstream import sessions
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
@@ -19,8 +16,10 @@ from mcp_task_proxy.downstream.listening import Listeners
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Refused
 from mcp_task_proxy.logs import log
+from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.translate import handshake, questions
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
+from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.wire import headers, jsonrpc
 from mcp_task_proxy.wire.values import Object, detached, members, text
@@ -31,6 +30,7 @@ _LOCAL_NOTIFICATIONS = (
     "notifications/roots/list_changed",
     "notifications/progress",
 )
+_UNSTATED_REVISION = "2025-03-26"  # the last one with no MCP-Protocol-Version header
 _DONE: Object = {"result": {}}
 
 
@@ -40,7 +40,7 @@ def tenant_of(session_name: str, exchange: Exchange) -> str:
 
 async def initialize(exchange: Exchange, request: jsonrpc.Request) -> Responder | None:
     """None if the upstream turns out to be legacy, and can answer for itself."""
-    site, revision = exchange.site, handshake.negotiate(request.params)
+    context, revision = exchange.context, handshake.negotiate(request.params)
     capabilities = handshake.client_capabilities(request.params, revision)
     envelope = handshake.envelope(capabilities, request.params.get("clientInfo"))
     kept = detached(envelope)
@@ -49,29 +49,35 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request) -> Responder 
     try:
         if len(kept) > limits.HANDSHAKE_BYTES:
             raise Refused(f"the client's capabilities and info pass the limit of {limits.HANDSHAKE_BYTES >> 10} KiB")
-        discovered = await site.upstream.discover(request.meta | envelope, exchange.caller.headers)
+        discovered = await context.upstream.discover(request.meta | envelope, exchange.caller.headers)
         if discovered is None:
             return None
         if "error" in discovered.body:
             return exchange.answer(request.id, discovered.body)
         session = Session(
-            upstream=site.upstream.id,
+            upstream=context.upstream.id,
             revision=revision.name,
             envelope=kept,
             tenant=tenant_of(name, exchange),
             abilities=questions.abilities(capabilities, revision),
             list_changes=tuple(handshake.list_changes(discovered.result)),
         )
-        await site.sessions.create(name, session)
+        await context.sessions.create(name, session)
     except Challenged as challenge:
         return exchange.refuse(request, revision, challenge)
     except (Refused, UpstreamFailure) as failure:
-        log(WARNING, "cannot initialize", upstream=site.upstream.route.name, reason=failure)
+        log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)
         return exchange.answer(request.id, jsonrpc.error(jsonrpc.PROXY_ERROR, f"Cannot initialize: {failure}."))
     result = handshake.initialize_result(discovered.result, revision, _OWN_INFO)
     return exchange.reply.finish(
         jsonrpc.response(request.id, {"result": result}), headers={headers.SESSION: session_id}
     )
+
+
+def default_session(exchange: Exchange) -> Session:
+    """For a client that never echoes its session's id. It is not kept."""
+    revision = exchange.stated_revision or LEGACY[_UNSTATED_REVISION]
+    return Session(exchange.context.upstream.id, revision.name, detached(handshake.envelope({})))
 
 
 async def request(
@@ -90,40 +96,28 @@ async def request(
         case "initialize" | "subscriptions/listen" | "tasks/get" | "tasks/update" | "tasks/cancel":
             body = jsonrpc.error(METHOD_NOT_FOUND, f"{message.method} is not available in this session")
         case _:
-            outgoing = Outgoing(_with_envelope(message, session), catalog=exchange.site.catalog)
-            return await exchange.forward(outgoing, LEGACY[session.revision], session.abilities)
+            outgoing = Outgoing(_with_envelope(message, session), translated=True)
+            ticket = exchange.ticket(message, LEGACY[session.revision], session.abilities)
+            return await exchange.forward(exchange.context.modern, outgoing, ticket)
     return exchange.answer(message.id, body)
 
 
 async def take_in(exchange: Exchange, session: Session | None, message: jsonrpc.Request | jsonrpc.Response) -> None:
     """Act on a notification or a response. A cancel or an answer needs only its call, not the session."""
-    site, caller = exchange.site, exchange.caller
+    context, caller = exchange.context, exchange.caller
     if isinstance(message, jsonrpc.Response):
-        _take_answer(exchange, message)
+        await client_messages.answer(context.service, context.upstream, caller, message)
     elif message.method == "notifications/cancelled":
         reason = text(message.params.get("reason")) or ""
-        await site.desk.cancel(caller, message.params.get("requestId"), reason)
+        await client_messages.cancel(context.service, context.upstream, caller, message.params.get("requestId"), reason)
     elif session and message.method not in _LOCAL_NOTIFICATIONS:
         params = _with_envelope(message, session).params
-        site.desk.in_background(site.upstream.notify(message.method, params, caller.headers))
-
-
-def _take_answer(exchange: Exchange, response: jsonrpc.Response) -> None:
-    match (text(response.id) or "").split("."):
-        case [call, ticket, number] if call.isalnum() and number.isdecimal() and len(number) < 10:
-            event: on.ClientEvent
-            if "result" in response.body:
-                event = on.Answered(int(number), detached(response.body["result"]))
-            else:
-                reason = f"the client answered with an error: {jsonrpc.error_message(response.body)[:500]}"
-                event = on.Closed(ticket, Closing.UNANSWERABLE, reason)
-            desk = exchange.site.desk
-            desk.in_background(desk.answer(exchange.site.upstream, exchange.caller, call, ticket, event))
+        context.upstream.in_background(context.upstream.notify(message.method, params, caller.headers))
 
 
 def _with_envelope(message: jsonrpc.Request, session: Session) -> jsonrpc.Request:
     level = {LOG_LEVEL_META_KEY: session.log_level} if session.log_level else {}
-    message.params["_meta"] = level | message.meta | members(Raw(session.envelope))
+    message.params["_meta"] = message.meta = level | message.meta | members(Raw(session.envelope))
     return message
 
 
@@ -132,7 +126,7 @@ async def _set_level(exchange: Exchange, session: Session, params: Object) -> Ob
     if level not in get_args(LoggingLevel):
         return jsonrpc.error(INVALID_PARAMS, f'"level" must be one of {", ".join(get_args(LoggingLevel))}')
     session.log_level = level
-    await exchange.site.sessions.update(exchange.caller.session, session)
+    await exchange.context.sessions.update(exchange.caller.session, session)
     return _DONE
 
 
@@ -147,6 +141,6 @@ async def _subscribe(exchange: Exchange, session: Session, message: jsonrpc.Requ
         limit = limits.HANDSHAKE_BYTES >> 10
         return jsonrpc.error(INVALID_PARAMS, f"a session's subscribed URIs may not pass the limit of {limit} KiB")
     session.subscriptions = tuple(sorted(uris))
-    await exchange.site.sessions.update(exchange.caller.session, session)
+    await exchange.context.sessions.update(exchange.caller.session, session)
     await listeners.refresh(exchange.caller.session, session)
     return _DONE

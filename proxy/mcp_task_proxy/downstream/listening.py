@@ -4,12 +4,14 @@ import asyncio
 from contextlib import suppress
 from logging import WARNING
 from secrets import token_hex
-from time import time
+from time import monotonic
 
 import anyio
+from mcp_types import CLIENT_INFO_META_KEY
 
-from mcp_task_proxy.calls.live import Caller
-from mcp_task_proxy.downstream.exchange import Exchange, Site
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.clients import Client
+from mcp_task_proxy.downstream.exchange import Exchange, RouteContext
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import StoreUnavailable
@@ -17,7 +19,7 @@ from mcp_task_proxy.logs import log
 from mcp_task_proxy.translate.revisions import LEGACY
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.wire import jsonrpc, sse
-from mcp_task_proxy.wire.values import Object, encode, without
+from mcp_task_proxy.wire.values import Object, encode, member, without
 
 EVENT_ID_PREFIX = "listen."
 
@@ -30,8 +32,8 @@ _MOST_UNREAD = 1000
 
 
 class Listeners:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: RouteContext) -> None:
+        self._context = context
         self._by_session: dict[str, _Listener] = {}
 
     async def serve(self, exchange: Exchange, session: Session) -> None:
@@ -39,33 +41,42 @@ class Listeners:
         listener = self._by_session.get(name)
         if listener is None or listener.refused or listener.opened_by != exchange.caller.identity:
             self.close(name)
-            listener = self._by_session[name] = _Listener(self._site, exchange.caller, session)
+            listener = self._by_session[name] = _Listener(self._context, exchange.caller, session)
         listener.read_by(reply)
         try:
-            await self._stream(reply, name, listener, resumes=LEGACY[session.revision].resumes)
+            revision = LEGACY[session.revision]
+            client = exchange.client(member(session.envelope, CLIENT_INFO_META_KEY), revision)
+            await self._stream(reply, name, listener, client, resumes=client.can_resume(revision))
         finally:
             if listener.reader is reply:
                 listener.read_by(None)
                 listener.expiry = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.close, name)
 
-    async def _stream(self, reply: Reply, name: str, listener: "_Listener", *, resumes: bool) -> None:
-        pace = self._site.pace
+    async def _stream(self, reply: Reply, name: str, listener: "_Listener", client: Client, *, resumes: bool) -> None:
+        deadlines, now = self._context.service.deadlines, reply.clock.now
+        retry = deadlines.reconnect if client.takes_retry_field else None
 
         def event_id() -> str | None:
             return EVENT_ID_PREFIX + token_hex(8) if resumes else None
 
         await reply.begin(stream=True)
-        await (reply.event(fields=sse.fields(event_id(), pace.reconnect)) if resumes else reply.keep_alive())
-        while not reply.gone and listener.reader is reply and time() < (end_at := pace.end_of(reply, resumable=True)):
+        await (reply.event(fields=sse.fields(event_id(), retry)) if resumes else reply.keep_alive())
+        while not reply.gone and listener.reader is reply:
+            end_at, keepalive_at = (
+                deadlines.end_of(reply.began_at, resumable=True),
+                reply.written_at + deadlines.keepalive,
+            )
+            if now() >= end_at:
+                break
             if listener.unread:
                 await reply.event(listener.next_unread(), sse.fields(event_id()))
-            elif time() >= pace.keepalive_at(reply):
+            elif now() >= keepalive_at:
                 await reply.keep_alive()
             elif (listener.refused and resumes) or not await self._follow_changes(name, listener):
                 break
             else:
-                recheck_at = time() + _RECHECK_SECONDS if self._site.desk.registry.peers else end_at
-                await reply.waker.sleep(min(recheck_at, pace.keepalive_at(reply), end_at))
+                recheck_at = now() + _RECHECK_SECONDS if self._context.service.membership.peers else end_at
+                await reply.wait(min(recheck_at, keepalive_at, end_at))
         await reply.write(last=True)
 
     async def refresh(self, name: str, session: Session) -> None:
@@ -91,7 +102,7 @@ class Listeners:
     async def _follow_changes(self, name: str, listener: "_Listener") -> bool:
         """False once the session is gone."""
         with suppress(StoreUnavailable):
-            session = await self._site.sessions.get(name)
+            session = await self._context.sessions.get(name)
             if session is None:
                 return False
             if self._by_session.get(name) is listener:
@@ -100,7 +111,7 @@ class Listeners:
 
 
 class _Listener:
-    def __init__(self, site: Site, caller: Caller, session: Session) -> None:
+    def __init__(self, context: RouteContext, caller: Caller, session: Session) -> None:
         self.caller = caller
         self.opened_by = caller.identity
         self.reader: Reply | None = None
@@ -110,7 +121,7 @@ class _Listener:
         self.acknowledged = asyncio.Event()
         self.refused = False
         """The stream should end, so that the client reconnects with its current token."""
-        self._site = site
+        self._context = context
         self._filter: Object | None = None
         self._task: asyncio.Task[None] | None = None
         self.follow(session)
@@ -148,9 +159,9 @@ class _Listener:
         pause = _FIRST_RETRY_SECONDS
         warned = False
         while True:
-            opened_at = time()
+            opened_at = monotonic()
             try:
-                ended = await self._site.upstream.request(
+                ended = await self._context.upstream.request(
                     "subscriptions/listen", params, self.caller.headers, read_timeout=None, on_notification=self._take
                 )
                 problem = jsonrpc.error_message(ended.body) if "error" in ended.body else ""
@@ -161,9 +172,9 @@ class _Listener:
                     self.reader.waker.wake()
             if problem and not warned:
                 warned = True
-                log(WARNING, "cannot listen for changes", upstream=self._site.upstream.route.name, reason=problem)
+                log(WARNING, "cannot listen for changes", upstream=self._context.upstream.route.name, reason=problem)
             self.acknowledged.set()
-            pause = _FIRST_RETRY_SECONDS if time() - opened_at > pause else min(2 * pause, _LONGEST_RETRY_SECONDS)
+            pause = _FIRST_RETRY_SECONDS if monotonic() - opened_at > pause else min(2 * pause, _LONGEST_RETRY_SECONDS)
             await asyncio.sleep(pause)
 
     async def _take(self, notification: jsonrpc.Request) -> None:

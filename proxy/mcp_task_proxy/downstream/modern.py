@@ -6,15 +6,16 @@ from mcp_types import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
 from mcp_types.jsonrpc import HEADER_MISMATCH, INVALID_PARAMS, UNSUPPORTED_PROTOCOL_VERSION
 from msgspec.structs import replace
 
-from mcp_task_proxy.calls import answers
-from mcp_task_proxy.calls import events as on
-from mcp_task_proxy.calls.desk import Undecided
-from mcp_task_proxy.calls.sender import Outgoing
+from mcp_task_proxy.core import answers
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import Ticket
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.relay import Relay
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.service import Attachment
 from mcp_task_proxy.translate import questions
 from mcp_task_proxy.translate.revisions import LEGACY, MODERN
-from mcp_task_proxy.upstream.failures import Challenged
+from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.wire import headers, jsonrpc, tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import Object, detached, is_object, members, text, without
@@ -43,16 +44,16 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
         owed = [] if request.id is None else [request]
         return Relay(exchange, passing, owed, farewell=jsonrpc.response(request.id, closure)).run("POST", body)
     capabilities = request.meta[CLIENT_CAPABILITIES_META_KEY]
-    abilities = questions.abilities(capabilities, MODERN)
+    ticket = exchange.ticket(request, MODERN, questions.abilities(capabilities, MODERN))
     state = text(request.params.get("requestState")) or ""
     if state.startswith(answers.STATE_PREFIX):
-        return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), abilities)
+        return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
     takes_tasks = tasks.declares_tasks(capabilities) or request.method.startswith("tasks/")
     if not takes_tasks:
         request.meta[CLIENT_CAPABILITIES_META_KEY] = tasks.with_tasks(capabilities)
     request.params["_meta"] = request.meta
     mirrored = {name: value for name, value in exchange.protocol.items() if name.startswith(headers.PARAM_PREFIX)}
-    return await exchange.forward(Outgoing(request, mirrored, takes_tasks), MODERN, abilities)
+    return await exchange.forward(exchange.context.modern, Outgoing(request, mirrored, takes_tasks), ticket)
 
 
 def _fault(request: jsonrpc.Request, protocol: Headers) -> Object | None:
@@ -71,28 +72,20 @@ def _fault(request: jsonrpc.Request, protocol: Headers) -> Object | None:
     return None
 
 
-async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, abilities: tuple[str, ...]) -> Responder:
-    """The client is back with answers for a running task. This request must never go upstream."""
-    site, caller = exchange.site, exchange.caller
+async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, ticket: Ticket) -> Responder:
+    """The client is back from an `input_required` result of the proxy's, with any answers."""
+    service, caller = exchange.context.service, exchange.caller
+
+    def attach(live: LiveCall, earlier: Ticket) -> Attachment:
+        ticket.joined, ticket.round = earlier.joined, earlier.round + 1
+        ticket.tags = service.renewed_tags(live, earlier, caller)
+        attachment = service.attach(live, ticket, caller, exchange.reply.waker)
+        responses = members(request.params.get("inputResponses"))
+        for question in live.call.open_questions:
+            if is_object(responses.get(question.key)):
+                live.apply(on.Answered(question.ref, detached(responses[question.key])))
+        return attachment
+
     call_id, _, ticket_id = state.partition(".")
-    try:
-        found = await site.desk.claim(site.upstream, call_id, ticket_id, caller) if call_id.isalnum() else None
-    except Challenged as challenge:
-        return exchange.refuse(request, MODERN, challenge)
-    except Undecided as trouble:
-        # The doubt is whether this is the same caller, so no join can be promised.
-        words, repeat = f"The answer could not be passed on: {trouble}", answers.Repeat.RUNS_AGAIN
-        return exchange.answer(request.id, answers.problem(request.method, MODERN, "out_of_contact", words, repeat))
-    if not found or (found[0].call.method, found[0].call.name) != (
-        request.method,
-        text(request.params.get("name")) or "",
-    ):
-        reason = "the requestState is not this caller's, or has expired"
-        return exchange.answer(request.id, answers.unknown(request.method, MODERN, reason))
-    live, earlier = found
-    responses = members(request.params.get("inputResponses"))
-    for question in live.call.open_questions:
-        if is_object(responses.get(question.key)):
-            site.desk.registry.post(live, on.Answered(question.number, detached(responses[question.key])))
-    ticket = replace(exchange.ticket(request, MODERN, abilities), joined=earlier.joined)
-    return exchange.attend(site.desk.enter(live, ticket, caller, exchange.reply.waker))
+    lookup = service.authorize(exchange.context.upstream, call_id, ticket_id, caller, exchange.reply.began_at)
+    return await exchange.carry_on(request, MODERN, lookup, attach, "requestState")

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from logging import WARNING
-from time import time
 
-from mcp_task_proxy.calls import answers
+from mcp_task_proxy.core import answers
+from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.exchange import Exchange
 from mcp_task_proxy.downstream.reply import relayable
 from mcp_task_proxy.errors import Malformed
@@ -23,7 +23,7 @@ from mcp_task_proxy.upstream.failures import (
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import Json, Object, canonical, encode, items, parse
+from mcp_task_proxy.wire.values import Json, Object, canonical, encode, items, parse, without
 
 _WRITE_CHECK_SECONDS = 0.1
 
@@ -40,8 +40,9 @@ class Relay:
         farewell: Object | None = None,
     ) -> None:
         """`requests` must each get an answer, whatever the upstream does. `farewell` closes a stream that we end."""
-        self._reply, self._upstream, self._pace = exchange.reply, exchange.site.upstream, exchange.site.pace
-        self._headers = exchange.caller.headers | protocol
+        self._reply, self._upstream = exchange.reply, exchange.context.upstream
+        self._deadlines = exchange.context.service.deadlines
+        self._headers = exchange.caller.headers | without(protocol, HOP_PARAMETER)
         self._on_status = on_status
         self._farewell = farewell
         self._owed = {canonical(request.id): request for request in requests}
@@ -72,20 +73,21 @@ class Relay:
 
     async def _keep_alive(self, pump: asyncio.Task[None]) -> None:
         """Until the exchange is over, or the response must end."""
-        reply, pace = self._reply, self._pace
+        reply, deadlines, now = self._reply, self._deadlines, self._reply.clock.now
         # Only the upstream's own answer to `initialize` has the session id.
         may_begin = bool(self._owed) and not self._initializing
         while not (pump.done() or reply.gone or reply.complete):
-            end_at, due = pace.end_of(reply, resumable=self._may_end()), pace.keepalive_at(reply)
-            if time() >= end_at and not reply.writes_under_way:
+            end_at = deadlines.end_of(reply.began_at, resumable=self._may_end())
+            due = reply.written_at + deadlines.keepalive
+            if now() >= end_at and not reply.writes_under_way:
                 return
-            if time() >= due and (reply.started or may_begin):
+            if now() >= due and (reply.started or may_begin):
                 if not reply.started:
                     await reply.begin(stream=reply.accepts.events)
                 await reply.keep_alive()
             else:
-                end_at = end_at if time() < end_at else time() + _WRITE_CHECK_SECONDS
-                await reply.waker.sleep(min(end_at, due if time() < due else time() + pace.keepalive))
+                end_at = end_at if now() < end_at else now() + _WRITE_CHECK_SECONDS
+                await reply.wait(min(end_at, due if now() < due else now() + deadlines.keepalive))
 
     def _may_end(self) -> bool:
         """The client loses nothing if the stream ends now."""

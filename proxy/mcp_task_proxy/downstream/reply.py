@@ -1,11 +1,12 @@
 """One HTTP response: whole, or begun early and kept alive as an event stream or as padded JSON."""
 
 import asyncio
-from time import time
+from collections.abc import Awaitable
 
 from starlette.types import Receive, Send
 
-from mcp_task_proxy.calls.waker import Waker
+from mcp_task_proxy.runtime.clock import Clock
+from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.upstream.failures import HttpAnswer
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import sse
@@ -13,15 +14,18 @@ from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Accepts, Headers
 from mcp_task_proxy.wire.values import Json, encode
 
 _SLICE_BYTES = 256 * 1024  # the server waits for the socket between slices, so a slow reader costs little
+_HANG_UP_SECONDS = 0.25  # a gateway that swallows a write has hung up by then
 _UNBUFFERED = {"cache-control": "no-cache, no-transform", "x-accel-buffering": "no"}
 _ONLY_JSON = Accepts(json=True, events=False)
 
 
 class Reply:
-    def __init__(self, send: Send, accepts: Accepts = _ONLY_JSON) -> None:
+    def __init__(self, send: Send, clock: Clock, accepts: Accepts = _ONLY_JSON) -> None:
         self.accepts = accepts
         self.waker = Waker()
-        self.began_at = self.written_at = time()
+        self.clock = clock
+        self.began_at = self.written_at = self._unconfirmed_at = clock.now()
+        self._survived_at = self.began_at
         self.started = False
         self.streaming = False
         self.gone = False
@@ -34,6 +38,16 @@ class Reply:
     @property
     def takes_status(self) -> bool:
         return not self.started
+
+    @property
+    def survived(self) -> float:
+        """The response's age at the last write that is known to have got through."""
+        outlived = self.clock.now() > self._unconfirmed_at + _HANG_UP_SECONDS
+        return (self._unconfirmed_at if outlived else self._survived_at) - self.began_at
+
+    def wait(self, until: float) -> Awaitable[None]:
+        """Or until there is news."""
+        return self.waker.sleep(until - self.clock.now())
 
     def watch(self, receive: Receive) -> None:
         """Notice a disconnect, which writing does not reveal. Call it once the request is read."""
@@ -67,25 +81,28 @@ class Reply:
 
     async def keep_alive(self) -> None:
         if self.writes_under_way:
-            self.written_at = time()
+            self.written_at = self.clock.now()
         else:
             await self.write(sse.KEEPALIVE if self.streaming else b" ")
 
     async def event(self, data: bytes | bytearray = b"", fields: bytes = b"", *, last: bool = False) -> None:
         await self.write(*sse.frame(sse.Event(data, fields)), last=last)
 
-    async def finish(
+    def finish(
         self, message: Json, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
-    ) -> int:
-        """Send the answer in whichever form the response has taken. Returns its size."""
-        data = encode(message)
+    ) -> Awaitable[None]:
+        return self.finish_encoded(encode(message), fields=fields, status=status, headers=headers)
+
+    async def finish_encoded(
+        self, data: bytes, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
+    ) -> None:
+        """Send the answer in whichever form the response has taken."""
         if not self.started and (self.accepts.json or status != 200):
             await self.whole(status, data, (headers or {}) | {"content-type": JSON})
-            return len(data)
+            return
         if not self.started:
             await self.begin(stream=True, headers=headers)
         await (self.event(data, fields, last=True) if self.streaming else self.write(data, last=True))
-        return len(data)
 
     async def write(self, *pieces: bytes | bytearray, last: bool = False) -> None:
         self.writes_under_way += 1
@@ -100,7 +117,9 @@ class Reply:
         self.complete = last and not self.gone
         await self._body(rest, more=not last)
         self.writes_under_way -= 1
-        self.written_at = time()
+        self.written_at = self.clock.now()
+        if self.written_at > self._unconfirmed_at + _HANG_UP_SECONDS:
+            self._survived_at, self._unconfirmed_at = self._unconfirmed_at, self.written_at
 
     async def _start(self, status: int, headers: Headers) -> None:
         self.started = True

@@ -1,36 +1,40 @@
 """A GET with `Last-Event-ID`. A client that gets an HTTP error here tries once more and then hangs."""
 
-from time import time
-
 from mcp_task_proxy import limits
-from mcp_task_proxy.calls import answers
-from mcp_task_proxy.calls.access import challenge_if_refused
-from mcp_task_proxy.calls.desk import Undecided
-from mcp_task_proxy.calls.live import Caller, LiveCall
-from mcp_task_proxy.calls.model import TOOL_CALL
+from mcp_task_proxy.core import answers
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.record import TOOL_CALL
+from mcp_task_proxy.downstream import sessions
 from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.intake import unknown_session
-from mcp_task_proxy.errors import StoreUnavailable
+from mcp_task_proxy.errors import StoreUnavailable, Undecided
+from mcp_task_proxy.runtime.admission import challenge_if_refused
+from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, MODERN
 from mcp_task_proxy.upstream.failures import Challenged
-from mcp_task_proxy.wire import jsonrpc, sse
+from mcp_task_proxy.wire import headers, jsonrpc, sse
 
 _PAUSE_SECONDS = 0.5
 
 
 async def resume(exchange: Exchange, last: EventId) -> Responder:
-    site, reply, caller = exchange.site, exchange.reply, exchange.caller
+    context, service, reply, caller = exchange.context, exchange.context.service, exchange.reply, exchange.caller
     if last.mark == DONE:  # the TypeScript SDK resumes even after its answer, if that was an error
         return reply.whole(204)
     try:
-        found = await site.desk.claim(site.upstream, last.call, last.ticket, caller)
-        stranger = caller.session and not (found and found[1].session == caller.session)
-        if found and stranger and not await site.sessions.get(caller.session):
-            raise unknown_session()
+        found = await service.authorize(context.upstream, last.call, last.ticket, caller, reply.began_at)
+        if found and caller.session and found[1].session != caller.session:
+            is_ours = sessions.is_ours(exchange.protocol[headers.SESSION])
+            if not found[0].call.relayed and not (is_ours and await context.sessions.get(caller.session)):
+                raise unknown_session()
         if found:
             await _challenge_once(found[0], caller)
     except Challenged as challenge:
+        if live := service.repository.calls.get(last.call):
+            live.apply(on.Challenged(last.ticket))
+            await service.buffer.committed()
         return reply.pass_on(challenge.answer)
     except (Undecided, StoreUnavailable) as trouble:
         if last.stream < limits.RESUMPTIONS:
@@ -38,35 +42,49 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
         return _give_up(exchange, last, str(trouble))
     if not found:
         return _give_up(exchange, last, "the proxy has no such call for this caller; it may have expired")
-    live, ticket = found
+    live, ticket = found[0], found[0].call.ticket(last.ticket) or found[1]
     after_cut = last.mark != END or last.stream < ticket.stream
     stream = max(ticket.stream, last.stream) + 1
-    return exchange.attend(site.desk.reenter(live, ticket, caller, reply.waker, stream, after_cut=after_cut), last)
+    return exchange.respond(service.reattach(live, ticket, caller, reply.waker, stream, after_cut=after_cut), last)
+
+
+def forgotten_event_id(exchange: Exchange) -> EventId | None:
+    """What a GET with no `Last-Event-ID` stands for, from a client that drops it when it renews its token."""
+    for live in exchange.context.service.repository.of_session(exchange.caller.session):
+        call = live.call
+        for ticket in call.tickets:
+            is_due = ticket.challenged and ticket.client.forgets_event_id and not ticket.closing
+            if is_due and ticket.session == exchange.caller.session:
+                told = live.backlog.last if live.backlog else 0
+                return EventId(
+                    call.id, ticket.id, ticket.stream, END, 0, told, call.method == TOOL_CALL, ticket.request_id
+                )
+    return None
 
 
 async def _challenge_once(live: LiveCall, caller: Caller) -> None:
     """Only once for each refusal: a client that cannot renew its token survives one 401, and not two in a row."""
-    if live.owned and live.challenged != live.call.refused_at:
+    if live.challenged != live.call.refused_at:
         live.challenged = live.call.refused_at
         await challenge_if_refused(live, caller)
 
 
 async def _come_back(exchange: Exchange, last: EventId) -> None:
     """An empty stream that ends cleanly: the client tries again, perhaps at another replica."""
-    reply, pace = exchange.reply, exchange.site.pace
+    reply, deadlines = exchange.reply, exchange.context.service.deadlines
     await reply.begin(stream=True)
-    await reply.event(fields=sse.fields(str(last._replace(stream=last.stream + 1, mark=END)), pace.reconnect))
-    await reply.waker.sleep(min(time() + _PAUSE_SECONDS, pace.end_of(reply, resumable=True)))
+    await reply.event(fields=sse.fields(str(last._replace(stream=last.stream + 1, mark=END)), deadlines.reconnect))
+    await reply.wait(min(reply.clock.now() + _PAUSE_SECONDS, deadlines.end_of(reply.began_at, resumable=True)))
     await reply.write(last=True)
 
 
 async def _give_up(exchange: Exchange, last: EventId, reason: str) -> None:
-    reply = exchange.reply
+    reply, reconnect = exchange.reply, exchange.context.service.deadlines.reconnect
     if last.json_rpc_id is None:
         await reply.text(400, f"Cannot resume: {reason}.")
         return
-    revision = LATEST_LEGACY if exchange.caller.session else MODERN
+    revision = LATEST_LEGACY if exchange.caller.session else exchange.stated_revision or MODERN
     body = answers.unknown(TOOL_CALL if last.is_tool_call else "", revision, reason)
     await reply.begin(stream=True)
-    await reply.event(fields=sse.fields(str(last._replace(stream=last.stream + 1)), exchange.site.pace.reconnect))
+    await reply.event(fields=sse.fields(str(last._replace(stream=last.stream + 1)), reconnect))
     await reply.finish(jsonrpc.response(last.json_rpc_id, body), fields=sse.fields(str(last._replace(mark=DONE))))

@@ -4,18 +4,16 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from secrets import token_urlsafe
-from time import time
 from typing import NamedTuple
 
 import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, Struct
 
-from mcp_task_proxy.calls.cluster import Cluster
-from mcp_task_proxy.calls.registry import Registry
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import Refused, StoreUnavailable
-from mcp_task_proxy.store import Entry
+from mcp_task_proxy.runtime.service import CallService
+from mcp_task_proxy.store import Changes, Entry
 
 _PREFIX = "mtp-"
 _TAG = "sessions"
@@ -61,52 +59,59 @@ class _Use(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, limit: int, registry: Registry, cluster: Cluster) -> None:
+    def __init__(self, limit: int, service: CallService) -> None:
         self._limit = limit
-        self._registry = registry
-        self._cluster = cluster
-        self._journal = registry.journal
+        self._service, self._buffer, self._now = service, service.buffer, service.clock.now
         self._known: LRUCache[str, Session] = _Cache(limit, self._evicted)
         self._pinned: dict[str, Session] = {}
+        self._current: dict[str, bool] = {}
+        """Those that no other replica has changed since they were read. False while one is being read."""
         self._last_use: LRUCache[str, _Use] = LRUCache(limit)
         self._grown = False
-        cluster.on_forgotten = self._save_all
+        service.feed.readers.append(self._take_in)
 
     async def create(self, name: str, session: Session) -> None:
-        if len(self._registry.runners) >= self._limit and len(self._busy()) >= self._limit:
+        if len(self._service.repository.calls) >= self._limit and len(self._busy()) >= self._limit:
             raise Refused(f"all {self._limit} sessions (max_sessions) have a call running")
         self._grown = True
         await self.update(name, session)
 
     async def update(self, name: str, session: Session) -> None:
-        self._known[name] = session
-        self._save(name, session)
-        await self._journal.committed()
+        if name:
+            self._remember(name, session)
+            self._current[name] = True
+            self._save(name, session)
+            await self._buffer.committed()
 
     async def delete(self, name: str) -> None:
         self._forget(name)
-        await self._journal.committed()
+        await self._buffer.committed()
 
     async def get(self, name: str) -> Session | None:
         """Raises `StoreUnavailable` rather than call a session unknown that may only be out of sight."""
-        key = _key(name)
-        may_be_stale = self._registry.peers and self._cluster.reachable
-        if (may_be_stale or not self._in_memory(name)) and not self._journal.is_pending(key):
-            try:
-                stored = [_decode(entry.value) for entry in await self._journal.store.read([key])]
-            except StoreUnavailable:
-                if not self._in_memory(name):
-                    raise
-            else:
-                if not self._journal.is_pending(key):
-                    self._remember(name, stored[0] if stored else None)
+        key, known = _key(name), self._in_memory(name)
+        if (known and (self._current.get(name) or not self._service.feed.reachable)) or self._buffer.is_pending(key):
+            return known
+        self._current[name] = False
+        try:
+            entry = await self._buffer.store.get(key)
+        except StoreUnavailable:
+            self._current.pop(name, None)
+            if not self._in_memory(name):
+                raise
+        else:
+            if not self._buffer.is_pending(key) and not self._current.get(name):
+                self._remember(name, _decode(entry.value) if entry else None)
+                if name in self._current:
+                    self._current[name] = True
         return self._in_memory(name)  # a parallel request may have changed it meanwhile
 
     def touch(self, name: str, session: Session, identity: str) -> bool:
         """Note a request. Returns whether its credentials differ from the last one's."""
-        if time() > session.saved_at + _TOUCH_SECONDS:
+        now = self._now()
+        if now > session.saved_at + _TOUCH_SECONDS:
             self._save(name, session)
-        before, self._last_use[name] = self._last_use.get(name), _Use(time(), hash(identity))
+        before, self._last_use[name] = self._last_use.get(name), _Use(now, hash(identity))
         return before is None or before.identity != hash(identity)
 
     async def run(self) -> None:
@@ -116,16 +121,27 @@ class Sessions:
                 with suppress(StoreUnavailable):
                     await self._trim()
 
+    async def _take_in(self, changes: Changes) -> None:
+        if changes.lost:
+            for name, session in [*self._known.items(), *self._pinned.items()]:
+                self._save(name, session, session.saved_at)
+        elif changes.missed:
+            self._current.clear()
+        for entry in changes.entries:
+            self._current.pop(entry.key.removeprefix(_key("")), None)
+
     async def _trim(self) -> None:
         """Drop the sessions past the limit. The store orders them by when they were saved, so first update that."""
         self._grown = False
-        surplus = [key.partition(":")[2] for key in await self._journal.store.find(_TAG, skip=self._limit)]
+        surplus = [key.partition(":")[2] for key in await self._buffer.store.find(_TAG, skip=self._limit)]
+        if surplus:
+            await self._service.feed.catch_up(self._now())
         busy = self._busy()
-        self._pinned = {name: session for name, session in self._pinned.items() if name in busy}
+        for name in self._pinned.keys() - busy:
+            self._remember(name, None)
         for name in surplus:
-            is_busy = name in busy or await self._cluster.owned_by_a_peer(name)
             use, session = self._last_use.get(name), self._in_memory(name)
-            if is_busy and (session := session or await self.get(name)):
+            if name in busy and (session := session or await self.get(name)):
                 self._save(name, session)
                 self._grown |= len(busy) < self._limit
             elif session and use and use.at > session.saved_at:
@@ -138,14 +154,16 @@ class Sessions:
         return self._known.get(name) or self._pinned.get(name)
 
     def _busy(self) -> set[str]:
-        calls = (live.call for live in self._registry.calls.values())
+        calls = (live.call for live in self._service.repository.calls.values())
         return {ticket.session for call in calls if not call.outcome for ticket in call.tickets} - {""}
 
     def _evicted(self, name: str, session: Session) -> None:
-        if any(not live.call.outcome for live in self._registry.tagged(name)):
+        if any(not live.call.outcome for live in self._service.repository.of_session(name)):
             self._pinned[name] = session
-        elif not self._journal.healthy:  # memory is all there is, and it must stay bounded
-            self._journal.discard(_key(name))
+            return
+        self._current.pop(name, None)
+        if not self._buffer.healthy:  # memory is all there is, and it must stay bounded
+            self._buffer.discard(_key(name))
 
     def _remember(self, name: str, session: Session | None) -> None:
         self._pinned.pop(name, None)
@@ -153,20 +171,17 @@ class Sessions:
             self._known[name] = session
         else:
             self._known.pop(name, None)
+            self._current.pop(name, None)
 
     def _forget(self, name: str) -> None:
         self._remember(name, None)
         self._last_use.pop(name, None)
-        self._journal.put(_key(name), Entry(_key(name), b"", expires_at=0))
+        self._buffer.put(_key(name), lambda: Entry(_key(name), b"", ttl=0, tags=(_TAG,)))
 
     def _save(self, name: str, session: Session, as_of: float | None = None) -> None:
-        session.saved_at = as_of or time()
-        entry = Entry(_key(name), msgspec.json.encode(session), session.saved_at + _IDLE_SECONDS, tags=(_TAG,))
-        self._journal.put(entry.key, entry)
-
-    def _save_all(self) -> None:
-        for name, session in [*self._known.items(), *self._pinned.items()]:
-            self._save(name, session, session.saved_at)
+        saved_at = session.saved_at = as_of or self._now()
+        key, value = _key(name), msgspec.json.encode(session)
+        self._buffer.put(key, lambda: Entry(key, value, max(saved_at + _IDLE_SECONDS - self._now(), 0), (_TAG,)))
 
 
 class _Cache(LRUCache[str, Session]):

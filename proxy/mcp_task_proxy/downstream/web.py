@@ -11,10 +11,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router, request_response
 from starlette.types import ASGIApp
 
+from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.downstream import oauth
 from mcp_task_proxy.downstream.guards import BrowserGuard
 from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT
-from mcp_task_proxy.downstream.pace import Pace
 from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.settings import Settings
@@ -26,7 +26,7 @@ App: TypeAlias = ASGIApp
 def build(
     settings: Settings,
     endpoints: Sequence[tuple[Upstream, ASGIApp]],
-    pace: Pace,
+    deadlines: Deadlines,
     metrics: Metrics,
     lifespan: Callable[[], AbstractAsyncContextManager[None]],
 ) -> App:
@@ -34,7 +34,7 @@ def build(
         return PlainTextResponse("ok\n")
 
     async def readiness(_: Request) -> Response:
-        return PlainTextResponse("draining\n", 503) if pace.draining else PlainTextResponse("ready\n")
+        return PlainTextResponse("draining\n", 503) if deadlines.draining else PlainTextResponse("ready\n")
 
     async def scrape(_: Request) -> Response:
         return Response(metrics.render(), media_type=metrics.content_type)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults, defaults
 from mcp_task_proxy.translate.revisions import Revision
 from mcp_task_proxy.wire import headers
 from mcp_task_proxy.wire.values import (
@@ -30,13 +31,14 @@ _DATA = {"const", "default", "enum", "examples"}
 
 
 class Traits(NamedTuple):
-    """What calling a tool for a legacy client takes."""
+    """What the proxy must know of a tool to call it, and to know the same call again."""
 
     header_params: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Each `Mcp-Param-*` header, with the path of the argument that it mirrors."""
     wraps_output: bool = False
     invalid: str | None = None
     """Why the tool must be hidden."""
+    defaults: Defaults = NO_DEFAULTS
 
     def headers_for(self, arguments: Json) -> headers.Headers:
         mirrored = {}
@@ -61,7 +63,9 @@ def traits(tool: Object) -> Traits:
         if not path or not types or not types <= _HEADER_TYPES:
             return Traits(invalid=f"its {_ANNOTATION} {name!r} is not on a string, integer or boolean property")
         found[header] = path
-    return Traits(tuple(found.items()), _needs_wrapping(tool.get("outputSchema")))
+    return Traits(
+        tuple(found.items()), _needs_wrapping(tool.get("outputSchema")), None, defaults(tool.get("inputSchema"))
+    )
 
 
 def _annotated(node: Json, path: tuple[str, ...] | None) -> Iterator[tuple[Object, tuple[str, ...] | None]]:

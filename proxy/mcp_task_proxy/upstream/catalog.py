@@ -1,31 +1,48 @@
-"""What the proxy must know of a tool before it can call it for a legacy client."""
+"""What the proxy has learned of an upstream's tools."""
 
 import asyncio
+from contextlib import suppress
 from logging import WARNING
-from weakref import WeakValueDictionary
+from time import monotonic
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.translate.tools import Traits, traits
 from mcp_task_proxy.upstream.failures import UpstreamFailure
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import Json, Object, items, members, text
+from mcp_task_proxy.wire.values import Json, Object, detached, items, members, text
 
 _CALLERS = 1000
 _KEPT_SECONDS = 300  # may outlast the server's ttlMs: a stale entry is refused with -32020, and mended
+_RETRY_SECONDS = 30
+_WAIT_SECONDS = 1
+_LISTING_SECONDS = 30
 _MOST_PAGES = 100
 ORDINARY = Traits()
 
 
 class _Listing:
-    """One pass over `tools/list`. It keeps its outcome: the cache may be emptied before all who wait have woken."""
+    """One pass over `tools/list`, shared by all the calls that want it."""
 
     def __init__(self) -> None:
-        self.lock = asyncio.Lock()
+        self.began_at = monotonic()
         self.unusual: dict[str, Traits] = {}
         self.whole = False
+        self.is_retry = False
+        self.task: asyncio.Task[None] | None = None
+        """While it is under way."""
+
+    @property
+    def is_stale(self) -> bool:
+        kept = _KEPT_SECONDS if self.whole else _RETRY_SECONDS * self.is_retry
+        return not self.task and monotonic() >= self.began_at + kept
+
+    def get(self, tool: str) -> Traits | None:
+        return self.unusual.get(tool, ORDINARY if self.whole else None)
 
 
 class Catalog:
@@ -33,32 +50,43 @@ class Catalog:
 
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
-        self._unusual: TTLCache[str, dict[str, Traits]] = TTLCache(_CALLERS, _KEPT_SECONDS)
-        self._listings: WeakValueDictionary[str, _Listing] = WeakValueDictionary()
+        self._listings: LRUCache[str, _Listing] = LRUCache(_CALLERS)
 
-    async def traits(self, tool: str, identity: str, envelope: Json, headers: Headers) -> Traits | None:
-        """Lists the tools if need be, once for all the calls that wait. None if that fails before the tool."""
-        if (unusual := self._unusual.get(identity)) is not None:
-            return unusual.get(tool, ORDINARY)
-        listing = self._listings.setdefault(identity, _Listing())
-        async with listing.lock:
-            if self._listings.get(identity) is listing:
-                tools, listing.whole = await self._list(envelope, headers)
-                listing.unusual = self._learn(tools, {})
-                del self._listings[identity]
-                if listing.whole:
-                    self._unusual[identity] = listing.unusual
-        return listing.unusual.get(tool, ORDINARY if listing.whole else None)
+    def known(self, tool: str, caller: Caller) -> Traits | None:
+        listing = self._listings.get(caller.credentials)
+        return None if listing is None or listing.is_stale else listing.get(tool)
 
-    def saw(self, identity: str, params: Object, result: Object) -> None:
+    async def traits(self, tool: str, caller: Caller, envelope: Json, *, fresh: bool = False) -> Traits | None:
+        """A list that hangs or is refused delays only the first calls, and briefly, unless it must be `fresh`."""
+        listing = before = self._listings.get(caller.credentials)
+        if listing is None or listing.is_stale or (fresh and not listing.task):
+            listing = self._listings[caller.credentials] = _Listing()
+            listing.is_retry = bool(before and not before.whole)
+            listing.unusual = dict(before.unusual) if before and not fresh else {}
+            listing.task = self._upstream.in_background(self._fill(listing, detached(envelope), caller.headers))
+        wait = None if fresh else listing.began_at + _WAIT_SECONDS - monotonic()
+        if listing.task and (wait is None or wait > 0):
+            await asyncio.wait([listing.task], timeout=wait)
+        return listing.get(tool)
+
+    def saw(self, caller: Caller, params: Object, result: Object) -> None:
         """Learn from a page of `tools/list` on its way to a client."""
-        whole = text(params.get("cursor")) is None and text(result.get("nextCursor")) is None
-        unusual = self._learn(list(map(members, items(result.get("tools")))), self._unusual.get(identity, {}))
-        if whole:
-            self._unusual[identity] = unusual
+        listing = self._listings.get(caller.credentials)
+        if text(params.get("cursor")) is None and text(result.get("nextCursor")) is None:
+            listing, before = _Listing(), listing
+            listing.unusual, listing.whole = before.unusual if before else {}, True
+            self._listings[caller.credentials] = listing
+        self._learn(list(map(members, items(result.get("tools")))), listing.unusual if listing else {})
 
-    def forget(self, identity: str) -> None:
-        self._unusual.pop(identity, None)
+    async def _fill(self, listing: _Listing, envelope: Json, headers: Headers) -> None:
+        try:
+            with suppress(TimeoutError, Malformed):
+                async with asyncio.timeout(_LISTING_SECONDS):
+                    tools, whole = await self._list(envelope, headers)
+                self._learn(tools, listing.unusual)
+                listing.whole = whole
+        finally:
+            listing.task = None
 
     async def _list(self, envelope: Json, headers: Headers) -> tuple[list[Object], bool]:
         """The tools, and whether they are all of them."""
@@ -76,11 +104,10 @@ class Catalog:
             page = {"cursor": cursor}
         return tools, "result" in answer.body
 
-    def _learn(self, tools: list[Object], unusual: dict[str, Traits]) -> dict[str, Traits]:
+    def _learn(self, tools: list[Object], unusual: dict[str, Traits]) -> None:
         for tool in tools:
             name, found = text(tool.get("name")) or "", traits(tool)
             if unusual.pop(name, None) != found and found.invalid:
                 log(WARNING, "tool hidden", upstream=self._upstream.route.name, tool=name, reason=found.invalid)
             if found != ORDINARY:
                 unusual[name] = found
-        return unusual

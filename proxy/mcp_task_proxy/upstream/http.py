@@ -22,12 +22,9 @@ from mcp_task_proxy.upstream.own_headers import OwnHeaders
 from mcp_task_proxy.upstream.transport import Pool, ProxyRefused, ProxyUnreachable
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import sse
-from mcp_task_proxy.wire.headers import EVENT_STREAM, Headers
+from mcp_task_proxy.wire.headers import EVENT_STREAM, QUERY, Headers
 
 Transport: TypeAlias = httpx.AsyncBaseTransport
-
-QUERY = ":query"
-"""Among a request's headers, the client's query string. It travels with them because it may be a credential too."""
 
 _REDIRECTS = 5
 _INFLATED_BYTES = 256 * 1024

@@ -1,11 +1,12 @@
 """One upstream MCP server: a modern request in, one JSON-RPC answer or an `UpstreamFailure` out."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
+from contextvars import Context
 from enum import Enum, auto
 from itertools import count
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from mcp_types.jsonrpc import (
     HEADER_MISMATCH,
@@ -86,6 +87,20 @@ class Upstream:
         """As the server itself last showed it. A gateway's error page shows nothing."""
         self.metrics = metrics.of(route.name)
         self._request_ids = count(1)
+        self._background: set[asyncio.Task[None]] = set()
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """For what no client waits for. It ends at `close`."""
+        task = asyncio.create_task(work, context=Context())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    async def close(self) -> None:
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
+        await self.http.close()
 
     async def request(
         self,

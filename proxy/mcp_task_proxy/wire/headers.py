@@ -17,6 +17,8 @@ NAME = "mcp-name"
 PARAM_PREFIX = "mcp-param-"
 SESSION = "mcp-session-id"
 LAST_EVENT_ID = "last-event-id"
+QUERY = ":query"
+"""A client's query string travels as this header, since it may be a credential."""
 TRACE_CONTEXT = ("traceparent", "tracestate")
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"

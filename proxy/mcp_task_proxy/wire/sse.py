@@ -20,7 +20,8 @@ def frame(event: Event) -> tuple[bytes, bytes | bytearray, bytes]:
     data = event.data
     if b"\n" in data or b"\r" in data:  # in JSON these can only be spacing
         data = data.translate(None, b"\r\n")
-    return event.fields + b"data: ", data, b"\n\n"
+    named = not data or b"event:" in event.fields  # some clients drop a message that has no event name
+    return event.fields + (b"data: " if named else b"event: message\ndata: "), data, b"\n\n"
 
 
 def fields(event_id: str | None, retry_seconds: float | None = None) -> bytes:

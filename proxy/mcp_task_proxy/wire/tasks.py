@@ -20,7 +20,19 @@ class Task(Struct):
     """`result` or `error`, once the task has one."""
 
 
+def is_handle(result: Object) -> bool:
+    """Some servers leave `resultType` out, or nest the task as 2025-11-25 did."""
+    if "resultType" in result and result_type(result) != "complete":
+        return result_type(result) == "task"
+    return "content" not in result and "taskId" in task_fields(result)
+
+
+def task_fields(result: Object) -> Object:
+    return result if "taskId" in result else result | members(result.get("task"))
+
+
 def read_task(result: Object) -> Task:
+    result = task_fields(result)
     task_id = text(result.get("taskId"))
     if not task_id:
         raise Malformed('a task came without a "taskId"')

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from enum import Enum
 
-from mcp_task_proxy.calls.model import TOOL_CALL, Call, Closing, Outcome, Phase, Ticket
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase, Ticket
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate import results
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
@@ -35,46 +35,69 @@ def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) 
     """The body of the response that delivers a finished call."""
     if payload and "result" in payload:
         result = members(payload["result"])
-        result = results.for_revision(REVISIONS[ticket.revision], call.method, result, wraps_output=call.wraps_output)
+        if not call.relayed:
+            revision = REVISIONS[ticket.revision]
+            result = results.for_revision(revision, call.method, result, wraps_output=call.wraps_output)
         return payload | {"result": _with_join_note(result, call) if ticket.joined else result}
-    relayed = call.outcome is Outcome.ERROR or call.method != TOOL_CALL or policy.task_errors == "rpc_error"
-    if payload and relayed:
+    as_it_came = call.outcome is Outcome.ERROR or call.method != TOOL_CALL or policy.task_errors == "rpc_error"
+    if payload and as_it_came and not call.cancelled_by_operator:
         return payload
     if call.outcome is None or call.outcome not in _ENDINGS:
         lost = f"The operation ended ({call.outcome}), but its result is no longer available"
         return _about(call, ticket, Outcome.UNKNOWN, lost, Repeat.RUNS_AGAIN)
-    reason = jsonrpc.error_message(payload) if payload else call.detail
+    words = _because(_ENDINGS[call.outcome], jsonrpc.error_message(payload) if payload else call.detail)
+    if call.cancelled_by_operator:
+        words = f"An operator cancelled this call. Do not start it again unless the user asks you to. {words}"
     repeat = Repeat.SAFE if call.outcome is Outcome.NOT_STARTED else Repeat.RUNS_AGAIN
-    body = _about(call, ticket, call.outcome, _because(_ENDINGS[call.outcome], reason), repeat, payload)
+    body = _about(call, ticket, call.outcome, words, repeat, payload)
     return {"result": _with_join_note(body["result"], call)} if ticket.joined and "result" in body else body
 
 
-def closing(call: Call, ticket: Ticket, *, rejoinable: bool) -> Object:
-    """The body of a response that ends a ticket without the outcome."""
-    if ticket.closing is Closing.ASKED:
-        requests = {question.key: question.request for question in call.open_questions}
+def will_join(call: Call, ticket: Ticket) -> bool:
+    """With neither a session nor a JWT a caller is known only by its credentials, and a parked call needs new ones."""
+    recognizable = ticket.session or ticket.subject or call.phase is not Phase.PARKED
+    return bool(call.awaited and ticket.tags and recognizable)
+
+
+def closing(call: Call, ticket: Ticket, *, findable: bool) -> Object:
+    """The body of a response that ends a ticket without the outcome. `findable` is whether the store has the call."""
+    if ticket.closing in (Closing.ASKED, Closing.ROUND):
+        asking = call.open_questions if ticket.closing is Closing.ASKED else []
+        requests = {"inputRequests": {each.key: each.request for each in asking}} if asking else {}
         state = f"{STATE_PREFIX}{call.id}.{ticket.id}"
-        asking = {"inputRequests": requests} if requests else {}
-        return {"result": {"resultType": "input_required", **asking, "requestState": state}}
+        return {"result": {"resultType": "input_required", **requests, "requestState": state}}
+    repeat = Repeat.JOINS if findable and will_join(call, ticket) else Repeat.RUNS_AGAIN
+    kind, words = _why_closed(call, ticket)
+    if ticket.closing is Closing.RESEND and ticket.client.resend_code is not None:
+        meta = {"outcome": kind, "repeat": repeat.name.lower()} | _facts(call)
+        return jsonrpc.error(ticket.client.resend_code, f"{words}. {repeat.value}", {META_KEY: meta})
+    return _about(call, ticket, kind, words, repeat)
+
+
+def _why_closed(call: Call, ticket: Ticket) -> tuple[str, str]:
     fate = "The operation is being cancelled" if call.cancelled_at else "The operation goes on"
     match ticket.closing:
-        case Closing.WITHDRAWN:
+        case Closing.WITHDRAWN | Closing.LEFT:
             words = f"{_because('The client cancelled this request', ticket.reason)}. {fate}"
-            kind = "cancelled" if call.cancelled_at else "still_running"
+            return "cancelled" if call.cancelled_at else "still_running", words
         case Closing.UNANSWERABLE:
-            words = f"{_because('The server asked for input and got none', ticket.reason)}. {fate}"
-            kind = "input_unavailable"
+            return "input_unavailable", f"{_because('The server asked for input and got none', ticket.reason)}. {fate}"
         case Closing.OUT_OF_CONTACT:
-            words = _because("The operation may still be running, but its outcome is unknown for now", ticket.reason)
-            kind = "out_of_contact"
+            words = "The operation may still be running, but its outcome is unknown for now"
+            return "out_of_contact", _because(words, ticket.reason)
         case _ if call.phase is Phase.FINISHED:
-            kind, words = "still_running", "The operation has just ended, and its outcome is being kept"
+            words = "The operation has just ended, and its outcome is being kept"
+            return "still_running", _because(words, ticket.reason)
         case _:
-            kind, words = "still_running", "The operation is still running, and has not failed"
-    # With no session a caller is known only by its credentials, and a parked call needs new ones.
-    recognizable = ticket.session or (call.task_id and call.phase is not Phase.PARKED)
-    joins = rejoinable and call.awaited and ticket.tags and recognizable
-    return _about(call, ticket, kind, words, Repeat.JOINS if joins else Repeat.RUNS_AGAIN)
+            return "still_running", "The operation is still running, and has not failed"
+
+
+def busy(holder: Call) -> str:
+    """Why a call that needs `holder`'s lock is refused. It does not say whose that call is."""
+    since = f"{holder.name}, started at {_facts(holder)['startedAt']}"
+    if holder.outcome or holder.phase is Phase.UNREACHABLE:
+        return f"what it acts on is locked by {since}, whose outcome is unknown. An operator can release the lock"
+    return f"what it acts on is in use by {since}, which is still running"
 
 
 def not_started(method: str, revision: Revision, reason: str) -> Object:

@@ -1,7 +1,7 @@
 """How one coroutine sleeps until there is news or its time is up."""
 
 import asyncio
-from time import time
+from math import inf
 
 
 class Waker:
@@ -18,12 +18,12 @@ class Waker:
         if self._sleeper and not self._sleeper.done():
             self._sleeper.set_result(None)
 
-    async def sleep(self, until: float | None = None) -> None:
+    async def sleep(self, seconds: float = inf) -> None:
         """Returns at once if woken since the last sleep, so news is never missed."""
         if not self._woken:
             loop = asyncio.get_running_loop()
             self._sleeper = loop.create_future()
-            timer = None if until is None else loop.call_later(max(until - time(), 0.001), self.wake)
+            timer = None if seconds == inf else loop.call_later(max(seconds, 0.001), self.wake)
             try:
                 await self._sleeper
             finally:

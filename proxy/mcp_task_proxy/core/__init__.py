@@ -1,0 +1,18 @@
+"""Every decision about a call, as pure functions: no I/O and no clock.
+
+    call     One request sent upstream, and all that follows from it. It runs at most once.
+    ticket   One client request waiting on a call. A repeat that joins is a second ticket.
+    stream   One HTTP response serving a ticket. Streams come and go; a ticket gets one answer.
+    outcome  How the call ended.
+
+`record` is a call's state, and `events` is what can happen to it. Each other module answers one question:
+
+    call      What does this event do to the call?
+    merge     What do two replicas' copies of it add up to?
+    duties    What should this replica do for it next?
+    response  What should this stream do next?
+    rejoin    Is this request a repeat?
+    access    Is this the same caller?
+    clients   What can this client do?
+    answers   What is it told?
+"""

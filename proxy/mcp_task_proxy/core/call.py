@@ -1,0 +1,324 @@
+"""What each event does to a call.
+
+    SENDING ⇄ ASKING          POLLING ⇄ PARKED, UNREACHABLE          any → FINISHED
+       └──────────────────────────┘
+
+The rules that keep the promises:
+
+- The request goes upstream only in SENDING, and only an answered ASKING leads back there. A call
+  whose sender dies before it has a task is finished as "unknown", never sent again.
+- Only the upstream ends a task. A client leaving, a restart or an outage changes who polls and when.
+- Only the newest ticket takes delivery. An older one may belong to a client that gave up without a
+  word, and is about to call again.
+- A client's cancel counts only if nobody else is waiting.
+- An event with no row for the call's phase is ignored.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import (
+    INTERRUPTED,
+    TOOL_CALL,
+    Call,
+    Closing,
+    Outcome,
+    Phase,
+    Question,
+    Ticket,
+    in_order,
+)
+from mcp_task_proxy.digests import digest
+from mcp_task_proxy.wire.values import Object, detached
+
+SHORTEST_STREAM_SECONDS = 1.0
+_NO_REQUEST = Raw(b"null")
+
+
+class Effect(Enum):
+    REPORT = auto()
+    """Wake the call's streams and its poller, and tell the observers."""
+    SAVE = auto()
+
+
+def apply(call: Call, event: on.Event, now: float) -> tuple[Effect, ...]:
+    """Change the call, and return what must follow from that, in order."""
+    row = _TABLE.get((type(event), call.phase))
+    change = row.change(call, event, now) if row else False
+    if not row or change is False:
+        return ()
+    if change is None:
+        return (Effect.REPORT,)
+    call.edition += row.upstream_side
+    return (Effect.SAVE, Effect.REPORT) if call.held else (Effect.REPORT,)
+
+
+# The clients' side
+
+
+def _attach(call: Call, event: on.Attached, now: float) -> bool:
+    ticket = call.ticket(event.ticket.id)
+    if ticket is None:
+        ticket = event.ticket
+        if call.tickets:
+            ticket.order = ticket.order or call.tickets[-1].order + 1
+            call.tickets = in_order([*call.tickets, ticket])
+        else:
+            call.tickets = [ticket]
+    elif event.stream <= ticket.stream:
+        return False
+    elif event.after_cut and call.phase is not Phase.FINISHED:
+        _learn_limit(call, ticket, now)
+    ticket.identity, ticket.subject, ticket.tags = event.ticket.identity, event.ticket.subject, event.ticket.tags
+    ticket.stream, ticket.replica, ticket.opened_at, ticket.challenged = event.stream, event.replica, now, False
+    return True
+
+
+def _learn_limit(call: Call, ticket: Ticket, now: float) -> None:
+    """A Go gateway's timeout shows only at the next write, so the age at the cut says too much."""
+    limit = (now - ticket.opened_at) / 2 if ticket.replica or ticket.survived is None else 0.9 * ticket.survived
+    call.stream_limit = max(min(limit, call.stream_limit or limit), SHORTEST_STREAM_SECONDS)
+
+
+def _detach(call: Call, event: on.Detached, now: float) -> bool:
+    ticket = call.ticket(event.ticket)
+    if not ticket or not ticket.replica or ticket.stream != event.stream:
+        return False
+    ticket.replica, ticket.left_at, ticket.sent_away = "", now, not event.cut
+    ticket.progress, ticket.survived = event.progress, event.survived
+    call.held |= event.cut and not ticket.closing and call.method == TOOL_CALL
+    return True
+
+
+def _challenge(call: Call, event: on.Challenged, _: float) -> bool:
+    ticket = call.ticket(event.ticket)
+    if not ticket or ticket.challenged or ticket.closing:
+        return False
+    ticket.challenged = True
+    return True
+
+
+def _close(call: Call, event: on.Closed, now: float) -> bool:
+    ticket = call.ticket(event.ticket)
+    if not ticket or (ticket.closing and not _overrules(event, ticket)):
+        return False
+    ticket.closing, ticket.reason = event.closing, event.reason
+    call.held |= event.closing is Closing.ROUND or (event.closing is not Closing.DELIVERED and call.method == TOOL_CALL)
+    gives_up = event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE) and ticket is call.newest
+    if event.closing is Closing.WITHDRAWN and _another_waits(call, ticket, event.alive, now):
+        ticket.closing = Closing.LEFT
+    elif gives_up and (call.phase is Phase.ASKING or not call.keep_on_cancel):
+        call.cancelled_at = call.cancelled_at or now
+    return True
+
+
+def _overrules(event: on.Closed, ticket: Ticket) -> bool:
+    """Written is not received: a delivery is taken back by any later sign that the client missed it."""
+    if ticket.closing is not Closing.DELIVERED or event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE):
+        return False
+    return (event.closing, event.reason) != (ticket.closing, ticket.reason)
+
+
+def _another_waits(call: Call, leaving: Ticket, alive: frozenset[str], now: float) -> bool:
+    """An older ticket of the same session does not count: its caller has moved on to this one."""
+    others = (each for each in call.tickets if not (leaving.session and each.session == leaving.session))
+    return leaving is call.newest and any(each.is_waiting(alive, now) for each in others)
+
+
+def _answer(call: Call, event: on.Answered, _: float) -> bool:
+    question = next((each for each in call.questions if each.ref == event.ref), None)
+    if not question or question.settled or question.pushed or question.ref in call.answers:
+        return False
+    question.answered, call.answers[question.ref] = True, event.answer
+    return True
+
+
+def _order_cancel(call: Call, _: on.CancelOrdered, now: float) -> bool:
+    if call.cancelled_at:
+        return False
+    call.cancelled_at, call.cancelled_by_operator = now, True
+    return True
+
+
+def _release(call: Call, _: on.Released, __: float) -> bool:
+    held_lock = call.holds_lock
+    call.released |= held_lock
+    return held_lock
+
+
+def _note_cancel(call: Call, _: on.CancelSent, __: float) -> bool:
+    call.cancel_sent = True
+    return True
+
+
+def _hold(call: Call, _: on.Held, __: float) -> bool:
+    was_held, call.held = call.held, True
+    return not was_held
+
+
+# The upstream's side
+
+
+def _send(call: Call, event: on.Sent, now: float) -> bool | None:
+    if call.phase is Phase.SENDING and call.wraps_output == event.wraps_output:
+        return None
+    call.wraps_output, call.questions, call.answers = event.wraps_output, [], {}
+    return _enter(call, Phase.SENDING, now)
+
+
+def _ask_first(call: Call, event: on.InputRequired, now: float) -> bool:
+    _add_questions(call, event.requests)
+    return _enter(call, Phase.ASKING, now)
+
+
+def _push(call: Call, event: on.Pushed, _: float) -> bool:
+    if any(each.key == event.key for each in call.questions):
+        return False
+    call.asked += 1
+    call.questions.append(Question(call.asked, event.key, event.request, pushed=True))
+    return True
+
+
+def _add_questions(call: Call, requests: Object) -> bool:
+    known = {question.key for question in call.questions}
+    new = [key for key in requests if key not in known]
+    for key in new:
+        call.asked += 1
+        # A task never reuses a key. Rounds before it may, but only the sender numbers those.
+        ref = "k" + digest(b"question", key)[:12] if call.task_id else ""
+        call.questions.append(Question(call.asked, key, detached(requests[key]), ref))
+    call.rounds += bool(new)
+    return bool(new)
+
+
+def _settle(call: Call, question: Question) -> None:
+    question.answered, question.settled, question.request = True, True, _NO_REQUEST
+    call.answers.pop(question.ref, None)
+
+
+def _note_answers(call: Call, event: on.AnswersSent, _: float) -> bool:
+    sent = [each for each in call.questions if each.key in event.keys]
+    for question in sent:
+        _settle(call, question)
+        if not event.accepted:  # forgotten, so that it is asked again if the task still wants it
+            call.questions.remove(question)
+    return bool(sent)
+
+
+def _create_task(call: Call, event: on.TaskCreated, now: float) -> bool:
+    call.task_id, call.sticky, call.gives_handle = event.task.id, event.sticky, event.gives_handle
+    _report(call, on.Reported(event.task), now)
+    return _enter(call, Phase.POLLING, now)
+
+
+def _report(call: Call, event: on.Reported, now: float) -> bool:
+    task = event.task
+    before = (call.phase, call.status, call.message, call.poll_seconds, call.refused_at)
+    call.status, call.refused_at = task.status, 0
+    call.message = call.message if task.message is None else task.message
+    call.poll_seconds = call.poll_seconds if task.poll_seconds is None else task.poll_seconds
+    wanted = {} if call.gives_handle else task.input_requests
+    withdrawn = [each for each in call.questions if not (each.settled or each.pushed or each.key in wanted)]
+    for question in withdrawn:
+        _settle(call, question)
+    changed = before != (call.phase, call.status, call.message, call.poll_seconds, call.refused_at)
+    return _add_questions(call, wanted) or changed or bool(withdrawn)
+
+
+def _park(call: Call, _: on.CredentialsRefused, now: float) -> bool:
+    call.refused_at = call.refused_at or now
+    return _enter(call, Phase.PARKED, now)
+
+
+def _lose_contact(call: Call, event: on.ContactLost, now: float) -> bool:
+    call.detail = event.reason
+    return _enter(call, Phase.UNREACHABLE, now)
+
+
+def _end(call: Call, event: on.Ended, now: float) -> bool:
+    call.outcome, call.detail, call.is_error = event.outcome, event.detail, event.is_error
+    call.questions, call.answers = [], {}
+    return _enter(call, Phase.FINISHED, now)
+
+
+def _enter(call: Call, phase: Phase, now: float) -> bool:
+    call.phase, call.since = phase, now
+    return True
+
+
+# Who polls
+
+
+def _claim(call: Call, event: on.Claimed | on.Adopted, _: float) -> bool:
+    if call.poller == event.replica:
+        return False
+    call.poller, call.term = event.replica, call.term + 1
+    return True
+
+
+def _poll_again(call: Call, event: on.Claimed, now: float) -> bool:
+    _claim(call, event, now)
+    return _enter(call, Phase.POLLING, now)
+
+
+def _adopt(call: Call, event: on.Adopted, now: float) -> bool:
+    call.sticky = False
+    for index, question in enumerate(call.questions):
+        if question.answered and not question.settled and question.ref not in call.answers:
+            call.asked += 1  # the answer died with the poller: ask anew
+            call.questions[index] = replace(question, number=call.asked, answered=False)
+    return _claim(call, event, now)
+
+
+def _interrupt(call: Call, _: on.Adopted, now: float) -> bool:
+    """The poller stays, since it alone may still turn out to know better."""
+    return _end(call, on.Ended(Outcome.UNKNOWN, INTERRUPTED), now)
+
+
+class _Row(NamedTuple):
+    event: type[on.Event]
+    phases: tuple[Phase, ...]
+    change: Callable[[Call, Any, float], bool | None]
+    """False if the event is ignored, and None if it is worth reporting but changes nothing."""
+    upstream_side: bool = False
+
+
+_BEFORE_TASK = (Phase.SENDING, Phase.ASKING)
+_STALLED = (Phase.PARKED, Phase.UNREACHABLE)
+_WITH_TASK = (Phase.POLLING, *_STALLED)
+_UNFINISHED = (*_BEFORE_TASK, *_WITH_TASK)
+_ANY = tuple(Phase)
+
+# fmt: off
+_ROWS = (
+    _Row(on.Attached,           _ANY,               _attach),
+    _Row(on.Detached,           _ANY,               _detach),
+    _Row(on.Challenged,         _ANY,               _challenge),
+    _Row(on.Closed,             _ANY,               _close),
+    _Row(on.Answered,           _UNFINISHED,        _answer),
+    _Row(on.CancelOrdered,      _UNFINISHED,        _order_cancel),
+    _Row(on.Released,           _ANY,               _release),
+    _Row(on.CancelSent,         _WITH_TASK,         _note_cancel),
+    _Row(on.Held,               _ANY,               _hold),
+    _Row(on.Claimed,            (Phase.POLLING,),   _claim),
+
+    _Row(on.Sent,               _BEFORE_TASK,       _send,          upstream_side=True),
+    _Row(on.InputRequired,      (Phase.SENDING,),   _ask_first,     upstream_side=True),
+    _Row(on.Pushed,             _UNFINISHED,        _push,          upstream_side=True),
+    _Row(on.TaskCreated,        (Phase.SENDING,),   _create_task,   upstream_side=True),
+    _Row(on.Reported,           (Phase.POLLING,),   _report,        upstream_side=True),
+    _Row(on.AnswersSent,        _UNFINISHED,        _note_answers,  upstream_side=True),
+    _Row(on.CredentialsRefused, (Phase.POLLING,),   _park,          upstream_side=True),
+    _Row(on.ContactLost,        (Phase.POLLING,),   _lose_contact,  upstream_side=True),
+    _Row(on.Ended,              _UNFINISHED,        _end,           upstream_side=True),
+    _Row(on.Claimed,            _STALLED,           _poll_again,    upstream_side=True),
+    _Row(on.Adopted,            _WITH_TASK,         _adopt,         upstream_side=True),
+    _Row(on.Adopted,            _BEFORE_TASK,       _interrupt,     upstream_side=True),
+)
+# fmt: on
+_TABLE = {(row.event, phase): row for row in _ROWS for phase in row.phases}

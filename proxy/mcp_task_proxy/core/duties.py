@@ -1,0 +1,89 @@
+"""What one replica should do for a call: whether to poll it, and which event is due when."""
+
+from math import inf
+from typing import NamedTuple
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import HUNG_UP, TOOL_CALL, Call, Closing, Outcome, Phase
+from mcp_task_proxy.translate.revisions import REVISIONS
+
+ABANDON_SECONDS = 30
+"""A modern client cancels by disconnecting, which is also what a gateway's cut looks like."""
+HANDLE_SECONDS = 5
+"""After a cancel, how long a task id may still come before the request is hung up on."""
+PARKED_SECONDS = 24 * 3600
+
+
+class Standing(NamedTuple):
+    """How a replica stands to a call."""
+
+    replica: str
+    heard: frozenset[str]
+    """The replicas whose changes are getting through, this one among them."""
+    in_touch_since: float
+    """Since when no replica's news can have been missed. Infinite while some may be."""
+    has_credentials: bool
+    """A client has brought some, and the upstream has not refused them."""
+    has_client: bool
+
+
+def polls(call: Call, here: Standing) -> bool:
+    """Whoever has the credentials and a reason does not wait for a poller that is getting nowhere."""
+    if call.phase is not Phase.POLLING:
+        return False
+    needed = here.has_client or call.owes_cancel or bool(call.answers)
+    return call.poller == here.replica or (here.has_credentials and needed and call.poller not in here.heard)
+
+
+def claims(call: Call, here: Standing) -> bool:
+    """Whether polling moves to a client that has just arrived. That is where fresh credentials will come."""
+    return not (call.sticky and call.phase is Phase.POLLING and call.poller in here.heard)
+
+
+def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
+    """When, and what."""
+    if call.phase is Phase.PARKED and here.has_credentials:
+        return 0, on.Claimed(here.replica)
+    if call.poller != here.replica or call.phase is Phase.FINISHED:
+        return inf, None
+    if call.cancelled_at:
+        return _after_cancel(call, here)
+    ticket = call.newest
+    cut = ticket.left_at and not (ticket.replica or ticket.sent_away or ticket.closing)
+    by_choice = (
+        cut and REVISIONS[ticket.revision].modern and not ticket.client.timed_out(ticket.left_at - ticket.asked_at)
+    )
+    if by_choice and not (call.keep_on_cancel or call.gives_handle):
+        event = on.Closed(ticket.id, Closing.WITHDRAWN, "it disconnected and did not return", here.heard)
+        return max(ticket.left_at, here.in_touch_since) + ABANDON_SECONDS, event
+    return inf, None
+
+
+def _after_cancel(call: Call, here: Standing) -> tuple[float, on.Event | None]:
+    if call.phase is Phase.ASKING:
+        return 0, on.Ended(Outcome.CANCELLED, "the upstream was waiting for input")
+    if call.phase is Phase.SENDING:
+        grace = HANDLE_SECONDS if call.method == TOOL_CALL else 0
+        return call.cancelled_at + grace, on.Ended(Outcome.CANCELLED, HUNG_UP)
+    if call.phase is Phase.UNREACHABLE and call.owes_cancel and call.cancelled_at > call.since:
+        return 0, on.Claimed(here.replica)
+    return inf, None
+
+
+def expiry(call: Call, retention_seconds: float) -> float:
+    """When the call is forgotten. Never, while it is in touch with the upstream or waits on a client's answer."""
+    if call.phase is Phase.PARKED:
+        return call.since + max(retention_seconds, PARKED_SECONDS)
+    if call.phase in (Phase.FINISHED, Phase.UNREACHABLE):
+        return call.since + retention_seconds
+    if call.phase is Phase.ASKING and not any(each.replica and not each.closing for each in call.tickets):
+        return max(call.since, call.newest.left_at) + retention_seconds
+    return inf
+
+
+def is_wanted(call: Call) -> bool:
+    """Whether a call that has not been sent yet still has a client."""
+    ticket = call.newest
+    if ticket.closing:
+        return ticket.closing in (Closing.HANDED_OFF, Closing.ROUND)
+    return bool(ticket.replica) or ticket.sent_away

@@ -1,0 +1,164 @@
+"""All that can happen to a call."""
+
+from msgspec import Raw, Struct
+
+from mcp_task_proxy.core.record import Closing, Outcome, Ticket
+from mcp_task_proxy.wire.tasks import Task
+from mcp_task_proxy.wire.values import Object
+
+
+class Event(Struct, frozen=True, tag=True):
+    pass
+
+
+# From a client.
+
+
+class Attached(Event, frozen=True):
+    """A stream began: for a new ticket, or resuming an old one."""
+
+    ticket: Ticket
+    stream: int
+    replica: str
+    after_cut: bool = False
+
+
+class Detached(Event, frozen=True):
+    ticket: str
+    stream: int
+    cut: bool
+    progress: float = -1
+    survived: float | None = None
+
+
+class Challenged(Event, frozen=True):
+    """A resume got the upstream's 401."""
+
+    ticket: str
+
+
+class Closed(Event, frozen=True):
+    ticket: str
+    closing: Closing
+    reason: str = ""
+    alive: frozenset[str] = frozenset()
+    """For a cancel: the replicas at which another ticket's stream may still be open."""
+
+
+class Answered(Event, frozen=True):
+    ref: str
+    answer: Raw
+
+
+# From the operator.
+
+
+class CancelOrdered(Event, frozen=True):
+    pass
+
+
+class Released(Event, frozen=True):
+    """The lock is free, whatever became of the operation."""
+
+
+# From the upstream.
+
+
+class InputRequired(Event, frozen=True):
+    """Asked before any task exists."""
+
+    requests: Object
+
+
+class Pushed(Event, frozen=True):
+    """A legacy upstream sent a request of its own. `AnswersSent` ends it."""
+
+    key: str
+    request: Raw
+
+
+class TaskCreated(Event, frozen=True):
+    task: Task
+    sticky: bool = False
+    gives_handle: bool = False
+
+
+class Reported(Event, frozen=True):
+    task: Task
+
+
+class AnswersSent(Event, frozen=True):
+    keys: frozenset[str]
+    accepted: bool
+
+
+class CancelSent(Event, frozen=True):
+    pass
+
+
+class CredentialsRefused(Event, frozen=True):
+    pass
+
+
+class ContactLost(Event, frozen=True):
+    reason: str
+
+
+class Ended(Event, frozen=True):
+    outcome: Outcome
+    detail: str = ""
+    is_error: bool = False
+
+
+# From the proxy itself.
+
+
+class Sent(Event, frozen=True):
+    """The request is going out: for the first time, or as the next round of an `input_required` exchange."""
+
+    wraps_output: bool = False
+
+
+class Held(Event, frozen=True):
+    """The call must outlive its response."""
+
+
+class Claimed(Event, frozen=True):
+    """This replica has the client's credentials, and polls from now on."""
+
+    replica: str
+
+
+class Adopted(Event, frozen=True):
+    """This replica found the poller dead."""
+
+    replica: str
+
+
+# These change nothing. Observers see them all the same.
+
+
+class Refused(Event, frozen=True):
+    """The request was turned down before it became a call."""
+
+    reason: str
+
+
+class AccessDenied(Event, frozen=True):
+    pass
+
+
+class PollFailed(Event, frozen=True):
+    reason: str
+
+
+class LargeEventSent(Event, frozen=True):
+    size: int
+
+
+class Expired(Event, frozen=True):
+    pass
+
+
+class InternalError(Event, frozen=True):
+    pass

@@ -1,0 +1,76 @@
+"""What two copies of a call add up to.
+
+Replicas change their own copies freely, and meet in the store. A merge loses nothing that either copy knew,
+and merging again changes nothing. So a refused write, a write of unknown fate and an emptied store are one case.
+"""
+
+from msgspec.structs import replace
+
+from mcp_task_proxy.core.record import INTERRUPTED, WITH_PAYLOAD, Call, Closing, Question, Ticket, in_order
+
+
+def merge(ours: Call, stored: Call, replica: str) -> Call:
+    """`ours` is the copy at `replica`. Ties go to `stored`, which every replica will see."""
+    if stored.interrupted and ours.poller == replica and not ours.outcome and not ours.task_id:
+        ours = replace(ours, edition=max(ours.edition, stored.edition + 1))  # its sender is alive after all
+    ahead, behind = (ours, stored) if _progress(ours) > _progress(stored) else (stored, ours)
+    polling = ours if ours.term > stored.term else stored
+    merged = replace(
+        ahead,
+        poller=polling.poller,
+        term=polling.term,
+        held=True,
+        tickets=_tickets(ours.tickets, stored.tickets),
+        stream_limit=min(filter(None, (ours.stream_limit, stored.stream_limit)), default=None),
+        cancelled_at=stored.cancelled_at or ours.cancelled_at,
+        cancelled_by_operator=(stored if stored.cancelled_at else ours).cancelled_by_operator,
+        cancel_sent=ours.cancel_sent or stored.cancel_sent,
+        released=ours.released or stored.released,
+    )
+    if ahead.questions:
+        _merge_questions(merged, behind)
+    return merged
+
+
+def _progress(call: Call) -> tuple[bool, bool, bool, int]:
+    """A real outcome beats "interrupted", and one with a result beats one without."""
+    return call.outcome in WITH_PAYLOAD, bool(call.outcome) and not call.interrupted, bool(call.task_id), call.edition
+
+
+def _tickets(ours: list[Ticket], stored: list[Ticket]) -> list[Ticket]:
+    merged = {ticket.id: ticket for ticket in stored}
+    for ticket in ours:
+        other = merged.get(ticket.id, ticket)
+        latest, closed = max(other, ticket, key=_stream_progress), max(other, ticket, key=_finality)
+        merged[ticket.id] = replace(latest, closing=closed.closing, reason=closed.reason)
+    return in_order(list(merged.values()))
+
+
+def _stream_progress(ticket: Ticket) -> tuple[int, bool, bool]:
+    return ticket.stream, not ticket.replica, ticket.challenged
+
+
+def _finality(ticket: Ticket) -> tuple[bool, bool, bool, int]:
+    """A timeout shows that a result which crossed it was missed."""
+    closing = ticket.closing
+    return closing is not None, closing is Closing.TIMED_OUT, ticket.reason != INTERRUPTED, ticket.stream
+
+
+def _merge_questions(merged: Call, behind: Call) -> None:
+    known = {(each.ref, each.number): each for each in behind.questions}
+    merged.asked, merged.answers = max(merged.asked, behind.asked), dict(merged.answers)
+    questions: list[Question] = []
+    for question in merged.questions:
+        other = known.get((question.ref, question.number))
+        if other and not question.settled:
+            question = other if other.settled or other.answered else question
+            if question.ref in behind.answers:
+                merged.answers.setdefault(question.ref, behind.answers[question.ref])
+        elif not question.answered and question.number <= behind.asked and not behind.outcome:
+            # Two pollers numbered differently, so a client's event id may claim to have seen this one.
+            merged.asked, merged.edition = merged.asked + 1, merged.edition + 1
+            question = replace(question, number=merged.asked)
+        if question.settled:
+            merged.answers.pop(question.ref, None)
+        questions.append(replace(question))
+    merged.questions = questions

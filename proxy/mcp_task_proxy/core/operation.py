@@ -1,0 +1,67 @@
+"""What a tool call asks for, reduced to digests: to know the same call again, and what it acts on."""
+
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from msgspec import Raw
+
+from mcp_task_proxy.digests import digest
+from mcp_task_proxy.settings import Policy
+from mcp_task_proxy.translate.defaults import Defaults, without_defaults
+from mcp_task_proxy.wire.values import Json, canonical, detached, fingerprint, is_null, member, size, text
+
+_LONGEST_SHOWN = 256
+
+
+class Operation(NamedTuple):
+    signatures: tuple[str, ...] = ()
+    """The first ignores arguments at their defaults. A second, as spelled, matches where the schema was not known."""
+    lock: str = ""
+    shown: dict[str, Raw] = {}  # noqa: RUF012
+
+
+def describe(upstream_id: str, tool: str, query: str, arguments: Json, known: Defaults, policy: Policy) -> Operation:
+    key, spellings = upstream_id.encode(), spellings_of(arguments, known)
+    signatures = tuple(digest(key, tool, query, fingerprint(each)) for each in spellings)
+    if not (policy.lock or policy.show_arguments):
+        return Operation(signatures)
+    defaults = {each.name: each.value for each in known}
+
+    def values(names: tuple[str, ...]) -> dict[str, Json]:
+        given = {name: member(spellings[-1], name) for name in names}
+        filled = {name: defaults.get(name) if is_null(value) else value for name, value in given.items()}
+        return {name: value for name, value in filled.items() if not is_null(value)}
+
+    # By value alone, as tools may name one board differently, and a server takes "7" for 7.
+    locked = [_as_text(value) for _, value in sorted(values(policy.lock).items())]
+    shown = {name: _clipped(value) for name, value in values(policy.show_arguments).items()}
+    return Operation(signatures, digest(key, "lock", *locked) if locked else "", shown)
+
+
+def spellings_of(arguments: Json, known: Defaults) -> list[Json]:
+    arguments = {} if is_null(arguments) else arguments
+    plain = without_defaults(arguments, known) if known else arguments
+    return [arguments] if plain is arguments else [plain, arguments]
+
+
+def format_1_signatures(secret: bytes, upstream_id: str, tool: str, arguments: Json, known: Defaults) -> list[str]:
+    return [digest(secret, upstream_id, tool, canonical(each)) for each in spellings_of(arguments, known)]
+
+
+def effective_query(query: str, upstream_url: str) -> str:
+    """What of a client's query reaches the upstream, in one spelling."""
+    configured = dict(parse_qsl(urlsplit(upstream_url).query, keep_blank_values=True))
+    pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
+    kept = sorted((pair for pair in pairs if pair[0] not in configured), key=lambda pair: pair[0])
+    return repr(kept) if kept else ""
+
+
+def _as_text(value: Json) -> str:
+    if size(value) > _LONGEST_SHOWN:
+        return fingerprint(value)
+    words = text(value)
+    return canonical(value) if words is None else words
+
+
+def _clipped(value: Json) -> Raw:
+    return detached(value if size(value) <= _LONGEST_SHOWN else f"({size(value)} bytes)")

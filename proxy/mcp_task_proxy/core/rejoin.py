@@ -1,0 +1,115 @@
+"""Telling a repeat of an earlier call, which must not run, from a twin, which must."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.record import Call, Closing, Ticket
+from mcp_task_proxy.digests import digest
+
+_NEWS_SECONDS = 0.4  # for a delivery from just before the hold to reach this replica
+
+
+class Repeat(NamedTuple):
+    """A request that may be one."""
+
+    session: str
+    rejoin_after: float
+    rejoin_after_is_set: bool
+    due_back_after: float
+    """How long a client that was sent away takes to resume."""
+    holds_results: bool = True
+    """Whether a result that is ready just past a silent client's deadline waits for its retry."""
+
+
+class View(NamedTuple):
+    """What this replica has heard since the request arrived."""
+
+    heard: frozenset[str]
+    """The replicas whose changes it has, up to that moment at least. Itself among them."""
+    unheard: frozenset[str] = frozenset()
+    """The others that are not known to be dead."""
+    expects_news: bool = False
+    """One of those may yet be heard."""
+    may_wait: bool = True
+
+
+class Join(NamedTuple):
+    calls: list[Call]
+    """The first that turns out to be this caller's."""
+
+
+class Run(NamedTuple):
+    pass
+
+
+class Wait(NamedTuple):
+    pass
+
+
+class Refuse(NamedTuple):
+    reason: str
+
+
+Decision: TypeAlias = Join | Run | Wait | Refuse
+
+
+def tags(signatures: Iterable[str], caller: Caller) -> tuple[str, ...]:
+    """The same call from the same caller, and from the same session."""
+    scopes = [("identity", caller.subject or caller.identity)]
+    if caller.session:
+        scopes.append(("session", caller.session))
+    return tuple(digest(signature.encode(), *scope) for signature in signatures for scope in scopes)
+
+
+def decide(repeat: Repeat, earlier: Sequence[Call], view: View, now: float) -> Decision:
+    """`earlier` are the held calls that have one of the request's tags."""
+    joinable = [call for call in earlier if is_joinable(call, repeat, view, now)]
+    if not joinable:
+        return Run()
+    if retried := [call for call in joinable if _is_expected_retry(call, repeat, now)]:
+        return Join(retried)
+    if view.may_wait and any(_may_change(call, repeat, view, now) for call in joinable):
+        return Wait()
+    # An outcome that waits on a silent replica's open stream has probably gone out.
+    safe = [call for call in joinable if not (call.outcome and call.is_attached_at(view.unheard))]
+    if not safe:
+        return Refuse("an identical call has just ended, and the proxy cannot tell now whether its result arrived")
+    return Join(sorted(safe, key=lambda call: (call.is_attached_at(view.heard), call.newest.asked_at)))
+
+
+def is_joinable(call: Call, repeat: Repeat, view: View, now: float) -> bool:
+    if not call.awaited:
+        return False
+    own = _own_tickets(call, repeat)
+    if own and call.delivered_to(own[-1]):  # it has this result, whoever else still waits for it
+        return False
+    return not call.is_attached_at(view.heard) or _is_too_old_for_a_twin(call, repeat, now)
+
+
+def _own_tickets(call: Call, repeat: Repeat) -> list[Ticket]:
+    return [ticket for ticket in call.tickets if repeat.session and ticket.session == repeat.session]
+
+
+def _is_too_old_for_a_twin(call: Call, repeat: Repeat, now: float) -> bool:
+    after, own = repeat.rejoin_after, _own_tickets(call, repeat)
+    if own and not repeat.rejoin_after_is_set:
+        after = min(after, own[-1].client.may_be_gone_after or after)
+    return now - call.started_at >= after
+
+
+def _is_expected_retry(call: Call, repeat: Repeat, now: float) -> bool:
+    """No replica is sending the result now, so there is no news to wait for. Waiting would outlast the hold."""
+    ticket = call.newest
+    age, holds = now - ticket.asked_at, repeat.holds_results and not (ticket.client.deadline or ticket.closing)
+    is_held = holds and ticket.client.safe_age(age) and ticket.client.safe_age(age - _NEWS_SECONDS)
+    return bool(is_held) and _is_too_old_for_a_twin(call, repeat, now)
+
+
+def _may_change(call: Call, repeat: Repeat, view: View, now: float) -> bool:
+    """Whether a moment's wait could show that the call has a client of its own after all."""
+    ticket = call.newest
+    if ticket.closing not in (None, Closing.ROUND):
+        return bool(view.expects_news and call.outcome)  # a repeat on another replica may have just taken it
+    returning = ticket.sent_away and not ticket.replica and now < ticket.left_at + repeat.due_back_after
+    return view.expects_news or (returning and now - call.started_at < repeat.rejoin_after)

@@ -1,0 +1,155 @@
+"""One response serving one ticket. It carries out the steps that `core.response` chooses."""
+
+from collections.abc import Iterable
+
+from msgspec import Raw
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.core import answers
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.record import INTERRUPTED, TOOL_CALL, WITH_PAYLOAD, Call, Closing, Outcome, Question, Ticket
+from mcp_task_proxy.core.response import Do, Step, Stream, Wait, can_carry, next_steps
+from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
+from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
+from mcp_task_proxy.downstream.event_writer import EventWriter
+from mcp_task_proxy.downstream.reply import Reply, relayable
+from mcp_task_proxy.errors import Undecided
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.service import Attachment, CallService
+from mcp_task_proxy.translate.revisions import REVISIONS
+from mcp_task_proxy.wire import headers, jsonrpc
+from mcp_task_proxy.wire.values import Object, encode, without
+
+_RETRY_SECONDS = 1
+
+
+class CallResponse:
+    __slots__ = ("_caller", "_events", "_live", "_reply", "_service", "_stream", "_ticket")
+
+    def __init__(
+        self, service: CallService, reply: Reply, caller: Caller, attachment: Attachment, resumed: EventId | None = None
+    ) -> None:
+        self._service, self._reply, self._caller = service, reply, caller
+        live, self._ticket, number = attachment
+        self._live, policy = live, live.upstream.route.policy(live.call.name)
+        self._stream = Stream(reply, service.deadlines, policy, service.replica, number, resumed is not None)
+        self._events = EventWriter(reply, live, self._ticket, self._stream, resumed)
+
+    async def run(self) -> None:
+        reply, live, stream = self._reply, self._live, self._stream
+        try:
+            while not (reply.gone or reply.complete):
+                stream.has_notifications = self._events.has_notifications
+                for step in next_steps(live.call, self._current_ticket(), stream, reply.clock.now()):
+                    await (reply.wait(step.until) if type(step) is Wait else self._take(step))
+        finally:
+            left = on.Detached(
+                self._ticket.id, stream.number, not reply.complete, self._events.progress, reply.survived
+            )
+            self._service.detach(live, reply.waker, left)
+
+    def _current_ticket(self) -> Ticket:
+        """A merge replaces the record, and a record keeps only so many tickets."""
+        self._ticket = self._live.call.ticket(self._ticket.id) or self._ticket
+        return self._ticket
+
+    async def _take(self, step: Step) -> None:
+        reply, events = self._reply, self._events
+        match step:
+            case Do.DELIVER:
+                await self._deliver()
+            case Do.HOLD:
+                self._service.hold(self._live)
+            case Do.COMMIT:
+                await self._service.buffer.committed()
+            case Do.BEGIN_EVENTS | Do.BEGIN_JSON:
+                await reply.begin(stream=step is Do.BEGIN_EVENTS)
+                await events.prime()
+            case Do.KEEP_ALIVE:
+                await reply.keep_alive()
+            case Do.PROBE:
+                await reply.keep_alive()
+                self._stream.probed_at = reply.written_at
+            case Do.NOTIFY:
+                await events.pass_notification()
+            case Do.SHOW_PROGRESS:
+                await events.report_progress()
+            case Do.ROTATE:
+                await reply.event(fields=events.fields(END), last=True)
+            case Do.REDIRECT:
+                await self._redirect()
+            case Do.DISMISS:
+                body = answers.closing(self._live.call, self._current_ticket(), findable=self._is_findable())
+                await self._answer(encode(jsonrpc.response(Raw(self._ticket.request_id), body)))
+            case Do.QUIT:
+                await reply.write(last=True)
+            case Question():
+                await events.ask(step)
+            case on.Closed():
+                self._live.apply(step)
+                if self._live.call.ticket(step.ticket) is None:
+                    self._ticket.closing, self._ticket.reason = step.closing, step.reason
+
+    async def _redirect(self) -> None:
+        """Only a query, so that it works behind a gateway that strips a prefix."""
+        hop = f"{HOP_PARAMETER}={self._live.call.id}.{self._ticket.order}"
+        query = "&".join(filter(None, (self._caller.headers.get(headers.QUERY), hop)))
+        await self._reply.whole(307, headers={"location": f"?{query}", "cache-control": "no-store"})
+
+    async def _deliver(self) -> None:
+        live, reply, ticket, call = self._live, self._reply, self._ticket, self._live.call
+        http = live.http if reply.takes_status and not ticket.joined else None
+        # A modern client tells a server's era by the status of a refusal. A legacy one crashes on one it did not cause.
+        keeps_status = bool(http and 400 <= http.status < 500) and (call.relayed or REVISIONS[ticket.revision].modern)
+        if http and call.outcome is Outcome.NOT_STARTED:
+            if http.status in (401, 403) or (keeps_status and (call.relayed or call.method != TOOL_CALL)):
+                await reply.pass_on(http)
+                return
+            http = None
+        try:
+            payload = await self._service.results.load(live) if call.outcome in (*WITH_PAYLOAD, None) else None
+        except Undecided:
+            self._stream.retry_at = reply.clock.now() + _RETRY_SECONDS
+            return
+        data = self._spell(call, payload)
+        if not can_carry(call, ticket, self._stream, len(data), reply.clock.now()):
+            self._stream.answer_bytes, self._stream.may_resend = len(data), self._may_resend()
+            return
+        await self._answer(
+            data,
+            status=http.status if http and keeps_status and call.outcome is Outcome.ERROR else 200,
+            passed_on=without(relayable(http.headers), *headers.PROTOCOL) if http else None,
+        )
+        if reply.complete and live.call.held:
+            live.apply(on.Closed(ticket.id, Closing.DELIVERED, INTERRUPTED if call.interrupted else ""))
+
+    def _spell(self, call: Call, payload: Object | None) -> bytes:
+        body = answers.outcome(call, self._ticket, payload, self._stream.policy)
+        return encode(jsonrpc.response(Raw(self._ticket.request_id), body))
+
+    async def _answer(self, data: bytes, status: int = 200, passed_on: headers.Headers | None = None) -> None:
+        await self._reply.finish_encoded(data, fields=self._events.fields(DONE), status=status, headers=passed_on)
+        if len(data) > limits.MIB and self._reply.streaming:
+            self._live.apply(on.LargeEventSent(len(data)))
+
+    def _is_findable(self) -> bool:
+        """Whether a repeat will find the call, wherever it lands."""
+        service = self._service
+        return service.buffer.healthy or not (service.membership.peers or service.deadlines.draining)
+
+    def _may_resend(self) -> bool:
+        """The client drops its session to send the call again, and does so only once."""
+        live, ticket, service = self._live, self._ticket, self._service
+        if ticket.client.resend_code is None or not (answers.will_join(live.call, ticket) and self._is_findable()):
+            return False
+        if any(each.closing is Closing.RESEND for each in live.call.tickets):
+            return False
+        others: Iterable[LiveCall] = service.repository.of_session(ticket.session)
+        if not ticket.session:
+            calls = service.repository.calls.values()
+            others = (each for each in calls if each.caller and each.caller.identity == self._caller.identity)
+        alive, now = service.membership.alive, service.clock.now()
+        tickets = (each for other in others if other is not live for each in other.call.tickets)
+        alike = (each for each in tickets if (each.session, each.client) == (ticket.session, ticket.client))
+        return not any(each.is_waiting(alive, now) for each in alike)

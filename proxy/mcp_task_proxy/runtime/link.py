@@ -1,0 +1,83 @@
+"""What a driver is given of a call, and how it reports back."""
+
+import asyncio
+
+from msgspec import Raw
+
+from mcp_task_proxy.core import duties
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase
+from mcp_task_proxy.errors import Refused
+from mcp_task_proxy.runtime.live import Backlog, LiveCall
+from mcp_task_proxy.wire import jsonrpc
+from mcp_task_proxy.wire.headers import SESSION, Headers, with_cookies
+from mcp_task_proxy.wire.values import Object, detached
+
+_NOBODY = Caller({})
+
+
+class CallLink:
+    """With a `newcomer`, it asks by that caller's credentials, and changes nothing."""
+
+    __slots__ = ("_live", "_newcomer", "sent_at")
+
+    def __init__(self, live: LiveCall, newcomer: Caller | None = None) -> None:
+        self._live, self._newcomer = live, newcomer
+        self.sent_at: float | None = None
+        """By the event loop's clock."""
+
+    @property
+    def call(self) -> Call:
+        return self._live.call
+
+    @property
+    def caller(self) -> Caller:
+        return self._newcomer or self._live.caller or _NOBODY
+
+    @property
+    def headers(self) -> Headers:
+        """The caller's, with the call's own trace context, session and cookies."""
+        live = self._live
+        headers = self.caller.headers | live.call.trace
+        if live.session_id:
+            headers[SESSION] = live.session_id
+        return with_cookies(headers, live.cookies) if live.cookies else headers
+
+    def keep_cookies(self, cookies: Headers) -> None:
+        if cookies and not self._newcomer:
+            self._live.cookies = (self._live.cookies or {}) | cookies
+
+    def sending(self, *, wraps_output: bool = False) -> None:
+        call = self.call
+        if call.cancelled_at:
+            raise Refused("it was cancelled first")
+        if self.sent_at is None and call.method == TOOL_CALL and not duties.is_wanted(call):
+            raise Refused("its client had gone before it could be sent")
+        self.sent_at = asyncio.get_running_loop().time()
+        self._live.apply(on.Sent(wraps_output))
+
+    async def notify(self, notification: jsonrpc.Request) -> None:
+        live = self._live
+        live.backlog = live.backlog or Backlog()
+        live.backlog.add(detached(notification.fields))
+        live.notify()
+        await asyncio.sleep(0)  # let the streams keep up with a burst
+
+    async def ask(self, requests: Object) -> Object:
+        live = self._live
+        live.apply(on.InputRequired(requests))
+        while live.call.phase is Phase.ASKING and any(
+            each.ref not in live.call.answers for each in live.call.questions
+        ):
+            await live.runner_waker.sleep()
+        if live.call.phase is not Phase.ASKING:
+            raise Refused("it ended while the upstream waited for input")
+        return answers_by_key(live.call)
+
+    def push(self, key: str, request: Raw) -> None:
+        self._live.apply(on.Pushed(key, request))
+
+
+def answers_by_key(call: Call) -> Object:
+    return {each.key: call.answers[each.ref] for each in call.questions if each.ref in call.answers}

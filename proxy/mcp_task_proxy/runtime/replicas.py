@@ -1,0 +1,164 @@
+"""Who else uses the store, and how much of what they know has reached this replica."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from math import inf
+from typing import NamedTuple
+
+from mcp_task_proxy.core.rejoin import View
+from mcp_task_proxy.errors import StoreUnavailable, UpgradeBlocked
+from mcp_task_proxy.runtime.clock import Clock
+from mcp_task_proxy.runtime.waker import Waker
+from mcp_task_proxy.runtime.write_buffer import WriteBuffer
+from mcp_task_proxy.store import Changes
+
+TICK_SECONDS = 0.25
+_SILENT_SECONDS = 2
+_GIVEN_UP_SECONDS = 4.5  # by then a killed replica's lease has run out
+
+
+class _Peer(NamedTuple):
+    beat: int
+    changed_at: float
+
+
+class Membership:
+    """A replica raises its beat only once the store has what it knew at the one before."""
+
+    def __init__(self, buffer: WriteBuffer, clock: Clock) -> None:
+        self.replica = buffer.store.replica
+        self.peers: dict[str, _Peer] = {}
+        self.heard = frozenset([self.replica])
+        """This replica, and the peers whose changes have been getting through."""
+        self.is_shared = False
+        """It has had a peer. One that seems gone may only have paused."""
+        self.beating = False
+        self.asked_at = -inf
+        """When the heartbeat that `peers` comes from was sent."""
+        self.is_idle: Callable[[], bool] = lambda: True
+        self.on_heartbeat: Callable[[bool], None] = lambda changed: None
+        self._buffer, self._clock = buffer, clock
+        self._beat = self._mark = 0
+        self._in_touch_since = self._assessed_at = clock.now()
+
+    @property
+    def alive(self) -> frozenset[str]:
+        return frozenset([self.replica, *self.peers])
+
+    @property
+    def in_touch_since(self) -> float:
+        """Since when no peer's news can have been missed. Infinite while some may be."""
+        stalled = self.peers and self._clock.now() > self._assessed_at + _SILENT_SECONDS
+        return inf if stalled else self._in_touch_since
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            try:
+                await self.heartbeat()
+            except UpgradeBlocked:
+                self._assess(changed=False)
+
+    async def heartbeat(self) -> None:
+        clock, before = self._clock, set(self.peers)
+        asked_at, advances = clock.now(), self._buffer.committed_mark >= self._mark
+        try:
+            peers, store_time = await self._buffer.store.heartbeat(self._beat + advances)
+        except UpgradeBlocked:
+            raise
+        except StoreUnavailable:
+            self.beating = False
+        else:
+            if advances:
+                self._beat, self._mark = self._beat + 1, self._buffer.mark
+            took = clock.now() - asked_at
+            if took < _SILENT_SECONDS:
+                clock.follow(store_time + took / 2, may_step=self.is_idle())
+            self.beating, self.asked_at, known = True, clock.now() - took, self.peers
+            self.is_shared |= bool(peers)
+            self.peers = {
+                name: known[name] if name in known and known[name].beat == beat else _Peer(beat, clock.now())
+                for name, beat in peers.items()
+            }
+        self._assess(changed=before != set(self.peers))
+
+    def _assess(self, *, changed: bool) -> None:
+        now, before = self._clock.now(), (self.heard, self.in_touch_since)
+        recent = (name for name, peer in self.peers.items() if self.beating and now < peer.changed_at + _SILENT_SECONDS)
+        self.heard = frozenset([self.replica, *recent])
+        self._in_touch_since = min(self.in_touch_since, now) if self.heard == self.alive else inf
+        self._assessed_at = now
+        self.on_heartbeat(changed or before != (self.heard, self._in_touch_since))
+
+
+class ChangeFeed:
+    """Brings in what others wrote: a few times a second, and at once when a request depends on it."""
+
+    def __init__(self, buffer: WriteBuffer, membership: Membership, clock: Clock) -> None:
+        self.reachable = False
+        self.synced_from = -inf
+        """All that was stored before this time has been taken in."""
+        self.readers: list[Callable[[Changes], Awaitable[None]]] = []
+        self._store, self._membership, self._clock = buffer.store, membership, clock
+        self._partial = self._missed = self._lost = False
+        self._waker, self._round = Waker(), asyncio.Event()
+
+    async def catch_up(self, since: float) -> bool:
+        """Like `sync`, but a lone replica has nothing to wait for."""
+        return not self._membership.is_shared or await self.sync(since)
+
+    async def sync(self, since: float) -> bool:
+        """Returns whether this replica now knows all that others had stored at that time."""
+        while self.reachable and self.synced_from < since:
+            self._waker.wake()
+            await self._round.wait()
+        return self.synced_from >= since and not self._partial
+
+    async def run(self) -> None:
+        while True:
+            await self._waker.sleep(TICK_SECONDS)
+            await self.read()
+
+    async def read(self) -> None:
+        began_at, more, reachable = self._clock.now(), True, False
+        try:
+            while more:
+                changes = await self._store.changes()
+                # Kept until every reader has acted on them.
+                self._missed, self._lost = self._missed or changes.missed, self._lost or changes.lost
+                if changes.entries or self._missed:
+                    missed, self._missed = self._missed, True
+                    for reader in self.readers:
+                        await reader(changes._replace(missed=missed, lost=self._lost))
+                self._missed = self._lost = False
+                self._partial, more = changes.partial, changes.more
+            self.synced_from, reachable = began_at, True
+        except StoreUnavailable:
+            pass
+        finally:
+            self.reachable = reachable
+            self._round.set()
+            self._round = asyncio.Event()
+
+
+class Listener:
+    """Finds out which peers have been heard from since a moment. A lease alone may be that of a dead replica."""
+
+    def __init__(self, membership: Membership, feed: ChangeFeed, clock: Clock) -> None:
+        self._membership, self._feed, self._clock = membership, feed, clock
+        self._since = clock.now()
+        self._first_beats: dict[str, int] = {}
+        self._heard = {membership.replica}
+
+    async def view(self) -> View:
+        membership, now = self._membership, self._clock.now()
+        if membership.asked_at >= self._since:
+            # The next beat may tell of a time before the moment. The one after it cannot.
+            beats = {name: peer.beat for name, peer in membership.peers.items() if name not in self._heard}
+            news = {name for name, beat in beats.items() if beat >= self._first_beats.setdefault(name, beat) + 2}
+            if news:
+                await self._feed.sync(now)
+                self._heard |= news if self._feed.synced_from >= now else set()
+        unheard = {name: peer for name, peer in membership.peers.items() if name not in self._heard}
+        hopeful = any(now < peer.changed_at + _GIVEN_UP_SECONDS for peer in unheard.values())
+        return View(frozenset(self._heard), frozenset(unheard), hopeful and membership.beating and self._feed.reachable)

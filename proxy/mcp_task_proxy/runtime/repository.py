@@ -1,0 +1,227 @@
+"""The calls: each replica has a copy of every one that is not settled, and the store is where copies meet."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import context, principal
+from mcp_task_proxy.core.call import Effect, apply
+from mcp_task_proxy.core.merge import merge
+from mcp_task_proxy.core.record import TOOL_CALL, Call
+from mcp_task_proxy.runtime import records
+from mcp_task_proxy.runtime.clock import Clock
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.results import Results
+from mcp_task_proxy.runtime.write_buffer import WriteBuffer
+from mcp_task_proxy.settings import Settings
+from mcp_task_proxy.store import Changes, Entry
+from mcp_task_proxy.upstream.driver import Driver
+
+Observer = Callable[[LiveCall, on.Event], None]
+
+_ATTACHED_CANDIDATES = 8  # the oldest few stand for a crowd of twins
+_NOTICES = (on.Refused, on.AccessDenied, on.PollFailed, on.LargeEventSent, on.Expired, on.InternalError)
+
+
+class _Index:
+    def __init__(self) -> None:
+        self._calls: dict[str, dict[LiveCall, None]] = {}
+        self._tags: dict[LiveCall, tuple[str, ...]] = {}
+
+    def get(self, tag: str) -> Collection[LiveCall]:
+        """In the order in which they got the tag."""
+        return self._calls.get(tag, ())
+
+    def set(self, live: LiveCall, tags: tuple[str, ...]) -> None:
+        before = self._tags.pop(live, ())
+        if tags:
+            self._tags[live] = tags
+        if tags == before:
+            return
+        for tag in before:
+            if tag not in tags:
+                del self._calls[tag][live]
+                if not self._calls[tag]:
+                    del self._calls[tag]
+        for tag in tags:
+            self._calls.setdefault(tag, {})[live] = None
+
+
+class Repository:
+    def __init__(self, settings: Settings, buffer: WriteBuffer, results: Results, clock: Clock) -> None:
+        self.settings = settings
+        self.replica = buffer.store.replica
+        self.calls: dict[str, LiveCall] = {}
+        self.drivers: dict[tuple[str, str], Driver] = {}
+        """By upstream id and driver name. Calls for any other are another configuration's."""
+        self.observers: list[Observer] = []
+        self.on_change: Callable[[LiveCall], None] = lambda live: None
+        self._buffer, self._store, self._results, self._clock = buffer, buffer.store, results, clock
+        self._index, self._attached = _Index(), _Index()
+        self._on_event = self._apply  # bound once, not for each call
+
+    def new(self, call: Call, driver: Driver) -> LiveCall:
+        """It is not kept until it is added."""
+        return LiveCall(call, driver, self._on_event)
+
+    def add(self, live: LiveCall) -> None:
+        self.calls[live.call.id] = live
+
+    def drop(self, live: LiveCall) -> None:
+        if self.calls.get(live.call.id) is live:
+            del self.calls[live.call.id]
+            self._index.set(live, ())
+            self._attached.set(live, ())
+
+    def is_saved(self, live: LiveCall) -> bool:
+        return live.payload_saved is not False and not self._buffer.is_pending(records.call_key(live.call.id))
+
+    def forget(self, live: LiveCall) -> None:
+        """Drop an expired call, and with it whatever the store has not taken."""
+        self._buffer.discard(records.call_key(live.call.id))
+        self._buffer.discard(records.result_key(live.call.id))
+        self.drop(live)
+
+    # Finding
+
+    def of_session(self, session: str) -> Iterable[LiveCall]:
+        return self._index.get(session)
+
+    def holding(self, lock: str) -> Iterable[LiveCall]:
+        return self._index.get(lock)
+
+    def count_unfinished(self, caller: str) -> int:
+        return len(self._index.get(f"caller:{caller}"))
+
+    def has_format_1(self, tool: str) -> bool:
+        return bool(self._index.get(f"format 1:{tool}"))
+
+    def awaiting(self, tags: Sequence[str]) -> list[LiveCall]:
+        """The calls that a request with these tags could be a repeat of."""
+        found: dict[LiveCall, None] = {}
+        for tag in tags:
+            found.update(dict.fromkeys(self._index.get(tag)))
+            found.update(dict.fromkeys(islice(self._attached.get(tag), _ATTACHED_CANDIDATES)))
+        return list(found)
+
+    async def get(self, call_id: str) -> LiveCall | None:
+        """Raises `StoreUnavailable` if the call may exist where it cannot be seen."""
+        if call_id not in self.calls and (entry := await self._store.get(records.call_key(call_id))):
+            self._absorb(entry)
+        return self.calls.get(call_id)
+
+    async def load_session(self, session: str) -> None:
+        """Bring a session's settled calls back into memory."""
+        keys = await self._store.find(session)
+        for entry in await self._store.read([key for key in keys if records.call_id_of(key) not in self.calls]):
+            self._absorb(entry)
+
+    # Changing
+
+    def _apply(self, live: LiveCall, event: on.Event) -> None:
+        if isinstance(event, _NOTICES):
+            self._observe(live, event)
+            return
+        effects = apply(live.call, event, self._clock.now())
+        for effect in effects:
+            if effect is Effect.SAVE:
+                self.save(live)
+            else:
+                live.notify()
+                self._observe(live, event)
+        if effects:
+            self._changed(live, reindex=live.call.held or type(event) is on.Attached)
+
+    def _observe(self, live: LiveCall, event: on.Event) -> None:
+        for observer in self.observers:
+            observer(live, event)
+
+    def _changed(self, live: LiveCall, *, reindex: bool) -> None:
+        if self.calls.setdefault(live.call.id, live) is not live:
+            return
+        if reindex:
+            self._reindex(live)
+        self.on_change(live)
+
+    def _reindex(self, live: LiveCall) -> None:
+        call = live.call
+        tags = [ticket.session for ticket in call.tickets]
+        if call.lock and call.holds_lock:
+            tags.append(call.lock)
+        if call.caller and call.method == TOOL_CALL and not call.outcome:
+            tags.append(f"caller:{call.caller}")
+        if call.held:
+            repeats = [tag for ticket in call.tickets for tag in ticket.tags if tag] if call.awaited else []
+            if repeats and call.format == 1:
+                tags.append(f"format 1:{call.name}")
+            is_attached = call.is_attached_at((self.replica,))
+            self._attached.set(live, tuple(dict.fromkeys(repeats)) if is_attached else ())
+            tags += () if is_attached else repeats
+        self._index.set(live, tuple(dict.fromkeys(filter(None, tags))))
+
+    # Storing
+
+    def save(self, live: LiveCall) -> None:
+        def entry() -> Entry:
+            call = self._as_stored(live.call)
+            return records.call_entry(call, live.version, self._clock.now(), self.settings.retention_seconds)
+
+        def done(written: Entry, stored: Entry | None) -> None:
+            live.version = written.version
+            if stored:
+                self._absorb(stored)
+
+        call = live.call
+        if live.caller and not call.context:  # left until now, since a quick call never needs them
+            call.context, call.principal = context(call, live.caller.headers), principal(call, live.caller.headers)
+        self._results.save(live, self.settings.retention_seconds)
+        self._buffer.put(records.call_key(live.call.id), entry, done)
+
+    def _as_stored(self, call: Call) -> Call:
+        """A client's answers may be secrets, and the poller needs no store to reach itself."""
+        return replace(call, answers={}) if call.answers and call.poller == self.replica else call
+
+    async def take_in(self, changes: Changes) -> None:
+        for entry in changes.entries:
+            if entry.ttl and entry.key.startswith(records.CALL_PREFIX):
+                self._absorb(entry)
+        if changes.missed:
+            await self._reload(write_results=changes.lost)
+
+    async def _reload(self, *, write_results: bool) -> None:
+        """Meet the store's copy of every call, and write back those that it has lost."""
+        ours = {records.call_key(live.call.id): live for live in self.calls.values() if live.call.held}
+        keys = dict.fromkeys(ours)
+        for upstream_id in {upstream_id for upstream_id, _ in self.drivers}:
+            keys |= dict.fromkeys(await self._store.find(records.unsettled_tag(upstream_id)))
+        for entry in await self._store.read(list(keys)):
+            self._absorb(entry)
+            if not write_results:
+                ours.pop(entry.key, None)
+        for live in ours.values():
+            live.payload_saved = None
+            self.save(live)
+        if mail := await self._store.read(await self._store.find(records.FORMAT_1_MAIL)):
+            for call_id, event in records.read_mail(mail):
+                if addressed := self.calls.get(call_id):
+                    addressed.apply(event)
+
+    def _absorb(self, entry: Entry) -> None:
+        stored = records.read_call(entry)
+        driver = stored and self.drivers.get((stored.upstream, stored.driver))
+        if not stored or not driver:
+            return
+        live = self.calls.get(stored.id) or self.new(stored, driver)
+        before, live.version = live.call, entry.version
+        if before is not stored:
+            live.call = merge(before, stored, self.replica)
+            if live.call.outcome is not before.outcome:
+                live.payload = live.payload_saved = live.http = None
+            if self._as_stored(live.call) != self._as_stored(stored):
+                self.save(live)
+            if live.call.cancelled_by_operator > before.cancelled_by_operator and live.call.poller == self.replica:
+                self._observe(live, on.CancelOrdered())
+        live.notify()
+        self._changed(live, reindex=True)

@@ -1,0 +1,291 @@
+"""The way in: starting a call, or attaching a stream to one that exists."""
+
+from collections.abc import Awaitable, Callable
+from secrets import token_hex
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from mcp_task_proxy.core import duties, operation, rejoin
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import Access, Caller, fingerprint
+from mcp_task_proxy.core.deadlines import Deadlines
+from mcp_task_proxy.core.operation import Operation
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase, Ticket
+from mcp_task_proxy.errors import Refused, StoreUnavailable, Undecided
+from mcp_task_proxy.offload import offload
+from mcp_task_proxy.runtime import records
+from mcp_task_proxy.runtime.admission import admit
+from mcp_task_proxy.runtime.clock import Clock
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.recording import NO_STORE, Recorder, SlowTools
+from mcp_task_proxy.runtime.repeats import Repeats
+from mcp_task_proxy.runtime.replicas import ChangeFeed, Membership
+from mcp_task_proxy.runtime.repository import Repository
+from mcp_task_proxy.runtime.results import Results
+from mcp_task_proxy.runtime.supervisor import Supervisor
+from mcp_task_proxy.runtime.waker import Waker
+from mcp_task_proxy.runtime.write_buffer import WriteBuffer
+from mcp_task_proxy.settings import Policy, Settings
+from mcp_task_proxy.store import Store
+from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults
+from mcp_task_proxy.upstream.driver import Driver, Outgoing
+from mcp_task_proxy.upstream.failures import Challenged
+from mcp_task_proxy.upstream.modern import ENVELOPE
+from mcp_task_proxy.upstream.server import Upstream
+from mcp_task_proxy.wire import headers
+from mcp_task_proxy.wire.headers import QUERY
+from mcp_task_proxy.wire.values import detached, size, text
+
+_POLL_META = (*ENVELOPE, *headers.TRACE_CONTEXT)
+_ROOM_FOR_OTHER_REQUESTS = 1000  # past max_held_calls, so that a list still works
+_TAGS_KEPT = 4
+_DOUBT_SECONDS = 30
+_NO_OPERATION = Operation()
+
+
+class Attachment(NamedTuple):
+    """A stream's place at a call. It must end with `CallService.detach`."""
+
+    live: LiveCall
+    ticket: Ticket
+    stream: int
+
+
+class CallService:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.clock = clock = Clock()
+        self.deadlines = Deadlines(settings)
+        self.buffer = buffer = WriteBuffer(store)
+        self.membership = membership = Membership(buffer, clock)
+        self.feed = feed = ChangeFeed(buffer, membership, clock)
+        self.results = Results(buffer, membership, clock)
+        self.repository = repository = Repository(settings, buffer, self.results, clock)
+        self.supervisor = Supervisor(repository, self.results, membership, feed, clock)
+        self.replica = store.replica
+        self._repeats = Repeats(repository, membership, feed, self.deadlines, clock)
+        self._recorder = Recorder(repository, buffer, feed, clock)
+        self._slow_tools = SlowTools(buffer, clock)
+        repository.observers.append(self._slow_tools.observe)
+        self._defaults: dict[tuple[str, str], Defaults] = {}
+        """Each tool's, as last listed to any caller. They stand in while a caller's own list cannot be had."""
+        feed.readers += [repository.take_in, self._slow_tools.take_in]
+
+    # A new request
+
+    async def submit(
+        self, driver: Driver, outgoing: Outgoing, caller: Caller, ticket: Ticket, waker: Waker
+    ) -> Attachment:
+        """Join the earlier call that this one repeats, or else start it. Raises `Refused` or `Challenged`."""
+        request, asked = outgoing.request, _NO_OPERATION
+        name = text(request.params.get("name")) or ""
+        policy, first = driver.upstream.route.policy(name), None
+        try:
+            if request.method == TOOL_CALL:
+                asked, known = await self._describe(driver, outgoing, caller, name, policy)
+                is_strict = bool(asked.lock) or policy.record_first == "always"
+                is_current = await (self.feed.sync if is_strict else self.feed.catch_up)(ticket.asked_at)
+                if policy.rejoin and not outgoing.takes_tasks:
+                    tags = ticket.tags = rejoin.tags(asked.signatures, caller)
+                    if self.repository.has_format_1(name):
+                        tags += await self._format_1_tags(driver, outgoing, caller, name, known)
+                    if earlier := await self._repeats.earlier_call(tags, caller, policy):
+                        ticket.joined = True
+                        return self.attach(earlier, ticket, caller, waker)
+                if is_strict and not is_current:
+                    raise Refused(NO_STORE)
+                first = self._recorder.record if is_strict else self._recording(driver, outgoing, name, policy)
+            self._check_room(request.method, caller, asked)
+        except (Refused, Challenged) as why:
+            self.report_refusal(driver, outgoing, caller, str(why), asked)
+            raise
+        live = self.repository.new(self._new_call(driver, outgoing, caller, name, asked, ticket.asked_at), driver)
+        self.repository.add(live)
+        self.supervisor.start(live, outgoing, first)
+        return self.attach(live, ticket, caller, waker)
+
+    def report_refusal(
+        self, driver: Driver, outgoing: Outgoing, caller: Caller, reason: str, asked: Operation = _NO_OPERATION
+    ) -> None:
+        """Tell the observers of a request that will not be sent."""
+        name = text(outgoing.request.params.get("name")) or ""
+        call = self._new_call(driver, outgoing, caller, name, asked, self.clock.now())
+        self.repository.new(call, driver).apply(on.Refused(reason))
+
+    async def _describe(
+        self, driver: Driver, outgoing: Outgoing, caller: Caller, name: str, policy: Policy
+    ) -> tuple[Operation, Defaults]:
+        if outgoing.takes_tasks and not (policy.lock or policy.show_arguments):
+            return _NO_OPERATION, NO_DEFAULTS
+        traits = await driver.traits(name, caller, outgoing)
+        upstream = driver.upstream
+        if traits and (traits.defaults or (upstream.id, name) in self._defaults):
+            self._defaults[upstream.id, name] = traits.defaults
+        known = traits.defaults if traits else self._defaults.get((upstream.id, name), NO_DEFAULTS)
+        query = operation.effective_query(caller.headers[QUERY], upstream.route.url) if QUERY in caller.headers else ""
+        arguments = outgoing.request.params.get("arguments")
+        return await offload(
+            size(arguments), operation.describe, upstream.id, name, query, arguments, known, policy
+        ), known
+
+    async def _format_1_tags(
+        self, driver: Driver, outgoing: Outgoing, caller: Caller, name: str, known: Defaults
+    ) -> tuple[str, ...]:
+        arguments, secret = outgoing.request.params.get("arguments"), self.buffer.store.secret
+        signatures = await offload(
+            size(arguments), operation.format_1_signatures, secret, driver.upstream.id, name, arguments, known
+        )
+        return rejoin.tags(signatures, caller) + rejoin.tags(signatures, replace(caller, subject=""))
+
+    def _recording(
+        self, driver: Driver, outgoing: Outgoing, name: str, policy: Policy
+    ) -> Callable[[LiveCall], Awaitable[None]] | None:
+        is_slow = policy.record_first == "auto" and self._slow_tools.has(driver.upstream.id, name)
+        return self._recorder.try_to_record if is_slow and not outgoing.takes_tasks else None
+
+    def _check_room(self, method: str, caller: Caller, asked: Operation) -> None:
+        limit, is_tool_call = self.repository.settings.max_held_calls, method == TOOL_CALL
+        if len(self.supervisor.unfinished) >= limit + (0 if is_tool_call else _ROOM_FOR_OTHER_REQUESTS):
+            raise Refused(f"the proxy already holds its limit of {limit} calls (max_held_calls)")
+        if not is_tool_call:
+            return
+        if self.deadlines.draining:
+            raise Refused("the proxy is shutting down")
+        if (quota := caller.max_held_calls) and self.repository.count_unfinished(caller.name) >= quota:
+            raise Refused(f"this caller already has its limit of {quota} calls running (callers.*.max_held_calls)")
+        if asked.lock:
+            self._recorder.check_lock(asked.lock)
+
+    def _new_call(
+        self, driver: Driver, outgoing: Outgoing, caller: Caller, name: str, asked: Operation, now: float
+    ) -> Call:
+        request, route, sent = outgoing.request, driver.upstream.route, caller.headers
+        meta, identity_headers = request.params.get("_meta"), self.repository.settings.identity_headers
+        meta = meta if type(meta) is dict else request.meta
+        call = Call(
+            id=token_hex(8),
+            upstream=driver.upstream.id,
+            url=route.safe_url,
+            method=request.method,
+            name=name,
+            started_at=now,
+            format=records.FORMAT,
+            route=route.name,
+            driver=driver.name,
+            signature=asked.signatures[0] if asked.signatures else "",
+            arguments=asked.shown,
+            lock=asked.lock,
+            caller=caller.name,
+            user=caller.user,
+            needs_client=any(header in sent for header in (*identity_headers, QUERY, headers.SESSION)),
+            envelope=detached({key: meta[key] for key in _POLL_META if key in meta}),
+            trace={key: sent[key] for key in headers.TRACE_CONTEXT if key in sent},
+            keep_on_cancel=request.method == TOOL_CALL and route.policy(name).on_cancel == "keep",
+            poller=self.replica,
+        )
+        call.tenant = fingerprint(call, caller.tenant)
+        return call
+
+    # A request that comes back
+
+    async def find(self, upstream: Upstream, call_id: str, arrived_at: float) -> LiveCall | None:
+        """Raises `Undecided` if the call may exist where it cannot be seen."""
+        await self.feed.catch_up(arrived_at)
+        try:
+            live = await self.repository.get(call_id) if call_id.isalnum() else None
+        except StoreUnavailable as error:
+            raise Undecided("the proxy's store is unavailable") from error
+        return live if live and live.call.upstream == upstream.id else None
+
+    async def authorize(
+        self, upstream: Upstream, call_id: str, ticket_id: str, caller: Caller, arrived_at: float
+    ) -> tuple[LiveCall, Ticket] | None:
+        """The call and ticket that a secret names. To another caller they look like ones that do not exist."""
+        live = await self.find(upstream, call_id, arrived_at)
+        ticket = live.call.ticket(ticket_id) if live else None
+        if live and not ticket and self.membership.heard != self.membership.alive:
+            raise Undecided("another replica may know this request")
+        if not live or not ticket or not await self._admits(live, caller, ticket):
+            return None
+        return live, live.call.ticket(ticket_id) or ticket
+
+    async def authorize_hop(
+        self, driver: Driver, outgoing: Outgoing, hop: str, caller: Caller, arrived_at: float
+    ) -> tuple[LiveCall, Ticket] | None:
+        """A redirect's URL may be logged, so it proves nothing: the request itself must be the same."""
+        call_id, _, order = hop.partition(".")
+        live = await self.find(driver.upstream, call_id, arrived_at)
+        if not live or outgoing.request.method != TOOL_CALL:
+            return None
+        name = text(outgoing.request.params.get("name")) or ""
+        asked, _ = await self._describe(driver, outgoing, caller, name, driver.upstream.route.policy(name))
+        request = (order, caller.session, bytes(detached(outgoing.request.id)).decode())
+        for ticket in live.call.tickets:
+            is_same = live.call.signature in (asked.signatures or ("",)) or set(ticket.tags) & set(
+                rejoin.tags(asked.signatures, caller)
+            )
+            if (str(ticket.order), ticket.session, ticket.request_id) == request and is_same:
+                return (live, ticket) if await self._admits(live, caller, None) else None
+        return None
+
+    async def _admits(self, live: LiveCall, caller: Caller, proof: Ticket | None) -> bool:
+        # If the upstream has forgotten the task, no poll and no new token will ever settle the doubt.
+        is_idle = live.call.phase in (Phase.PARKED, Phase.FINISHED)
+        last_try = is_idle and self.clock.now() > live.call.since + _DOUBT_SECONDS
+        verdict = await admit(live, caller, proof, last_try=last_try)
+        if verdict is Access.UNSURE and ((live.call.awaited and live.call.task_id) or not live.call.outcome):
+            raise Undecided("the upstream cannot confirm these credentials now")
+        if verdict is not Access.GRANTED:
+            live.apply(on.AccessDenied())
+        return verdict is Access.GRANTED
+
+    # Streams
+
+    def attach(self, live: LiveCall, ticket: Ticket, caller: Caller, waker: Waker) -> Attachment:
+        """The first stream of a new ticket, whose caller has been admitted."""
+        call = live.call
+        ticket.session = caller.session
+        ticket.identity, ticket.subject = fingerprint(call, caller.identity), fingerprint(call, caller.subject)
+        return self._attach(live, on.Attached(ticket, 1, self.replica), caller, waker)
+
+    def reattach(
+        self, live: LiveCall, ticket: Ticket, caller: Caller, waker: Waker, stream: int, *, after_cut: bool = False
+    ) -> Attachment:
+        """A later stream. Its session's credentials may have been renewed."""
+        call, identity = live.call, fingerprint(live.call, caller.identity)
+        if ticket.session == caller.session and ticket.identity != identity:
+            tags = self.renewed_tags(live, ticket, caller)
+            ticket = replace(ticket, identity=identity, subject=fingerprint(call, caller.subject), tags=tags)
+        by_gateway = after_cut and (not ticket.replica or ticket.replica in self.membership.heard)
+        return self._attach(live, on.Attached(ticket, stream, self.replica, by_gateway), caller, waker)
+
+    def renewed_tags(self, live: LiveCall, ticket: Ticket, caller: Caller) -> tuple[str, ...]:
+        renewed = rejoin.tags([live.call.signature], caller) if ticket.tags else ()
+        return tuple(dict.fromkeys(ticket.tags[:_TAGS_KEPT] + renewed))
+
+    def _attach(self, live: LiveCall, event: on.Attached, caller: Caller, waker: Waker) -> Attachment:
+        live.watchers.append(waker)
+        live.apply(event)
+        self.present(live, caller)
+        return Attachment(live, event.ticket, event.stream)
+
+    def present(self, live: LiveCall, caller: Caller) -> None:
+        """An admitted caller is here, with credentials to poll by."""
+        live.caller, live.refused = caller, False
+        if caller.session == live.call.tickets[0].session:
+            live.session_id = caller.headers.get(headers.SESSION, "")
+        if live.call.task_id:
+            if duties.claims(live.call, self.supervisor.standing(live)):
+                live.apply(on.Claimed(self.replica))
+            self.supervisor.review(live)
+
+    def hold(self, live: LiveCall) -> None:
+        """The call has turned out slow."""
+        live.apply(on.Held())
+        self._slow_tools.remember(live.call)
+
+    def detach(self, live: LiveCall, waker: Waker, event: on.Detached) -> None:
+        live.watchers.remove(waker)
+        if event.cut or live.call.held:
+            live.apply(event)
+        self.supervisor.review(live)

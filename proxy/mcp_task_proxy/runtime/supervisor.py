@@ -1,0 +1,169 @@
+"""Does this replica's duties for each call: runs its sender or poller, keeps its timer, and adopts orphans."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from functools import partial
+from math import inf
+
+from mcp_task_proxy.core import duties
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import Outcome, Phase
+from mcp_task_proxy.runtime.clock import Clock
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.poller import Poller
+from mcp_task_proxy.runtime.replicas import ChangeFeed, Membership
+from mcp_task_proxy.runtime.repository import Repository
+from mcp_task_proxy.runtime.results import Results
+from mcp_task_proxy.runtime.sender import send
+from mcp_task_proxy.upstream.driver import Outgoing
+
+_SETTLED_SECONDS = 30  # a copy that is still in memory corrects an older one that turns up
+_REFRESH_SECONDS = 24 * 3600
+
+
+class Supervisor:
+    def __init__(
+        self, repository: Repository, results: Results, membership: Membership, feed: ChangeFeed, clock: Clock
+    ) -> None:
+        self.unfinished: set[LiveCall] = set()
+        """The calls that this replica sends or polls, or would if it could."""
+        self.adopts = True
+        self._repository, self._results, self._clock = repository, results, clock
+        self._membership, self._feed, self._replica = membership, feed, membership.replica
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._suspects: dict[tuple[LiveCall, str], float] = {}
+        """Since when a call has named a poller that is not among the peers."""
+        self._context = Context()  # an empty one: a call must not keep the request that began it alive
+        self._refreshed_at = clock.now()
+        self._stopped = False
+        repository.on_change, membership.on_heartbeat = self.review, self._on_heartbeat
+
+    def start(self, live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], Awaitable[None]] | None) -> None:
+        self.unfinished.add(live)
+        self._run(live, partial(send, live, outgoing, first), sends=True)
+
+    def standing(self, live: LiveCall) -> duties.Standing:
+        has_credentials = live.caller is not None and not live.refused
+        heard, in_touch_since = self._membership.heard, self._membership.in_touch_since
+        return duties.Standing(self._replica, heard, in_touch_since, has_credentials, bool(live.watchers))
+
+    def review(self, live: LiveCall, *, is_new: bool = False) -> None:
+        """Do what the call calls for as it stands. It is safe to ask at any time."""
+        call = live.call
+        if call.phase is Phase.FINISHED:
+            self._halt(live)
+            if not call.held:
+                if not live.watchers:
+                    self._repository.drop(live)
+                return
+            self._results.free(live)
+        elif self._stopped or not (call.held or call.edition or call.cancelled_at or call.tickets[-1].left_at):
+            return
+        else:
+            (self.unfinished.add if call.poller == self._replica else self.unfinished.discard)(live)
+            if call.poller != self._replica and call.poller not in self._membership.peers:
+                self._suspects.setdefault((live, call.poller), self._clock.now())
+            if not live.runner and self._polls(live):
+                outage = self._repository.settings.upstream_outage_seconds
+                poller = Poller(live, self._clock, self._replica, outage, is_new=is_new)
+                self._run(live, partial(poller.run, self._polls))
+        self._set_timer(live)
+
+    def without_task(self) -> list[LiveCall]:
+        """Calls that no other process could carry on."""
+        return [live for live in self.unfinished if not live.call.task_id]
+
+    async def stop(self) -> None:
+        self._stopped, tasks = True, list(self._tasks)
+        for live in list(self._repository.calls.values()):
+            self._halt(live)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _polls(self, live: LiveCall) -> bool:
+        call = live.call
+        if call.poller == self._replica:  # the usual case, asked at every poll
+            return call.phase is Phase.POLLING
+        return duties.polls(call, self.standing(live))
+
+    def _run(self, live: LiveCall, work: Callable[[], Awaitable[None]], *, sends: bool = False) -> None:
+        async def run() -> None:
+            try:
+                await work()
+            except Exception:  # a bug must not leave a client waiting for ever
+                live.apply(on.InternalError())
+                live.apply(on.Ended(Outcome.UNKNOWN, "the proxy hit an internal error, which is in its log"))
+            if live.runner is task:
+                live.runner = None
+                self._tasks.discard(task)
+                self.review(live, is_new=sends)
+
+        task = live.runner = asyncio.create_task(run(), context=self._context)
+        self._tasks.add(task)
+
+    def _halt(self, live: LiveCall) -> None:
+        self.unfinished.discard(live)
+        if live.timer:
+            live.timer.cancel()
+        if live.runner:
+            self._tasks.discard(live.runner)
+            if live.runner is not asyncio.current_task():
+                live.runner.cancel()
+        live.timer = live.runner = None
+
+    def _set_timer(self, live: LiveCall) -> None:
+        now = self._clock.now()
+        live.settled_at = (live.settled_at or now) if live.call.settled else 0
+        due = min(
+            duties.next_event(live.call, self.standing(live))[0],
+            duties.expiry(live.call, self._repository.settings.retention_seconds),
+            max(live.settled_at + _SETTLED_SECONDS, now + 1) if live.settled_at else inf,
+        )
+        if live.timer:
+            live.timer.cancel()
+        live.timer = None
+        if due < inf and not self._stopped:
+            loop = asyncio.get_running_loop()
+            live.timer = loop.call_later(max(due - now, 0.001), self._on_timer, live, context=self._context)
+
+    def _on_timer(self, live: LiveCall) -> None:
+        now, repository = self._clock.now(), self._repository
+        due, event = duties.next_event(live.call, self.standing(live))
+        if now >= duties.expiry(live.call, repository.settings.retention_seconds):
+            if live.call.awaited and self._speaks_for(live):
+                live.apply(on.Expired())
+            self._halt(live)
+            repository.forget(live)
+        elif event and now >= due:
+            live.apply(event)
+        elif live.settled_at and now >= live.settled_at + _SETTLED_SECONDS and self._is_spare(live):
+            repository.drop(live)
+        else:
+            self._set_timer(live)
+
+    def _speaks_for(self, live: LiveCall) -> bool:
+        """So that what every replica sees is counted once."""
+        alive = self._membership.alive
+        return self._replica == (live.call.poller if live.call.poller in alive else min(alive))
+
+    def _is_spare(self, live: LiveCall) -> bool:
+        """The store has it, and no silent replica may come back with an older copy."""
+        return not live.watchers and self._repository.is_saved(live) and self._membership.in_touch_since < inf
+
+    def _on_heartbeat(self, changed: bool) -> None:
+        if changed:
+            for live in list(self._repository.calls.values()):
+                self.review(live)
+        # Its poller may have started since the heartbeat before, or have stored more before it died.
+        known_until = min(self._membership.asked_at, self._feed.synced_from)
+        for (live, poller), since in list(self._suspects.items()):
+            if since <= known_until and self.adopts:
+                del self._suspects[live, poller]
+                is_kept = self._repository.calls.get(live.call.id) is live
+                if is_kept and live.call.poller == poller and poller not in self._membership.peers:
+                    live.apply(on.Adopted(self._replica))
+        if self._clock.now() > self._refreshed_at + _REFRESH_SECONDS:
+            self._refreshed_at = self._clock.now()
+            for live in self.unfinished:
+                if live.call.held:
+                    self._repository.save(live)

@@ -1,0 +1,155 @@
+"""Write-behind for the store: grouped commits, and memory as the fallback while it fails."""
+
+import asyncio
+from collections.abc import Callable
+from logging import ERROR, INFO
+from typing import NamedTuple
+
+from mcp_task_proxy.errors import StoreUnavailable
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.store import Entry, Store
+from mcp_task_proxy.store.formats import LARGE_VALUE_BYTES
+
+_GATHER_SECONDS = 0.01
+_RETRY_SECONDS = 0.5
+_LARGE_RETRY_SECONDS = 2
+_RETRIES_PER_WARNING = 60
+_CONFLICT_ROUNDS = 5
+
+
+class _Write(NamedTuple):
+    entry: Callable[[], Entry]
+    done: Callable[[Entry, Entry | None], None]
+
+
+class WriteBuffer:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.healthy = True
+        self.mark = 0
+        """Counts what has been put."""
+        self.committed_mark = 0
+        self._waiting: dict[str, _Write] = {}
+        self._writing: dict[str, _Write] = {}
+        self._large: dict[str, _Write] = {}
+        """Written one by one beside the rest, so that one that does not fit holds up nothing."""
+        self._work, self._large_work, self._attempt = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def put(
+        self,
+        key: str,
+        entry: Callable[[], Entry],
+        done: Callable[[Entry, Entry | None], None] = lambda written, stored: None,
+    ) -> None:
+        """Write soon. `entry` is called then, so many changes cost one encoding.
+
+        `done` gets that entry and, if it was refused, the one that is stored.
+        """
+        self._waiting[key] = _Write(entry, done)
+        self.mark += 1
+        self._work.set()
+
+    def discard(self, key: str) -> None:
+        for queue in (self._waiting, self._writing, self._large):
+            queue.pop(key, None)
+
+    def is_pending(self, key: str) -> bool:
+        return key in self._waiting or key in self._writing or key in self._large
+
+    async def committed(self) -> bool:
+        """Wait until all that was put is durable, large entries apart. While the store fails, nobody waits."""
+        mark = self.mark
+        while self.healthy and self.committed_mark < mark:
+            await self._attempt.wait()
+        return self.committed_mark >= mark
+
+    def warn(self, error: StoreUnavailable) -> None:
+        consequence = "calls are held in memory only, and a restart now would lose them"
+        log(ERROR, "store unavailable", store=self.store.location, reason=error, consequence=consequence)
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            await self._work.wait()
+            try:
+                await self._flush()
+            except StoreUnavailable as error:
+                if failures % _RETRIES_PER_WARNING == 0:
+                    self.warn(error)
+                failures += 1
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                if failures:
+                    log(INFO, "store is back", store=self.store.location)
+                failures = 0
+                await asyncio.sleep(_GATHER_SECONDS)
+
+    async def run_large(self) -> None:
+        failures = 0
+        while True:
+            await self._large_work.wait()
+            self._large_work.clear()
+            if failure := await self._flush_large():
+                if failures % _RETRIES_PER_WARNING == 0:
+                    log(ERROR, "the store has not taken a large result", store=self.store.location, reason=failure)
+                failures += 1
+                await asyncio.sleep(_LARGE_RETRY_SECONDS)
+                self._large_work.set()
+            else:
+                failures = 0
+
+    async def flush_all(self) -> None:
+        """One last attempt, once `run` and `run_large` have ended."""
+        if self._waiting:
+            await self._flush()
+        if failure := await self._flush_large():
+            raise failure
+
+    async def _flush(self) -> None:
+        self._work.clear()
+        mark, self._writing, self._waiting = self.mark, self._waiting, {}
+        try:
+            for _ in range(_CONFLICT_ROUNDS):
+                refused = await self._write_small()
+                self._writing = {key: self._waiting.pop(key) for key in refused if key in self._waiting}
+                if not self._writing:
+                    self.committed_mark = mark
+                    break
+            self.healthy = True
+        except Exception:
+            self.healthy = False
+            raise
+        finally:
+            if self._writing:
+                self._waiting, self._writing = self._writing | self._waiting, {}
+                self._work.set()
+            self._attempt.set()
+            self._attempt = asyncio.Event()
+
+    async def _write_small(self) -> list[str]:
+        entries = {key: write.entry() for key, write in self._writing.items()}
+        for key in [key for key, entry in entries.items() if len(entry.value) > LARGE_VALUE_BYTES]:
+            del entries[key]
+            self._large[key] = self._writing.pop(key)
+            self._large_work.set()
+        refused = await self.store.write(list(entries.values())) if entries else {}
+        written, self._writing = self._writing, {}
+        for key, write in written.items():
+            write.done(entries[key], refused.get(key))
+        return list(refused)
+
+    async def _flush_large(self) -> StoreUnavailable | None:
+        failure = None
+        for key in list(self._large):
+            if (write := self._large.get(key)) is None:
+                continue
+            entry = write.entry()
+            try:
+                refused = await self.store.write([entry])
+            except StoreUnavailable as error:
+                failure = error
+                continue
+            if self._large.get(key) is write:
+                del self._large[key]
+            write.done(entry, refused.get(key))
+        return failure

@@ -1,0 +1,129 @@
+"""Calls to an upstream of the 2026-07-28 revision, with the Tasks extension."""
+
+import asyncio
+
+from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, PROTOCOL_VERSION_META_KEY
+from mcp_types.jsonrpc import HEADER_MISMATCH, INVALID_PARAMS
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.record import MODERN_DRIVER, TOOL_CALL
+from mcp_task_proxy.errors import Malformed, Refused, TooManyRounds
+from mcp_task_proxy.translate.tools import Traits
+from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
+from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
+from mcp_task_proxy.upstream.failures import HttpAnswer, Unanswered
+from mcp_task_proxy.upstream.server import Answer, Upstream
+from mcp_task_proxy.wire import jsonrpc, tasks
+from mcp_task_proxy.wire.headers import Headers
+from mcp_task_proxy.wire.tasks import Task
+from mcp_task_proxy.wire.values import Object, is_null, members, text, without
+
+ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
+
+_EMPTY_ROUND_SECONDS = 0.05
+
+
+class ModernDriver:
+    name = MODERN_DRIVER
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
+        self._catalog = Catalog(upstream)
+
+    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing) -> Traits | None:
+        if (known := self._catalog.known(tool, caller)) is not None:
+            return known
+        meta = outgoing.request.params["_meta"]
+        return await self._catalog.traits(tool, caller, {key: meta[key] for key in ENVELOPE if key in meta})
+
+    async def start(self, link: Link, outgoing: Outgoing) -> Started:
+        params = outgoing.request.params
+        for _ in range(limits.INPUT_ROUNDS + 1):
+            answer = await self._request(link, outgoing, params)
+            result = answer.result
+            if link.call.method == "tools/list" and result:
+                self._catalog.saw(link.caller, params, result)
+            if tasks.is_handle(result) and (link.call.lock or not outgoing.takes_tasks):
+                return Started(answer, tasks.read_task(result))
+            kind = tasks.result_type(result)
+            if kind == "complete" or not outgoing.translated:
+                return Started(answer)
+            if kind != "input_required":
+                raise Malformed(f"the upstream answered with the resultType {kind[:100]!r}, which this client lacks")
+            params = await _next_round(link, params, result)
+        raise TooManyRounds(f"the upstream asked for input more than the limit of {limits.INPUT_ROUNDS} times")
+
+    async def watch(self, link: Link) -> Task | None:
+        result = await self._about_task(link, "tasks/get")
+        if result is None:
+            return None
+        result = tasks.task_fields(result)
+        task_id = result.setdefault("taskId", link.call.task_id)
+        if text(task_id) != link.call.task_id or text(result.get("status")) is None:
+            raise Unanswered("tasks/get did not give this task's status")
+        return tasks.read_task(result)
+
+    async def answer(self, link: Link, answers: Object) -> bool:
+        return await self._about_task(link, "tasks/update", {"inputResponses": answers}) is not None
+
+    async def cancel(self, link: Link) -> bool:
+        return await self._about_task(link, "tasks/cancel") is not None
+
+    async def _request(self, link: Link, outgoing: Outgoing, params: Object) -> Answer:
+        call = link.call
+        if not outgoing.translated or call.method != TOOL_CALL:
+            return await self._post(link, outgoing, params, outgoing.headers)
+
+        async def post(traits: Traits) -> Answer:
+            if traits.invalid:
+                raise Refused(f"the tool is hidden because {traits.invalid}")
+            return await self._post(link, outgoing, params, traits.headers_for(arguments), traits.wraps_output)
+
+        # With no list, the call itself finds out whether it needed one.
+        arguments, traits = params.get("arguments"), await self.traits(call.name, link.caller, outgoing) or ORDINARY
+        answer = await post(traits)
+        if (answer.status, answer.error_code) != (400, HEADER_MISMATCH):
+            return answer
+        fresh = await self._catalog.traits(call.name, link.caller, call.envelope, fresh=True)
+        if fresh is None or fresh.headers_for(arguments) == traits.headers_for(arguments):
+            return answer  # no schema explains the rejection, so it may be the tool's own, after its work
+        return await post(fresh)
+
+    async def _post(
+        self, link: Link, outgoing: Outgoing, params: Object, headers: Headers, wraps_output: bool = False
+    ) -> Answer:
+        link.sending(wraps_output=wraps_output)
+        answer = await self.upstream.request(
+            link.call.method,
+            params,
+            link.headers | headers,
+            fields=outgoing.request.fields,
+            read_timeout=None,
+            on_notification=link.notify,
+        )
+        link.keep_cookies(answer.cookies)
+        return answer
+
+    async def _about_task(self, link: Link, method: str, params: Object | None = None) -> Object | None:
+        """The result, or None if the upstream refuses the parameters."""
+        about = {"taskId": link.call.task_id, "_meta": link.call.envelope}
+        answer = await self.upstream.request(method, about | (params or {}), link.headers)
+        link.keep_cookies(answer.cookies)
+        if "result" in answer.body:
+            return answer.result
+        if answer.error_code == INVALID_PARAMS:
+            return None
+        problem = f"{method} failed: {jsonrpc.error_message(answer.body)}"
+        raise Unanswered(problem, HttpAnswer(answer.status, answer.headers))
+
+
+async def _next_round(link: Link, params: Object, result: Object) -> Object:
+    requests, state = members(result.get("inputRequests")), result.get("requestState")
+    if not requests and is_null(state):
+        raise Malformed("the upstream answered input_required with neither inputRequests nor requestState")
+    answers = await link.ask(requests)
+    if not requests:
+        await asyncio.sleep(_EMPTY_ROUND_SECONDS)
+    params = without(params, "inputResponses", "requestState") | ({"inputResponses": answers} if answers else {})
+    return params if is_null(state) else params | {"requestState": state}
