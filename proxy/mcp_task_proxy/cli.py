@@ -23,6 +23,8 @@ examples:
       Try the settings, the store and each upstream.
   {_PROGRAM} calls list --config proxy.toml --watch
       See what is running.
+  {_PROGRAM} dashboard --config proxy.toml
+      The same in a browser, with results, cancel and release.
 
 variables:
   Every setting is also a variable: MCP_TASK_PROXY_ and its name in capitals,
@@ -52,14 +54,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: Namespace) -> int:
     """Each command is imported when it is chosen, so that a server does not carry the others' libraries."""
     if options.command == "calls":
-        from mcp_task_proxy.commands import calls
+        return _run_action(options)
+    if options.command == "dashboard":
+        from mcp_task_proxy.commands.dashboard import dashboard
 
-        store_url = load_settings(options.config).store
-        if options.action == "list":
-            return calls.list_calls(store_url, as_json=options.json, watch=options.watch, limit=options.limit)
-        if options.action == "show":
-            return calls.show(store_url, options.id, as_json=options.json, watch=options.watch)
-        return calls.cancel(store_url, options.id, as_json=options.json, wait=options.wait)
+        return dashboard(load_settings(options.config), options.host, options.port)
 
     read_settings = partial(
         load_settings,
@@ -79,6 +78,19 @@ def _run(options: Namespace) -> int:
     from mcp_task_proxy.commands.serve import serve
 
     return serve(settings, read_settings)
+
+
+def _run_action(options: Namespace) -> int:
+    from mcp_task_proxy.commands import calls
+
+    settings = load_settings(options.config)
+    if options.action == "list":
+        return calls.list_calls(settings, as_json=options.json, watch=options.watch, limit=options.limit)
+    if options.action == "show":
+        return calls.show(settings, options.id, as_json=options.json, watch=options.watch)
+    if options.action == "release":
+        return calls.release(settings, options.id, as_json=options.json)
+    return calls.cancel(settings, options.id, as_json=options.json, wait=options.wait)
 
 
 def _parser() -> ArgumentParser:
@@ -126,7 +138,18 @@ def _parser() -> ArgumentParser:
         help="a header to send as a client would, such as its credential; may be repeated",
     )
 
-    _add_actions(commands.add_parser("calls", help="see and cancel the calls in the store"), config)
+    _add_actions(commands.add_parser("calls", help="see, cancel and release the calls in the store"), config)
+
+    dashboard = commands.add_parser(
+        "dashboard",
+        parents=[config],
+        help="watch the calls in the store from a browser",
+        description="Serve a page of the store's calls. Whoever has the printed URL can read, cancel and release.",
+    )
+    dashboard.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    dashboard.add_argument(
+        "--port", type=_port, default=8081, help="the port to listen on, or 0 for any (default: %(default)s)"
+    )
     return parser
 
 
@@ -148,11 +171,24 @@ def _add_actions(calls: ArgumentParser, config: ArgumentParser) -> None:
     cancel.add_argument(
         "--wait", type=_seconds, default=10, metavar="SECONDS", help="how long to wait for it to end (default: 10)"
     )
+    actions.add_parser(
+        "release",
+        parents=[one],
+        help="free the lock of a call whose outcome is not known",
+        description="Free a lock that is held after an unknown outcome or lost contact. The operation may still be "
+        "running, so first see for yourself that it has stopped.",
+    )
 
 
 def _count(word: str) -> int:
     if not word.isdecimal():
         raise ArgumentTypeError(f"should be a whole number, not {word!r}")
+    return int(word)
+
+
+def _port(word: str) -> int:
+    if not word.isdecimal() or int(word) > 65535:
+        raise ArgumentTypeError(f"should be a port from 0 to 65535, not {word!r}")
     return int(word)
 
 

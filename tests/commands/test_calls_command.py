@@ -1,6 +1,7 @@
 """`mcp-task-proxy calls` answers "what happened to my flash?" from the store alone."""
 
 import asyncio
+import base64
 import json
 import os
 import pty
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import pytest
 from redis import Redis
+from rich.text import Text
 
 from mcp_task_proxy.cli import main
 from mcp_task_proxy.runtime.records import call_key, read_call
@@ -100,6 +102,63 @@ def test_a_result_that_its_client_never_got_is_listed_and_shown(calls, flash):
     assert calls.json("show", call_id)["result"]["structuredContent"] == {"serial": 10**30}
     assert call.text() == "Flashed\nVerified"  # looking is not taking delivery
     calls.wait_for(delivered=True)
+
+
+def test_two_flashes_are_told_apart_by_caller_upstream_and_shown_arguments(
+    calls, start_proxy, upstream, connect, store_url, monkeypatch
+):
+    lab = {"url": upstream.url, "show_arguments": ["board"], "lock": ["board"]}
+    proxy = start_proxy(store_url=store_url, upstreams={"lab": lab})
+    for name, board in {"ci": "b-7", "ada": 10**30}.items():
+        claims = base64.urlsafe_b64encode(json.dumps({"iss": "https://id.test", "sub": name}).encode()).decode()
+        client = connect(proxy.url_of("lab"), token=f"eyJhbGciOiJIUzI1NiJ9.{claims.rstrip('=')}.secret")
+        client.call("flash", {"board": board, "key": "secret-key"})
+        call = calls.wait_for(caller=name, upstream="lab", arguments={"board": board}, lock="held", status="working")
+
+    listing, shown = calls("list").text, calls("show", call["callId"]).text
+    heading, *rows = (line.split()[6:10] for line in listing.splitlines())
+    assert heading == ["UPSTREAM", "CALLER", "ARGUMENTS", "LOCK"]
+    assert sorted(rows) == [["lab", "ada", f"board={10**30}", "held"], ["lab", "ci", "board=b-7", "held"]]
+    assert f"arguments board={10**30}\ncaller    ada\nupstream  {upstream.url} (lab)\n" in shown
+    assert "secret" not in listing + shown + calls("list", "--json").text
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    words = Text.from_ansi(calls("list").text).plain.split()
+    assert {"flash", "board=b-7", "ci", "lab", "running", "held"} <= set(words)
+
+
+def test_the_store_is_named_beside_the_output(calls, proxy, store_url):
+    assert calls("list").errors == f"Store: {store_url.removeprefix('sqlite:///')}\n"
+    assert calls("list", "--json") == (0, "[]\n", "")
+
+
+def test_base64_is_left_out_except_from_json(calls, flash):
+    _, task = flash
+    data = bytes(range(256)) * 4096
+    plain, wrapped = base64.b64encode(data).decode(), base64.encodebytes(data).decode()
+    log = "a long log is not base64\n" * 2000
+    content = [
+        {"type": "image", "mimeType": "image/png", "data": plain},
+        {"type": "resource", "resource": {"uri": "lab://dump", "blob": plain}},
+        {"type": "text", "text": f"before {wrapped} after"},
+        {"type": "text", "text": log},
+    ]
+    task.complete({"content": content}, structuredContent={"plain": plain, "wrapped": wrapped})
+    calls.wait_for(state="completed")
+
+    shown = calls("show", task.id).text
+    assert log in shown and len(shown) < len(log) + 2000
+    assert "image/png, 1.0 MiB" in shown and "lab://dump" in shown and " after" in shown
+    assert shown.count("MiB of base64 left out") == 3
+    assert calls.json("show", task.id)["result"]["content"] == content
+
+
+def test_a_tools_own_error_does_not_pass_for_success(calls, flash):
+    _, task = flash
+    task.complete("Bad checksum", isError=True)
+    calls.wait_for(state="completed", isError=True)
+    assert "the tool reported an error" in calls("list").text
 
 
 def test_a_failed_tasks_error_is_shown_whole(calls, flash):
@@ -225,6 +284,41 @@ def test_a_killed_proxy_leaves_an_orphan_whose_cancel_waits_for_the_next(
 
     proxy.start()
     calls.wait_for(state="cancelled")
+
+
+@both_stores
+def test_a_release_frees_the_lock_of_an_unknown_call(calls, start_proxy, upstream, connect, store_url):
+    client = connect(start_proxy(upstream, store_url=store_url, lock=["board"]))
+    upstream.tool("broken", lambda request: request.drop())
+    client.call("broken", {"board": 7}).result()
+    call_id = calls.wait_for(state="unknown", lock="held")["callId"]
+    assert client.call("echo", {"board": 7}).result()["_meta"][OWN_META]["outcome"] == "not_started"
+    assert f"calls release {call_id}" in calls("show", call_id).text
+
+    released = calls.json("release", call_id)
+    assert (released["state"], released["lock"]) == ("unknown", "released")
+    assert client.call("echo", {"board": 7}).text() == "echo"
+    assert calls("release", call_id)[:2] == (0, "The lock had already been released.\n")
+
+
+def test_a_running_calls_lock_is_released_only_once_contact_is_lost(calls, start_proxy, upstream, connect, store_url):
+    proxy = start_proxy(upstream, store_url=store_url, lock=["board"], upstream_outage_seconds=0.2)
+    connect(proxy).call("flash", {"board": 7})
+    call_id = calls.wait_for(status="working")["callId"]
+    output = calls("release", call_id)
+    assert output.status == 1 and "still running" in output.text
+    assert calls.json("show", call_id)["lock"] == "held"
+
+    upstream.methods["tasks/get"] = lambda request: request.respond(503)
+    calls.wait_for(state="unreachable")
+    assert calls("release", call_id).status == 0
+    assert connect(proxy).call("echo", {"board": 7}).text() == "echo"
+    assert not upstream.cancels
+
+
+def test_releasing_a_call_with_no_lock_fails(calls, flash):
+    output = calls("release", flash[1].id)
+    assert output.status == 1 and "holds no lock" in output.text
 
 
 @both_stores

@@ -1,0 +1,74 @@
+"""The calls of every replica, read from the store by a process that is not one of them."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from mcp_task_proxy.admin.summary import Summary, summarize
+from mcp_task_proxy.core import events
+from mcp_task_proxy.errors import Refused, StartupError
+from mcp_task_proxy.runtime import records
+from mcp_task_proxy.settings import Settings
+from mcp_task_proxy.store import Store, store_at
+from mcp_task_proxy.wire.values import Object
+
+
+class StoredCalls:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.location = store.location
+
+    async def all(self) -> list[Summary]:
+        return await self._read(await self._store.find(records.ALL_CALLS))
+
+    async def get(self, call_id: str) -> Summary | None:
+        return next(iter(await self._read([records.call_key(call_id)])), None)
+
+    async def result(self, call_id: str) -> Object:
+        """`{"result": ...}`, `{"error": ...}`, or empty if the call has neither. Looking is not taking delivery."""
+        stored = await self._store.read([records.result_key(call_id)])
+        return records.read_result(stored[0]) if stored else {}
+
+    async def cancel(self, call: Summary) -> Summary:
+        """The order stands in the call's record until a proxy carries it out."""
+        if call.ended_at:
+            raise Refused(f"The call had already ended ({call.state}), so there was nothing to cancel.")
+        return await self._apply(call.call_id, events.CancelOrdered())
+
+    async def release(self, call: Summary) -> Summary:
+        if call.lock == "released":
+            return call
+        if not call.lock:
+            raise Refused("The call holds no lock, so there was nothing to release.")
+        if not call.releasable:
+            raise Refused(
+                "The call is still running, so its lock stays: another call would overlap it. "
+                "Wait, or cancel it. The lock is freed when the upstream ends the operation."
+            )
+        return await self._apply(call.call_id, events.Released())
+
+    async def _apply(self, call_id: str, event: events.Event) -> Summary:
+        alive = await self._store.alive()
+        call = await records.apply_in_store(self._store, call_id, event)
+        if not call:
+            raise Refused("The call is no longer in the store.")
+        return summarize(call, alive)
+
+    async def _read(self, keys: Sequence[str]) -> list[Summary]:
+        entries, alive = await self._store.read(keys), await self._store.alive()
+        return [summarize(call, alive) for entry in entries if (call := records.read_call(entry))]
+
+
+@asynccontextmanager
+async def stored_calls(settings: Settings) -> AsyncIterator[StoredCalls]:
+    """Never creates a store: an empty one at the wrong place would pass for a lab with no calls."""
+    store = store_at(settings.store)
+    try:
+        if not await store.exists():
+            raise StartupError(
+                f"there is no store at {store.location}: give the --config or MCP_TASK_PROXY_STORE_URL "
+                "that the proxy runs with"
+            )
+        await store.open()
+        yield StoredCalls(store)
+    finally:
+        await store.close()

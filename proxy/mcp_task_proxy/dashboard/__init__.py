@@ -1,0 +1,1 @@
+"""A page that shows the store's calls: static files, and the small JSON API behind them."""
