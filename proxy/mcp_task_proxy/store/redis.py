@@ -19,7 +19,7 @@ from mcp_task_proxy.store import redis_scripts as scripts
 from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
 from mcp_task_proxy.store.formats import FORMAT, KEYS_PER_PAGE, LARGE_VALUE_BYTES, not_upgraded, older_proxy_running
 from mcp_task_proxy.store.redis_lanes import Lane, Lanes, Misconfigured, OutOfMemory
-from mcp_task_proxy.store.redis_values import Upload, download, upload
+from mcp_task_proxy.store.redis_values import PART_BYTES, Upload, download, upload
 
 READ_CONNECTIONS = 16
 LONGEST_TTL = 1e12  # Redis refuses an expiry that overflows its milliseconds
@@ -175,9 +175,10 @@ class RedisStore:
         entries, start = [], 0
         for key, ttl, tags, version, size, parts in _decode_rows(rows):
             value: bytes | None
+            lane = self._download_lane if size > PART_BYTES else self._read_lane
             if size <= LARGE_VALUE_BYTES:
                 value, start = values[start : start + size], start + size
-            elif (value := await download(self._download_lane, key, parts, size)) is None:
+            elif (value := await download(lane, key, parts, size)) is None:
                 raise self._lanes.unavailable("a large value changed while it was being read")
             entries.append(Entry(key, value, ttl, _decode_tags(tags), version))
         return entries

@@ -38,15 +38,14 @@ async def upload(lane: Lane, target: Upload, value: bytes) -> None:
 
 async def download(lane: Lane, key: str, parts: str, size: int) -> bytes | None:
     """The value, or None if it has just been replaced or removed."""
-    if not parts:  # format 1 kept every value whole
-        async with lane.turn():
+    async with lane.turn():  # for the whole value, so that only a few are half read at any time
+        if not parts:  # format 1 kept every value whole
             whole = await lane.send(lane.redis.hget(f"{PREFIX}entry:{key}", "value"), size)
-        return whole if isinstance(whole, bytes) and len(whole) == size else None
-    value = io.BytesIO()
-    for index in range(math.ceil(size / PART_BYTES)):
-        async with lane.turn():  # for each part, so that a smaller value need not wait for whole larger ones
+            return whole if isinstance(whole, bytes) and len(whole) == size else None
+        value = io.BytesIO()
+        for index in range(math.ceil(size / PART_BYTES)):
             part = await lane.send(lane.redis.lindex(f"{PREFIX}parts:{parts}", index), PART_BYTES)
-        if not isinstance(part, bytes):
-            return None
-        value.write(part)
-    return value.getvalue()
+            if not isinstance(part, bytes):
+                return None
+            value.write(part)
+        return value.getvalue()
