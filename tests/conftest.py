@@ -9,6 +9,7 @@ import pytest
 from tests.simulation.world import World
 from tests.support.environment import OFFLINE
 from tests.support.gateway import Gateway
+from tests.support.link import Link
 from tests.support.processes import HardwareServer, Nginx, Process, Redis
 from tests.support.protocol import MODERN
 from tests.support.proxies import ProxyProcess, ProxyThread
@@ -109,6 +110,11 @@ def board():
 @pytest.fixture
 def start_gateway(running):
     return lambda *backends, **options: running(Gateway(*backends, **options))
+
+
+@pytest.fixture
+def start_link(running):
+    return lambda *args, **options: running(Link(*args, **options))
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from mcp_task_proxy.store import store_at
-from tests.support.link import Link
 
 REPLICA_PROGRAM = """
 import asyncio, sys
@@ -49,11 +48,6 @@ def redis_server(start_redis):
 @pytest.fixture
 def redis_url(redis_server):
     return redis_server.url
-
-
-@pytest.fixture
-def start_link(running):
-    return lambda *args, **options: running(Link(*args, **options))
 
 
 @pytest.fixture(params=["sqlite_url", "redis_url"])

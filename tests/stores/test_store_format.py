@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import redis
 import respx
 
 from tests.support import text_result
@@ -20,11 +21,26 @@ def answer(request, **result):
     return httpx.Response(200, json={"jsonrpc": "2.0", "id": json.loads(request.content)["id"], "result": result})
 
 
-@pytest.fixture(params=sorted(path.stem for path in STORED.glob("*.sql")))
-def restored(request, tmp_path, start_proxy, connect):
+def restore_sqlite(sample, path):
+    with closing(sqlite3.connect(path)) as store:
+        store.executescript(sample.read_text())
+    return f"sqlite:///{path}"
+
+
+def restore_redis(sample, url):
+    """A sample lists the commands that make it. Each character of theirs stands for a byte."""
+    with redis.Redis.from_url(url, encoding="latin-1") as store:
+        for command in json.loads(sample.read_text())["commands"]:
+            store.execute_command(*command)
+    return url
+
+
+@pytest.fixture(params=sorted([*STORED.glob("*.sql"), *STORED.glob("*-redis.json")]), ids=lambda path: path.name)
+def restored(request, tmp_path, start_redis, start_proxy, connect):
     """A proxy on a stored sample, a client with the session that the sample has, and the client's event ids."""
-    with closing(sqlite3.connect(tmp_path / "store.db")) as store:
-        store.executescript((STORED / f"{request.param}.sql").read_text())
+    sample = request.param
+    is_sqlite = sample.suffix == ".sql"
+    url = restore_sqlite(sample, tmp_path / "store.db") if is_sqlite else restore_redis(sample, start_redis().url)
     router = respx.Router(assert_all_called=False)
     router.post(json__method="tasks/get", json__params__taskId="running").side_effect = lambda request: answer(
         request, taskId="running", status="completed", result=text_result("flashed after the upgrade")
@@ -32,10 +48,10 @@ def restored(request, tmp_path, start_proxy, connect):
     proxy = start_proxy(
         upstream_url=UPSTREAM_URL,
         transport=httpx.MockTransport(router.async_handler),
-        store_url=f"sqlite:///{tmp_path / 'store.db'}",
+        store_url=url,
         retention_seconds=FOR_EVER,
     )
-    kept = json.loads((STORED / f"{request.param}.json").read_text())
+    kept = json.loads(sample.with_suffix(".json").read_text())
     client = connect(proxy, token="sample-token", initialize=False)
     client.session_id = kept["session"]
     return client, kept

@@ -1,5 +1,6 @@
 """Real programs, each on a free loopback port with its files and log in a folder of its own."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -179,3 +180,8 @@ class Redis(Process):
         """Become read-only, as after a failover, with a primary that is not there."""
         with redis.Redis(LOOPBACK, self.port) as admin:
             admin.replicaof(LOOPBACK, free_port())
+
+    def leases(self):
+        """The replicas' leases. A live replica removes those that have run out."""
+        with redis.Redis(LOOPBACK, self.port) as admin:
+            return [json.loads(lease) for lease in admin.hvals("mcp-task-proxy:leases")]
