@@ -47,6 +47,8 @@ class ModernDriver:
             if tasks.is_handle(result) and (link.call.lock or not outgoing.takes_tasks):
                 return Started(answer, tasks.read_task(result))
             kind = tasks.result_type(result)
+            if kind == "input_required" and _asks_nothing(result):
+                raise Malformed("the upstream answered input_required with neither inputRequests nor requestState")
             if kind == "complete" or not outgoing.translated:
                 return Started(answer)
             if kind != "input_required":
@@ -118,10 +120,13 @@ class ModernDriver:
         raise Unanswered(problem, HttpAnswer(answer.status, answer.headers))
 
 
+def _asks_nothing(result: Object) -> bool:
+    """The next round would be the very same request."""
+    return not members(result.get("inputRequests")) and is_null(result.get("requestState"))
+
+
 async def _next_round(link: Link, params: Object, result: Object) -> Object:
     requests, state = members(result.get("inputRequests")), result.get("requestState")
-    if not requests and is_null(state):
-        raise Malformed("the upstream answered input_required with neither inputRequests nor requestState")
     answers = await link.ask(requests)
     if not requests:
         await asyncio.sleep(_EMPTY_ROUND_SECONDS)
