@@ -19,7 +19,7 @@ from mcp_task_proxy.downstream.sessions import Sessions
 from mcp_task_proxy.errors import StoreUnavailable, UpgradeBlocked
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.metrics import Metrics
-from mcp_task_proxy.runtime import telemetry
+from mcp_task_proxy.observers import Observers
 from mcp_task_proxy.runtime.replicas import TICK_SECONDS
 from mcp_task_proxy.runtime.service import CallService
 from mcp_task_proxy.settings import Route, Settings
@@ -48,7 +48,7 @@ class Proxy:
         self._sessions = Sessions(settings.max_sessions, service)
         self._open_replies: dict[Reply, None] = {}
         self._endpoints = [self._serve(route) for route in settings.routes()]
-        service.repository.observers.append(telemetry.observe)
+        self.observers = Observers(service, metrics)
         service.membership.is_idle = lambda: not (service.repository.calls or self._open_replies)
         metrics.held_calls.set_function(lambda: sum(live.call.held for live in service.supervisor.unfinished))
         metrics.store_up.set_function(lambda: service.buffer.healthy and service.membership.beating)
@@ -65,6 +65,7 @@ class Proxy:
     async def running(self) -> AsyncIterator[None]:
         service = self._service
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.observers.running(self._settings.audit_file))
             stack.push_async_callback(self.store.close)
             stack.push_async_callback(self._last_write)
             await self._join()

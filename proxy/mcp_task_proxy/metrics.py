@@ -1,7 +1,7 @@
 """What `/metrics` reports. Label values come from the configuration or from fixed lists, never from a client."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from prometheus_client import (
     CONTENT_TYPE_PLAIN_0_0_4,
@@ -29,6 +29,11 @@ class UpstreamMetrics(NamedTuple):
     resumes: Counter
     rejoins: Counter
     handoffs: Counter
+    refusals: Counter
+    expired_undelivered: Counter
+    undelivered_results: Gauge
+    oldest_undelivered_seconds: Gauge
+    locks_awaiting_operator: Gauge
 
 
 class Metrics:
@@ -43,6 +48,10 @@ class Metrics:
 
         self.held_calls = Gauge(_PREFIX + "held_calls", "Unfinished calls that this process holds", registry=registry)
         self.store_up = Gauge(_PREFIX + "store_up", "1 while the store takes writes", registry=registry)
+        self.audit_file_up = Gauge(_PREFIX + "audit_file_up", "0 while audit_file takes no lines", registry=registry)
+        self.audit_lines_lost = Counter(_PREFIX + "audit_lines_lost", "Audit lines given up on", registry=registry)
+        self.upstreams: dict[str, UpstreamMetrics] = {}
+        self.before_render: Callable[[], None] = lambda: None
         self._outcomes = tuple(outcomes)
         self._calls = counter("calls", "Tool calls that ended", "outcome")
         self._errors = counter("upstream_errors", "Upstream requests that got no JSON-RPC answer", "kind")
@@ -53,7 +62,7 @@ class Metrics:
             buckets=_DURATION_BUCKETS,
             registry=registry,
         )
-        self._counters = {
+        self._families: dict[str, Any] = {
             name: counter(name, meaning)
             for name, meaning in {
                 "polls": "Polls of a task",
@@ -61,16 +70,28 @@ class Metrics:
                 "resumes": "Streams resumed with Last-Event-ID",
                 "rejoins": "Repeated calls that joined an earlier one",
                 "handoffs": "Clients told that their call is still running",
+                "refusals": "Tool calls that the proxy turned down without sending them",
+                "expired_undelivered": "Tool calls forgotten before their client had the outcome",
+            }.items()
+        }
+        self._families |= {
+            name: Gauge(_PREFIX + name, meaning, ["upstream"], registry=registry)
+            for name, meaning in {
+                "undelivered_results": "Tool calls that have ended, and whose client has not come for the outcome",
+                "oldest_undelivered_seconds": "How long the oldest undelivered result has waited",
+                "locks_awaiting_operator": "Locks kept for a call whose fate is unknown",
             }.items()
         }
 
     def of(self, upstream: str) -> UpstreamMetrics:
-        return UpstreamMetrics(
+        series = self.upstreams[upstream] = UpstreamMetrics(
             calls={outcome: self._calls.labels(upstream, outcome) for outcome in self._outcomes},
             errors={kind: self._errors.labels(upstream, kind) for kind in _FAILURE_KINDS},
             durations=self._durations.labels(upstream),
-            **{name: counter.labels(upstream) for name, counter in self._counters.items()},
+            **{name: family.labels(upstream) for name, family in self._families.items()},
         )
+        return series
 
     def render(self) -> bytes:
+        self.before_render()
         return generate_latest(self._registry)

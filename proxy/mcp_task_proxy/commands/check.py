@@ -1,9 +1,11 @@
 """`mcp-task-proxy check`: would `serve` work with these settings?"""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,6 +15,7 @@ from mcp_task_proxy.commands.probe import Declined, Profile, probe
 from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
 from mcp_task_proxy.logs import printable
 from mcp_task_proxy.metrics import Metrics
+from mcp_task_proxy.observers.audit_file import open_for_append
 from mcp_task_proxy.settings import HeaderName, HeaderValue, Route, Settings, fold
 from mcp_task_proxy.store import Entry, store_at
 from mcp_task_proxy.translate.tools import traits
@@ -47,6 +50,8 @@ def check(settings: Settings, name: str | None = None, header_lines: Sequence[st
 
 async def _check_all(settings: Settings, routes: list[Route], headers: Headers) -> int:
     checks = {"store": asyncio.create_task(_check_store(settings.store))}
+    if settings.audit_file:
+        checks["audit_file"] = asyncio.create_task(asyncio.to_thread(_check_audit_file, settings.audit_file))
     for route in routes:
         subject = f"upstream {route.name}: {route.safe_url}, served at {route.path}"
         checks[subject] = asyncio.create_task(_check_upstream(route, headers, settings))
@@ -105,6 +110,14 @@ async def _check_store(url: str) -> Finding:
     except StoreUnavailable as error:
         return Finding(Verdict.FAILED, [str(error), "Correct store_url, or make the store reachable and writable."])
     return Finding(Verdict.OK, [store.location, f"proxies using it: {serving}" if existed else "created just now"])
+
+
+def _check_audit_file(path: Path) -> Finding:
+    try:
+        os.close(open_for_append(path))
+    except StartupError as error:
+        return Finding(Verdict.FAILED, [str(error), "Correct audit_file, or let this user write to its folder."])
+    return Finding(Verdict.OK, [str(path)])
 
 
 async def _check_upstream(route: Route, client_headers: Headers, settings: Settings) -> Finding:

@@ -156,8 +156,12 @@ class LargeEventSent(Event, frozen=True):
     size: int
 
 
+class Merged(Event, frozen=True):
+    """Another process's changes were taken in."""
+
+
 class Expired(Event, frozen=True):
-    pass
+    """The call is forgotten, with its outcome undelivered or still unknown."""
 
 
 class InternalError(Event, frozen=True):

@@ -55,6 +55,7 @@ class CallLink:
         if self.sent_at is None and call.method == TOOL_CALL and not duties.is_wanted(call):
             raise Refused("its client had gone before it could be sent")
         self.sent_at = asyncio.get_running_loop().time()
+        self._live.times_sent += 1
         self._live.apply(on.Sent(wraps_output))
 
     async def notify(self, notification: jsonrpc.Request) -> None:

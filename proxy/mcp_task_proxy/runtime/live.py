@@ -10,7 +10,7 @@ from msgspec import Raw
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.core.record import Call
+from mcp_task_proxy.core.record import Call, Phase
 from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.upstream.driver import Driver
 from mcp_task_proxy.upstream.failures import HttpAnswer
@@ -47,6 +47,11 @@ class LiveCall:
     on_event: Callable[["LiveCall", on.Event], None]
     version: str = ""
     """Of the stored record that this copy has taken in."""
+
+    phase_before: Phase = Phase.SENDING
+    """For observers: the phase in which the latest event found the call."""
+    times_sent: int = 0
+    """By this process. Each round of an `input_required` exchange is one."""
 
     caller: Caller | None = None
     """Whose credentials it is polled with."""

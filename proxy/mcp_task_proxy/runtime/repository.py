@@ -124,6 +124,7 @@ class Repository:
         if isinstance(event, _NOTICES):
             self._observe(live, event)
             return
+        live.phase_before = live.call.phase
         effects = apply(live.call, event, self._clock.now())
         for effect in effects:
             if effect is Effect.SAVE:
@@ -223,5 +224,6 @@ class Repository:
                 self.save(live)
             if live.call.cancelled_by_operator > before.cancelled_by_operator and live.call.poller == self.replica:
                 self._observe(live, on.CancelOrdered())
+            self._observe(live, on.Merged())
         live.notify()
         self._changed(live, reindex=True)

@@ -130,7 +130,7 @@ class Supervisor:
         now, repository = self._clock.now(), self._repository
         due, event = duties.next_event(live.call, self.standing(live))
         if now >= duties.expiry(live.call, repository.settings.retention_seconds):
-            if live.call.awaited and self._speaks_for(live):
+            if (live.call.awaited or not live.call.outcome) and self.speaks_for(live):
                 live.apply(on.Expired())
             self._halt(live)
             repository.forget(live)
@@ -141,7 +141,7 @@ class Supervisor:
         else:
             self._set_timer(live)
 
-    def _speaks_for(self, live: LiveCall) -> bool:
+    def speaks_for(self, live: LiveCall) -> bool:
         """So that what every replica sees is counted once."""
         alive = self._membership.alive
         return self._replica == (live.call.poller if live.call.poller in alive else min(alive))

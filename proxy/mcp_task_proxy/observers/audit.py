@@ -1,0 +1,109 @@
+"""Who did what: the lines of `audit_file`.
+
+The process in which something happens writes its line. So a call's lines may come from several replicas, and
+each has all the facts.
+"""
+
+import json
+import os
+from datetime import UTC, datetime
+from logging import ERROR
+from pathlib import Path
+from time import time
+
+import msgspec
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome
+from mcp_task_proxy.errors import StartupError
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.metrics import Metrics
+from mcp_task_proxy.observers.audit_file import AuditFile, open_for_append
+from mcp_task_proxy.observers.facts import clipped, is_ending, passed_task, refusal
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.wire.values import Object
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Audit:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._file: AuditFile | None = None
+        metrics.audit_file_up.set_function(lambda: not (self._file and self._file.problem))
+
+    def open(self, path: Path | None) -> None:
+        """Write to `path` from now on. Raises `StartupError`, and then nothing has changed."""
+        if path and self._file:
+            self._file.reopen(path)
+        elif path:
+            self._file = AuditFile(path, self._metrics)
+        elif file := self._file:
+            self._file = None
+            file.close()
+
+    def observe(self, live: LiveCall, event: on.Event) -> None:
+        file = self._file
+        if file and live.call.method == TOOL_CALL and (facts := _facts(live, event)):
+            file.append(_line(live.call, live.upstream.route.name, facts))
+
+
+def record_operator_action(path: Path, call: Call, action: str, operator: str, via: str) -> None:
+    """For a process that serves no calls. It blocks. The action has been taken, so a failure is only logged."""
+    facts = {"event": action, "outcome": call.outcome, "operator": operator, "via": via}
+    try:
+        with os.fdopen(open_for_append(path), "ab") as file:
+            file.write(_line(call, call.route, facts))
+    except (StartupError, OSError) as error:
+        log(ERROR, "cannot write the audit file", path=path, reason=error, call=call.id, action=action)
+
+
+def _facts(live: LiveCall, event: on.Event) -> Object | None:
+    call = live.call
+    if type(event) is on.Sent:
+        return {"event": "sent"} if live.times_sent == 1 else None
+    if type(event) is on.TaskCreated:
+        return {"event": "accepted"}
+    if reason := refusal(live, event):
+        return {"event": "refused", "outcome": Outcome.NOT_STARTED, "reason": clipped(reason)}
+    if is_ending(live, event):
+        return _ending(live)
+    if type(event) is on.Expired and not call.outcome:
+        return {"event": "ended", "outcome": Outcome.UNKNOWN, "reason": f"it expired while {call.phase}"}
+    return None
+
+
+def _ending(live: LiveCall) -> Object:
+    call = live.call
+    if task_id := passed_task(live):
+        return {"event": "accepted", "taskId": clipped(task_id), "reason": "the client follows the task itself"}
+    facts: Object = {
+        "event": "interrupted" if call.interrupted else "ended",
+        "outcome": call.outcome,
+        "isError": call.is_error if call.outcome is Outcome.COMPLETED else None,
+        "reason": clipped(call.detail) or None,
+        "seconds": round(call.since - call.started_at, 3),
+    }
+    if call.cancelled_at:
+        facts["cancelledBy"] = "operator" if call.cancelled_by_operator else "client"
+    return facts
+
+
+def _line(call: Call, upstream: str, facts: Object) -> bytes:
+    common = {
+        "time": datetime.fromtimestamp(time(), UTC).isoformat(timespec="milliseconds"),
+        "event": None,
+        "caller": call.who or None,
+        "upstream": upstream,
+        "tool": clipped(call.name),
+        "callId": call.id,
+        "taskId": clipped(call.task_id) or None,
+        "arguments": call.arguments,
+        "outcome": None,
+        "isError": None,
+    }
+    # Arguments keep the client's own spacing, and only there can JSON have a line break.
+    data = _encode(common | facts).translate(None, b"\r\n\t")
+    if not data.isascii():
+        data = "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in data.decode()).encode()
+    return data + b"\n"

@@ -1,0 +1,126 @@
+"""The audit file's descriptor, and the thread that appends to it so that the event loop never waits for a disk."""
+
+import os
+import threading
+from collections import deque
+from logging import ERROR, INFO
+from math import inf
+from pathlib import Path
+from select import PIPE_BUF
+from time import monotonic
+
+from mcp_task_proxy.errors import StartupError
+from mcp_task_proxy.limits import MIB
+from mcp_task_proxy.logs import ThrottledLog, log
+from mcp_task_proxy.metrics import Metrics
+
+QUEUE_BYTES = 16 * MIB
+STALL_SECONDS = 5
+CLOSE_SECONDS = 2
+_RETRY_SECONDS = 0.5
+_GATHER_SECONDS = 0.02  # so that a burst of calls does not wake the thread for each line
+
+
+def open_for_append(path: Path) -> int:
+    """Without O_NONBLOCK, a FIFO that nobody reads would hang here."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+    except OSError as error:
+        raise StartupError(f"cannot open audit_file {path}: {error.strerror}") from error
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+class AuditFile:
+    """Lines that the file does not take are kept, up to `QUEUE_BYTES`, and written in order once it does.
+
+    Each write is of whole lines, in append mode, so those of several processes do not mix.
+    """
+
+    def __init__(self, path: Path, metrics: Metrics) -> None:
+        self._path, self._metrics = path, metrics
+        self._descriptor = open_for_append(path)
+        self._lines: deque[bytes] = deque()
+        self._queued = self._written = 0
+        """Bytes, each counted by one thread only."""
+        self._torn = 0
+        """How much of the first line a full disk has taken."""
+        self._writing_since = inf
+        self._error = ""
+        self._warn = ThrottledLog(lines=1)
+        self._has_work, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="audit_file", daemon=True)
+        self._thread.start()
+
+    @property
+    def problem(self) -> str:
+        """Why lines are not getting through, if they are not."""
+        is_stalled = monotonic() > self._writing_since + STALL_SECONDS
+        return f"a write has been blocked for over {STALL_SECONDS} s" if is_stalled else self._error
+
+    def append(self, line: bytes) -> None:
+        if self._queued - self._written + len(line) > QUEUE_BYTES:
+            self._metrics.audit_lines_lost.inc()
+            self._complain(self.problem or "it is too slow", lines="lost")
+            return
+        self._queued += len(line)
+        self._lines.append(line)
+        if not self._has_work.is_set():
+            self._has_work.set()
+        elif problem := self.problem:
+            self._complain(problem)
+
+    def reopen(self, path: Path) -> None:
+        """Raises `StartupError`, and then keeps the file that it has."""
+        descriptor = open_for_append(path)
+        if not os.path.sameopenfile(descriptor, self._descriptor):
+            self._torn = 0
+        self._path = path
+        os.dup2(descriptor, self._descriptor, inheritable=False)
+        os.close(descriptor)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._has_work.set()
+        self._thread.join(CLOSE_SECONDS)
+        if self._lines:
+            self._metrics.audit_lines_lost.inc(len(self._lines))
+            log(ERROR, "closing the audit file with lines unwritten", path=self._path, lines=len(self._lines))
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            self._has_work.wait()
+            self._has_work.clear()
+            self._flush()
+            self._closing.wait(_RETRY_SECONDS if self._error else _GATHER_SECONDS)
+        self._flush()
+        os.close(self._descriptor)
+
+    def _flush(self) -> None:
+        try:
+            while self._lines:
+                self._writing_since = monotonic()
+                self._write_some()
+        except OSError as error:
+            self._error = error.strerror or str(error)
+            self._complain(self._error)
+            self._has_work.set()
+        else:
+            if self._error:
+                log(INFO, "audit file is back", path=self._path)
+            self._error = ""
+        self._writing_since = inf
+
+    def _write_some(self) -> None:
+        """No more at a time than a pipe keeps together."""
+        lines, batch, index = self._lines, self._lines[0][self._torn :], 1
+        while index < len(lines) and len(batch) + len(lines[index]) <= PIPE_BUF:
+            batch, index = batch + lines[index], index + 1
+        taken = self._torn + os.write(self._descriptor, batch)
+        while lines and taken >= len(lines[0]):
+            size = len(lines.popleft())
+            taken, self._written = taken - size, self._written + size
+        self._torn = taken
+
+    def _complain(self, reason: str, lines: str = "kept in memory") -> None:
+        self._warn(ERROR, "cannot write the audit file", path=self._path, reason=reason, lines=lines)

@@ -1,0 +1,38 @@
+"""What an event means, where more than one observer must agree on it."""
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import Outcome
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.wire import tasks
+from mcp_task_proxy.wire.values import members, size, text
+
+_LONGEST_TEXT = 300
+_LARGEST_HANDLE_BYTES = 16 * 1024
+
+
+def is_ending(live: LiveCall, event: on.Event) -> bool:
+    """To adopt a call that has no task is to end it."""
+    return type(event) is on.Ended or (type(event) is on.Adopted and live.call.outcome is not None)
+
+
+def refusal(live: LiveCall, event: on.Event) -> str:
+    """Why the proxy did not send the request, if that is the news. A race for a lock is lost after the call is made."""
+    if type(event) is on.Refused:
+        return event.reason
+    if type(event) is on.Ended and event.outcome is Outcome.NOT_STARTED and not live.times_sent:
+        return event.detail
+    return ""
+
+
+def passed_task(live: LiveCall) -> str:
+    """The id of the task, if the call's result is only its handle. The proxy will not see that task end."""
+    result = live.payload.get("result") if live.payload and not live.call.task_id else None
+    if result is None or size(result) > _LARGEST_HANDLE_BYTES:
+        return ""
+    opened = members(result)
+    return (tasks.is_handle(opened) and text(tasks.task_fields(opened).get("taskId"))) or ""
+
+
+def clipped(words: str) -> str:
+    """For text that a client or an upstream chose."""
+    return words[:_LONGEST_TEXT]
