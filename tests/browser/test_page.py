@@ -71,11 +71,13 @@ def test_a_call_is_followed_to_its_result_with_images_and_downloads(page, client
         {"type": "image", "mimeType": "image/png", "data": "not base64!"},
         {"type": "resource", "resource": {"uri": "lab://dump", "blob": base64.b64encode(b"\0\xff").decode()}},
         {"type": "text", "text": "log line\n" * 20_000},
+        {"type": "sample", "serial": 10**30},
+        *[{"type": "text", "text": "a reading"}] * 300,
     ]
-    task.complete({"content": content}, structuredContent={"serial": 10**30})
+    task.complete({"content": content})
 
     result = page.get_by_role("region", name="Result")
-    for words in ("Flashed", "cannot be shown as an image", "80,000 more characters", str(10**30)):
+    for words in ("Flashed", "cannot be shown as an image", "80,000 more characters", "106 more parts", str(10**30)):
         expect(result).to_contain_text(words)
     expect(result.get_by_role("img")).to_have_js_property("naturalWidth", 1)
     expect(button(page, "Cancel call…")).to_be_hidden()
@@ -84,7 +86,7 @@ def test_a_call_is_followed_to_its_result_with_images_and_downloads(page, client
     assert name.endswith(".png") and data == base64.b64decode(PNG)
     assert downloaded(page, button(page, "Save").last)[1] == b"\0\xff"
     whole = json.loads(downloaded(page, button(page, "Download JSON"))[1])["result"]
-    assert (whole["content"], whole["structuredContent"]) == (content, {"serial": 10**30})
+    assert whole["content"] == content
     page.go_back()
     expect(page.get_by_role("dialog")).to_be_hidden()
 

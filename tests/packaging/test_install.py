@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import venv
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -52,6 +53,9 @@ def test_an_installed_copy_bridges_a_flash(source, tmp_path, launch, hardware, b
     )
     imported = run(programs / "python", "-c", "import mcp_task_proxy as p; print(p.__file__)", cwd=tmp_path).stdout
     assert imported.startswith(str(tmp_path))
+    static = "dashboard/static"
+    installed = {file.name for file in (Path(imported).parent / static).iterdir()}
+    assert installed == {file.name for file in (ROOT / "proxy/mcp_task_proxy" / static).iterdir()}
 
     port = free_port()
     command = [programs / "mcp-task-proxy", "serve", "--upstream", hardware.url, "--port", port]

@@ -22,7 +22,8 @@ from mcp_task_proxy.dashboard.table import Query, Table, row
 from mcp_task_proxy.errors import Refused, StoreUnavailable
 from mcp_task_proxy.wire.values import Json, encode
 
-_FRESH_SECONDS = 0.5
+_SHORTEST_REST_SECONDS = 0.5
+_LONGEST_REST_SECONDS = 5
 _REST_PER_READ = 4
 """A large store is read less often: the proxies need it more than this page does."""
 
@@ -87,7 +88,8 @@ class _Api:
         async with self._reading:
             if (began := monotonic()) >= self._stale_at:
                 self._table = Table(await self._calls.all())
-                self._stale_at = monotonic() + max(_FRESH_SECONDS, _REST_PER_READ * (monotonic() - began))
+                rest = max(_REST_PER_READ * (monotonic() - began), _SHORTEST_REST_SECONDS)
+                self._stale_at = monotonic() + min(rest, _LONGEST_REST_SECONDS)
             return self._table
 
 

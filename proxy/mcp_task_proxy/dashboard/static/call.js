@@ -25,7 +25,7 @@ export function advice(call) {
     STATES[call.state][1],
     call.isError && "The tool ran to its end, and reported an error.",
     call.client === "undelivered" && "Its client has not been told the outcome. Reading it here does not count as delivery.",
-    call.releasable && "Its lock keeps other calls out until you release it.",
+    call.releasable && "Its lock keeps other calls out until you release it, or the call expires.",
   ].filter(Boolean).join(" ");
 }
 

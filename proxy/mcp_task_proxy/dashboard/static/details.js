@@ -2,7 +2,7 @@
 
 import { get, request } from "./api.js";
 import { advice, setBadge, tone, took } from "./call.js";
-import { partNode, save } from "./result.js";
+import { partNodes, save } from "./result.js";
 import { byId, setFacts, setNotice, setText } from "./text.js";
 
 const CLIENTS = {
@@ -109,7 +109,7 @@ async function showResult(asked, call) {
     throw error;
   });
   if (asked !== view) return;
-  byId("parts").replaceChildren(...parts.map((part, index) => partNode(part, `${call.callId}-${index + 1}`)));
+  byId("parts").replaceChildren(...partNodes(parts, call.callId));
   byId("result").hidden = !parts.length;
 }
 

@@ -3,8 +3,17 @@
 import { count, element, size } from "./text.js";
 
 const LONGEST_TEXT = 100_000;
+const MOST_PARTS = 200;
 
-export const partNode = (part, name) => (part.kind === "binary" ? binary(part, name) : prose(part));
+export function partNodes(parts, name) {
+  const shown = parts.slice(0, MOST_PARTS);
+  const nodes = shown.map((part, index) => (part.kind === "binary" ? binary(part, `${name}-${index + 1}`) : prose(part)));
+  if (parts.length > MOST_PARTS) {
+    nodes.push(element("figure"));
+    nodes.at(-1).append(element("figcaption", `${count(parts.length - MOST_PARTS)} more parts are in the download.`));
+  }
+  return nodes;
+}
 
 function prose({ form, text }) {
   const figure = element("figure");
