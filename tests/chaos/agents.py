@@ -1,0 +1,105 @@
+"""Callers that behave as agents do: they resume, time out and repeat, at whichever replica they are routed to."""
+
+import itertools
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tests.support import MODERN, OLD_REVISION, wait_until
+from tests.support.calls import OWN_META
+from tests.support.raw_client import RawClient
+
+REVISIONS = ("2025-11-25", "2025-11-25", MODERN, OLD_REVISION)
+HUNG_SECONDS = 45  # far longer than an operation and a fault together
+CALL_AGAIN = ("still_running", "out_of_contact", "not_started")
+
+
+@dataclass
+class Operation:
+    arguments: dict
+    started_at: float = field(default_factory=time.monotonic)
+    ending: str = "hung"
+    history: list = field(default_factory=list)
+
+    @property
+    def image(self):
+        return self.arguments["image"]
+
+    def note(self, step, detail=""):
+        self.history.append((time.monotonic(), step, detail))
+
+
+class Agent:
+    def __init__(self, number, random, replicas, boards):
+        self.name = f"agent-{number}"
+        self.operations = []
+        self._random = random
+        self._replicas = replicas
+        self._boards = boards
+        token = self.name if number % 3 else None
+        self._client = RawClient(replicas[0].url, REVISIONS[number % len(REVISIONS)], token=token)
+        if self._client.revision != MODERN:
+            self._client.initialize()
+
+    def run(self, until, on_unknown):
+        for number in itertools.count():
+            if time.monotonic() > until:
+                return
+            image = f"{self.name}/{number}"
+            board = self._random.choice(self._boards) if self._boards else image
+            seconds = self._random.uniform(0.2, 1.5 if self._boards else 6)
+            self.operations.append(operation := Operation({"board": board, "image": image, "seconds": seconds}))
+            verdict = self._perform(operation, until)
+            if operation.ending == "unknown":
+                on_unknown(board, verdict["callId"])
+
+    def _perform(self, operation, until):
+        """Call until there is an answer that does not ask for another call."""
+        deadline = operation.started_at + HUNG_SECONDS
+        while time.monotonic() < deadline:
+            result = self._attempt(operation, deadline)
+            if result and not result.get("isError"):
+                is_own = result["content"][0]["text"] == f"flashed {operation.image}"
+                operation.ending = "completed" if is_own else "another's result"
+                return None
+            if result:
+                verdict = result["_meta"][OWN_META]
+                operation.note(verdict["outcome"], result["content"][0]["text"])
+                if verdict["outcome"] not in CALL_AGAIN:
+                    operation.ending = verdict["outcome"]
+                    return verdict
+                if verdict["outcome"] == "not_started":
+                    deadline = time.monotonic() + HUNG_SECONDS
+                    if time.monotonic() > until:
+                        operation.ending = "not_started"
+                        return verdict
+            time.sleep(self._random.uniform(0.1, 1))
+        return None
+
+    def _attempt(self, operation, deadline):
+        """One request, with its resumes. Gives its result, or None if the agent must send it again."""
+        if self._random.random() < 0.3:
+            deadline = time.monotonic() + self._random.uniform(0.5, 4)
+        call = self._client.call("flash", operation.arguments, url=self._route(operation, "call"))
+        while True:
+            with suppress(TimeoutError):
+                wait_until(lambda: call.response.ending, timeout=deadline - time.monotonic(), interval=0.05)
+            timed_out = not call.response.ending
+            call.cut()
+            if call.answered:
+                operation.note("answer", "" if "result" in call.answer() else call.answer())
+                return call.answer().get("result")
+            if timed_out or time.monotonic() > deadline:
+                operation.note("timeout", call.last_event_id)
+                return None
+            operation.note("ended", call.response)
+            refused = call.response.ending == "clean" and 400 <= call.response.status < 500
+            if refused or not call.last_event_id or self._client.revision == OLD_REVISION:
+                return None
+            time.sleep(self._random.uniform(0.1, 0.5))
+            call.resume(url=self._route(operation, "resume"))
+
+    def _route(self, operation, step):
+        number = self._random.randrange(len(self._replicas))
+        operation.note(step, f"at replica {number}")
+        return self._replicas[number].url

@@ -1,0 +1,146 @@
+"""What is done to three replicas, and what must hold all the same."""
+
+import itertools
+import subprocess
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from random import Random
+
+from tests.support import PROXY_COMMAND, child_environment, wait_until
+from tests.support.processes import Redis
+from tests.support.proxies import ProxyProcess
+
+from .agents import Agent
+from .lab import Lab
+
+AGENTS = 24
+FAULTS = ("kill", "pause", "store outage", "kill", "pause")
+PAUSE_SECONDS = 6  # longer than a lease
+SETTLE_SECONDS = 5
+SENDING_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Scenario:
+    settings: dict
+    boards: tuple = ()
+    strict: bool = True
+    """No double run is excused, and Redis keeps its data over the outage."""
+
+
+SCENARIOS = {
+    "defaults": Scenario({}, strict=False),
+    "record-first": Scenario({"record_first": "always"}),
+    "lock": Scenario({"lock": ["board"]}, boards=("board-1", "board-2", "board-3")),
+}
+
+
+class Run:
+    def __init__(self, scenario, seed, folder):
+        self.scenario = scenario
+        self.seed = seed
+        self.folder = folder
+        self.faults = []
+        self.lab = Lab(f"agent-{number}" for number in range(AGENTS))
+
+    def perform(self, seconds):
+        with ExitStack() as cleanup:
+            cleanup.callback(self.lab.start().stop)
+            self.redis = self._spawn(cleanup, Redis, "redis", persistent=self.scenario.strict).wait_until_ready()
+            settings = {"upstream_url": self.lab.url, "store_url": self.redis.url, **self.scenario.settings}
+            self.replicas = [self._spawn(cleanup, ProxyProcess, f"replica-{n}", **settings) for n in range(3)]
+            for replica in self.replicas:
+                replica.wait_until_ready()
+            agents = [Agent(n, Random(f"{self.seed}/{n}"), self.replicas, self.scenario.boards) for n in range(AGENTS)]
+            self.started_at = time.monotonic()
+            until = self.started_at + seconds
+            with ThreadPoolExecutor(AGENTS) as pool:
+                running = [pool.submit(agent.run, until, self._release) for agent in agents]
+                self._inject_faults(until)
+            for each in running:
+                each.result()
+        self.operations = [operation for agent in agents for operation in agent.operations]
+
+    def summary(self):
+        endings = Counter(operation.ending for operation in self.operations)
+        steps = Counter(step for operation in self.operations for _, step, _ in operation.history)
+        doubled = sum(len(runs) > 1 for runs in self.lab.runs.values())
+        return (
+            f"  faults: {_counted(Counter(kind for kind, *_ in self.faults))}\n"
+            f"  {len(self.operations)} operations: {_counted(endings)}\n"
+            f"  {steps['call']} calls, {steps['resume']} resumes, {steps['timeout']} timeouts\n"
+            f"  the server ran {self.lab.executions}, {doubled} of them again"
+        )
+
+    def violations(self):
+        if self.scenario.boards:
+            yield from self.lab.overlaps
+        if not any(each.ending == "completed" and each.started_at > self.faults[0][1] for each in self.operations):
+            yield "nothing was completed after the first fault"
+        for operation in self.operations:
+            if problem := self._problem_with(operation):
+                yield f"{operation.image} {problem}: {operation.arguments}\n{self._timeline(operation)}"
+
+    def _problem_with(self, operation):
+        runs = self.lab.runs.get(operation.image, [])
+        # Unless it must record first, a replica with no store runs a call that it does not know.
+        if len(runs) > 1 and (self.scenario.strict or not any(self._without_store(at) for at in runs)):
+            return "ran twice"
+        if operation.ending == "not_started":
+            return runs and "ran, but was said not to have started"
+        if operation.ending == "unknown":  # true only of a call that was being sent when its replica stopped
+            sent = [at for at, step, _ in operation.history if step == "call"]
+            stops = [began for kind, began, *_ in self.faults if kind != "store outage"]
+            return not any(0 < stop - at < SENDING_SECONDS for at in sent for stop in stops) and "was lost"
+        return operation.ending != "completed" and f"ended as {operation.ending}"
+
+    def _without_store(self, at):
+        outages = ((began, ended) for kind, began, ended, _ in self.faults if kind == "store outage")
+        return any(began < at < ended + SETTLE_SECONDS for began, ended in outages)
+
+    def _timeline(self, operation):
+        first, last = operation.history[0][0], operation.history[-1][0]
+        lines = [*operation.history, *((at, "RUN", "") for at in self.lab.runs.get(operation.image, []))]
+        for kind, began, ended, target in self.faults:
+            if began < last and ended > first - SETTLE_SECONDS:
+                lines += [(began, kind.upper(), target), (ended, "BACK", target)]
+        lines.sort(key=lambda line: line[0])
+        return "\n".join(f"    {at - self.started_at:6.2f} {step} {str(detail)[:160]}" for at, step, detail in lines)
+
+    def _inject_faults(self, until):
+        random = Random(self.seed)
+        for kind in itertools.cycle(FAULTS):
+            time.sleep(random.uniform(3, 6))
+            target = self.redis if kind == "store outage" else random.choice(self.replicas)
+            began = time.monotonic()
+            if kind == "pause":
+                with target.paused():
+                    time.sleep(PAUSE_SECONDS)
+            else:
+                target.kill()
+                time.sleep(random.uniform(1, 6))
+                target.start()
+            self.faults.append((kind, began, time.monotonic(), target.folder.name))
+            if time.monotonic() > until - PAUSE_SECONDS:
+                return
+
+    def _release(self, board, call_id):
+        """What an operator does about a lock whose call is `unknown`: look at the board, then free it."""
+        if self.scenario.boards:
+            command = [PROXY_COMMAND, "calls", "release", call_id]
+            env = child_environment({"MCP_TASK_PROXY_STORE_URL": self.redis.url})
+            wait_until(lambda: not self.lab.is_busy(board), f"{board} to be idle")
+            wait_until(lambda: subprocess.call(command, env=env, stdout=subprocess.DEVNULL) == 0, "a release")
+
+    def _spawn(self, cleanup, kind, name, **options):
+        (folder := self.folder / name).mkdir(parents=True)
+        process = kind(folder, **options).spawn()
+        cleanup.callback(process.kill)
+        return process
+
+
+def _counted(counter):
+    return ", ".join(f"{count} {name}" for name, count in counter.most_common())
