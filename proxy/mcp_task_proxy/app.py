@@ -55,7 +55,7 @@ class Proxy:
         self.app = web.build(settings, self._endpoints, service.deadlines, metrics, self.running)
 
     def _serve(self, route: Route) -> tuple[Upstream, Endpoint]:
-        upstream = Upstream(route, self._metrics, self._transport)
+        upstream = Upstream(route, self._metrics, self._service.budget, self._transport)
         modern = self._service.repository.drivers[upstream.id, ModernDriver.name] = ModernDriver(upstream)
         clients = client_table(self._settings)
         context = RouteContext(upstream, modern, self._service, self._sessions, clients, self._open_replies)

@@ -1,8 +1,8 @@
 """The memory for large messages, `max_buffered_mib`. Whoever is about to hold one takes a share first.
 
-Requests and results each have half. A request may wait for its result's room, but never the other way round.
-Within a half, messages of unknown length could fill it while each is still incomplete. So one share at a time,
-the one that has waited longest, may overdraw. That also lets in a message that is larger than the budget.
+Each stage has its own pool, and no later stage waits for an earlier one, so they cannot deadlock. Within a pool,
+messages could take all the room while each is still incomplete. So one share at a time, the one that has waited
+longest, may overdraw. That also lets in a message that is larger than the budget.
 """
 
 import asyncio
@@ -13,16 +13,18 @@ from mcp_task_proxy.limits import MIB
 SMALL_BYTES = 256 * 1024
 """A message of up to this size is not counted, and never waits."""
 
-# How many times over a message can be in memory: as it came, as it is sent on, and for the store.
-_REQUEST_COPIES = 3
-_RESULT_COPIES = 4
-
 
 class Budget:
+    """A pool counts each message once. In memory, a request is there up to twice, and a result four times."""
+
     def __init__(self, mebibytes: int) -> None:
-        half = mebibytes * MIB // 2
-        self.requests = Pool(half // _REQUEST_COPIES)
-        self.results = Pool(half // _RESULT_COPIES)
+        capacity = mebibytes * MIB // (2 + 2 + 4)
+        self.intake = Pool(capacity)
+        """Requests that are being read. The next one waits."""
+        self.sending = Pool(capacity)
+        """Requests that the upstream has yet to answer. That may take hours, so the next one is refused."""
+        self.results = Pool(capacity)
+        """Answers, until they are stored and sent. The next one waits where it is."""
 
 
 class Pool:
@@ -31,35 +33,42 @@ class Pool:
         self._overdrawn_by: Share | None = None
         self._waiting: dict[asyncio.Future[None], tuple[Share, int]] = {}
 
+    @property
+    def is_contended(self) -> bool:
+        return bool(self._waiting)
+
     def share(self) -> "Share":
         return Share(self)
 
-    async def _grow(self, share: "Share", size: int) -> None:
-        if not self._grant(share, size):
-            turn = asyncio.get_running_loop().create_future()
-            self._waiting[turn] = share, size
-            try:
-                await turn
-            finally:
-                del self._waiting[turn]
+    def _has_room(self, share: "Share", size: int) -> bool:
+        return size - share.size <= self._free or self._overdrawn_by in (None, share)
 
-    def _grant(self, share: "Share", size: int) -> bool:
-        more = max(size - share.size, 0)
-        if more > max(self._free, 0):
-            if self._overdrawn_by not in (None, share):
-                return False
+    def _grant(self, share: "Share", size: int) -> None:
+        self._free -= size - share.size
+        share.size = size
+        if self._free < 0 and self._overdrawn_by is None:
             self._overdrawn_by = share
-        self._free -= more
-        share.size += more
-        return True
+
+    async def _wait(self, share: "Share", size: int) -> None:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = share, size
+        try:
+            await turn
+        finally:
+            del self._waiting[turn]
 
     def _release(self, share: "Share") -> None:
         self._free += share.size
         share.size = 0
         if self._overdrawn_by is share:
             self._overdrawn_by = None
-        for turn, (waiter, size) in self._waiting.items():
-            if not turn.done() and self._grant(waiter, size):
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._admit)  # not now: the message's next holder comes first
+
+    def _admit(self) -> None:
+        for turn, (share, size) in self._waiting.items():
+            if not turn.done() and self._has_room(share, size):
+                self._grant(share, size)
                 turn.set_result(None)
 
 
@@ -72,10 +81,21 @@ class Share:
         self._pool = pool
         self.size = 0
 
-    async def cover(self, size: int) -> None:
-        """Wait until there is room for the message to have `size` bytes in all."""
+    def try_cover(self, size: int) -> bool:
+        """Take room for the message to have `size` bytes in all, if there is any."""
         if size > SMALL_BYTES and size > self.size:
-            await self._pool._grow(self, size)
+            if not self._pool._has_room(self, size):
+                return False
+            self._pool._grant(self, size)
+        return True
+
+    async def cover(self, size: int) -> None:
+        if not self.try_cover(size):
+            await self._pool._wait(self, size)
+
+    def take_over(self, size: int) -> None:
+        """Count a message that is in memory already, and whose last share was released in this turn of the loop."""
+        self._pool._grant(self, size)
 
     def release(self) -> None:
         if self.size:

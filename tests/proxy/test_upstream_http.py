@@ -12,6 +12,7 @@ import pytest
 import trustme
 
 from mcp_task_proxy import Settings, limits
+from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.upstream import transport
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered
 from mcp_task_proxy.upstream.http import Connection
@@ -36,7 +37,7 @@ async def reach():
 
     def reach(url, **settings):
         (route,) = Settings(upstreams={"lab": {"url": url, **settings}}).routes()
-        connections.append(Connection(route))
+        connections.append(Connection(route, Budget(1024)))
         return connections[-1]
 
     yield reach

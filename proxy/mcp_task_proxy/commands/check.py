@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.commands.diagnosis import command_with_credential, diagnose, setting
 from mcp_task_proxy.commands.probe import Declined, Profile, probe
 from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
@@ -122,7 +123,7 @@ def _check_audit_file(path: Path) -> Finding:
 
 async def _check_upstream(route: Route, client_headers: Headers, settings: Settings) -> Finding:
     try:
-        upstream = Upstream(route, Metrics())
+        upstream = Upstream(route, Metrics(), Budget(settings.max_buffered_mib))
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 return _describe(await probe(upstream, client_headers), route)

@@ -4,11 +4,12 @@ from datetime import UTC, datetime
 from enum import Enum
 
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase, Ticket
+from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate import results
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.values import Object, items, members
+from mcp_task_proxy.wire.values import Object, members
 
 META_KEY = "mcp-task-proxy/call"
 STATE_PREFIX = "mcp-task-proxy:"
@@ -34,11 +35,10 @@ _ENDINGS = {
 def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) -> Object:
     """The body of the response that delivers a finished call."""
     if payload and "result" in payload:
-        result = members(payload["result"])
-        if not call.relayed:
-            revision = REVISIONS[ticket.revision]
-            result = results.for_revision(revision, call.method, result, wraps_output=call.wraps_output)
-        return payload | {"result": _with_join_note(result, call) if ticket.joined else result}
+        try:
+            return payload | {"result": _result_for(call, ticket, members(payload["result"]))}
+        except OverLimit:  # untranslated is better than lost
+            return payload
     as_it_came = call.outcome is Outcome.ERROR or call.method != TOOL_CALL or policy.task_errors == "rpc_error"
     if payload and as_it_came and not call.cancelled_by_operator:
         return payload
@@ -51,6 +51,12 @@ def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) 
     repeat = Repeat.SAFE if call.outcome is Outcome.NOT_STARTED else Repeat.RUNS_AGAIN
     body = _about(call, ticket, call.outcome, words, repeat, payload)
     return {"result": _with_join_note(body["result"], call)} if ticket.joined and "result" in body else body
+
+
+def _result_for(call: Call, ticket: Ticket, result: Object) -> Object:
+    if not call.relayed:
+        result = results.for_revision(REVISIONS[ticket.revision], call.method, result, wraps_output=call.wraps_output)
+    return _with_join_note(result, call) if ticket.joined else result
 
 
 def will_join(call: Call, ticket: Ticket) -> bool:
@@ -143,7 +149,7 @@ def _with_join_note(result: Object, call: Call) -> Object:
     facts, meta = _facts(call), members(result.get("_meta"))
     note = f"This is the outcome of the same call that was started at {facts['startedAt']}. It was not run again."
     meta[META_KEY] = facts | members(meta.get(META_KEY)) | {"rejoined": True}
-    return result | {"content": [*items(result.get("content")), results.text_block(note)], "_meta": meta}
+    return result | {"content": results.with_block(result.get("content"), results.text_block(note)), "_meta": meta}
 
 
 def _because(statement: str, reason: str) -> str:

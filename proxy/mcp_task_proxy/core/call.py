@@ -242,6 +242,7 @@ def _lose_contact(call: Call, event: on.ContactLost, now: float) -> bool:
 
 def _end(call: Call, event: on.Ended, now: float) -> bool:
     call.outcome, call.detail, call.is_error = event.outcome, event.detail, event.is_error
+    call.result_bytes = event.result_bytes
     call.questions, call.answers = [], {}
     return _enter(call, Phase.FINISHED, now)
 

@@ -108,6 +108,7 @@ class Ended(Event, frozen=True):
     outcome: Outcome
     detail: str = ""
     is_error: bool = False
+    result_bytes: int = 0
 
 
 # From the proxy itself.

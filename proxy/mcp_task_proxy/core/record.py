@@ -188,6 +188,8 @@ class Call(Struct, omit_defaults=True):
     detail: str = ""
     is_error: bool = False
     """It completed with the tool's own `isError`."""
+    result_bytes: int = 0
+    """The size of a large result, for which room must be found before it is read back."""
     questions: list[Question] = []
     asked: int = 0
     rounds: int = 0

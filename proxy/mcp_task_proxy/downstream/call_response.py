@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Raw
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.budget import Share
 from mcp_task_proxy.core import answers
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
@@ -15,6 +16,7 @@ from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
 from mcp_task_proxy.downstream.event_writer import EventWriter
 from mcp_task_proxy.downstream.reply import Reply, relayable
 from mcp_task_proxy.errors import Undecided
+from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment, CallService
 from mcp_task_proxy.translate.revisions import REVISIONS
@@ -58,7 +60,8 @@ class CallResponse:
         reply, events = self._reply, self._events
         match step:
             case Do.DELIVER:
-                await self._deliver()
+                with self._service.results.pool.share() as share:
+                    await self._deliver(share)
             case Do.HOLD:
                 self._service.hold(self._live)
             case Do.COMMIT:
@@ -97,7 +100,7 @@ class CallResponse:
         query = "&".join(filter(None, (self._caller.headers.get(headers.QUERY), hop)))
         await self._reply.whole(307, headers={"location": f"?{query}", "cache-control": "no-store"})
 
-    async def _deliver(self) -> None:
+    async def _deliver(self, share: Share) -> None:
         live, reply, ticket, call = self._live, self._reply, self._ticket, self._live.call
         http = live.http if reply.takes_status and not ticket.joined else None
         # A modern client tells a server's era by the status of a refusal. A legacy one crashes on one it did not cause.
@@ -108,11 +111,11 @@ class CallResponse:
                 return
             http = None
         try:
-            payload = await self._service.results.load(live) if call.outcome in (*WITH_PAYLOAD, None) else None
+            payload = await self._service.results.load(live, share) if call.outcome in (*WITH_PAYLOAD, None) else None
         except Undecided:
             self._stream.retry_at = reply.clock.now() + _RETRY_SECONDS
             return
-        data = self._spell(call, payload)
+        data = await offload(call.result_bytes, self._spell, call, payload)
         if not can_carry(call, ticket, self._stream, len(data), reply.clock.now()):
             self._stream.answer_bytes, self._stream.may_resend = len(data), self._may_resend()
             return

@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.budget import Share
 from mcp_task_proxy.downstream import batch, legacy, modern, sessions
 from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.event_ids import EventId
@@ -18,6 +19,7 @@ from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Malformed, StoreUnavailable
+from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.translate.revisions import LEGACY
 from mcp_task_proxy.wire import headers, jsonrpc
@@ -34,7 +36,9 @@ class Endpoint:
         reply = Reply(send, self._context.service.clock)
         self._context.open_replies[reply] = None
         try:
-            await (await self._route(Request(scope, receive), reply))
+            with self._context.service.budget.intake.share() as share:
+                responder = await self._route(Request(scope, receive), reply, share)
+            await responder
         except HttpError as turned:
             await reply.text(*turned.answer)
         except ClientDisconnect:
@@ -43,7 +47,7 @@ class Endpoint:
             del self._context.open_replies[reply]
             reply.close()
 
-    async def _route(self, http: Request, reply: Reply) -> Responder:
+    async def _route(self, http: Request, reply: Reply, share: Share) -> Responder:
         received = headers.from_pairs(http.scope["headers"])
         reply.accepts = headers.accepts(received.get("accept", ""))
         identified = self._authenticator.identify(received, http.scope.get("query_string", b""))
@@ -54,7 +58,7 @@ class Endpoint:
         exchange = Exchange(self._context, reply, *identified)
         if http.method not in ("POST", "GET", "DELETE"):
             raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
-        body = await read_body(http, received) if http.method == "POST" else b""
+        body = await read_body(http, received, share) if http.method == "POST" else b""
         reply.watch(http.receive)
         if http.method == "POST":
             try:
@@ -69,10 +73,10 @@ class Endpoint:
     async def _post(self, exchange: Exchange, body: bytes) -> Responder:
         if not any(exchange.reply.accepts):
             raise HttpError(406, f"Accept {headers.JSON} or {headers.EVENT_STREAM}.")
-        value = parse(body)
+        value = await offload(len(body), parse, body)
         if is_array(value):
             return await self._post_batch(exchange, body, value)
-        message = jsonrpc.read_message(value)
+        message = await offload(len(body), jsonrpc.read_message, value)
         if isinstance(message, jsonrpc.Request) and modern.is_modern(message, exchange.protocol):
             return await modern.handle(exchange, message, body)
         request = message if jsonrpc.wants_answer(message) else None
@@ -87,7 +91,7 @@ class Endpoint:
         return exchange.reply.whole(202)
 
     async def _post_batch(self, exchange: Exchange, body: bytes, value: Json) -> Responder:
-        values = items(value)
+        values = await offload(len(body), items, value)
         if not 0 < len(values) <= limits.BATCH_LENGTH:
             raise Malformed(f"a batch must have from 1 to the limit of {limits.BATCH_LENGTH} messages")
         if await self._is_for_legacy_upstream(exchange):

@@ -1,8 +1,11 @@
 """Reading a client's HTTP request, and turning away one that is not MCP."""
 
+from io import BytesIO
+
 from starlette.requests import Request
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.budget import Share
 from mcp_task_proxy.wire import headers
 from mcp_task_proxy.wire.headers import Headers
 
@@ -21,16 +24,18 @@ def unknown_session() -> HttpError:
     return HttpError(404, "Unknown session. Initialize again.")
 
 
-async def read_body(http: Request, received: Headers) -> bytes:
+async def read_body(http: Request, received: Headers, share: Share) -> bytes:
+    """Room is taken for what arrives and not for what is announced, so that a slow sender holds little."""
     _check_size(int(received.get("content-length", 0)))
     plain = received.get("content-encoding", "identity").lower() == "identity"
     if not plain or headers.media_type(received.get("content-type", headers.JSON)) != headers.JSON:
         raise HttpError(415, f"Send the body as {headers.JSON}, uncompressed.")
-    chunks, size = [], 0
+    body = BytesIO()  # its value is not a copy
     async for chunk in http.stream():
-        chunks.append(chunk)
-        _check_size(size := size + len(chunk))
-    return b"".join(chunks)
+        _check_size(size := body.tell() + len(chunk))
+        await share.cover(size)
+        body.write(chunk)
+    return body.getvalue()
 
 
 def _check_size(size: int) -> None:

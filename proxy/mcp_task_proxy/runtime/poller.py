@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from random import uniform
 
+from mcp_task_proxy.budget import SMALL_BYTES
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import TOOL_CALL, Outcome
 from mcp_task_proxy.errors import Malformed
@@ -12,7 +13,7 @@ from mcp_task_proxy.runtime.link import CallLink, answers_by_key
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.upstream.failures import Challenged, Oversized, Rejected, Unanswered, UpstreamFailure
 from mcp_task_proxy.wire.tasks import Task
-from mcp_task_proxy.wire.values import Object, boolean, member
+from mcp_task_proxy.wire.values import Object, boolean, member, size
 
 VANISH_SECONDS = 5
 """A second worker or a lagging store may deny a task for a moment."""
@@ -34,7 +35,8 @@ def complete(live: LiveCall, outcome: Outcome, payload: Object | None) -> None:
         return
     live.payload, live.payload_saved = payload, None
     is_error = payload and live.call.method == TOOL_CALL and boolean(member(payload.get("result"), "isError"))
-    live.apply(on.Ended(outcome, is_error=bool(is_error)))
+    length = size(payload)
+    live.apply(on.Ended(outcome, is_error=bool(is_error), result_bytes=length if length > SMALL_BYTES else 0))
 
 
 def end_if_over(live: LiveCall, task: Task, *, polled: bool) -> None:

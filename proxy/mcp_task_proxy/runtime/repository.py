@@ -70,6 +70,7 @@ class Repository:
         self.calls[live.call.id] = live
 
     def drop(self, live: LiveCall) -> None:
+        self._results.drop(live)
         if self.calls.get(live.call.id) is live:
             del self.calls[live.call.id]
             self._index.set(live, ())

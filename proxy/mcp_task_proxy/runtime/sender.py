@@ -24,9 +24,12 @@ async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], A
     """`first` is what must be done before the request goes out. It may raise `Refused`."""
     link = CallLink(live)
     try:
-        if first:
-            await first(live)
-        answer, task = await live.driver.start(link, outgoing)
+        with live.upstream.budget.sending.share() as share:
+            if not share.try_cover(outgoing.request.size):
+                raise Refused("the proxy has no room for another large request now (max_buffered_mib)")
+            if first:
+                await first(live)
+            answer, task = await live.driver.start(link, outgoing)
     except (NotSent, Rejected) as failure:
         live.http = None if isinstance(failure, OwnCredentialRefused) else failure.answer
         live.apply(on.Ended(Outcome.NOT_STARTED, str(failure)))

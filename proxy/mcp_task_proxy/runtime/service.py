@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.core import duties, operation, rejoin
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Access, Caller, fingerprint
@@ -59,7 +60,8 @@ class CallService:
         self.buffer = buffer = WriteBuffer(store)
         self.membership = membership = Membership(buffer, clock)
         self.feed = feed = ChangeFeed(buffer, membership, clock)
-        self.results = Results(buffer, membership, clock)
+        self.budget = Budget(settings.max_buffered_mib)
+        self.results = Results(buffer, membership, self.budget.results, clock)
         self.repository = repository = Repository(settings, buffer, self.results, clock)
         self.supervisor = Supervisor(repository, self.results, membership, feed, clock)
         self.replica = store.replica

@@ -53,6 +53,7 @@ class Supervisor:
         call = live.call
         if call.phase is Phase.FINISHED:
             self._halt(live)
+            self._results.count(live)
             if not call.held:
                 if not live.watchers:
                     self._repository.drop(live)

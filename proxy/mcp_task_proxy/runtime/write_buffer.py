@@ -29,6 +29,7 @@ class WriteBuffer:
         self.mark = 0
         """Counts what has been put."""
         self.committed_mark = 0
+        self.on_large_failure: Callable[[], None] = lambda: None
         self._waiting: dict[str, _Write] = {}
         self._writing: dict[str, _Write] = {}
         self._large: dict[str, _Write] = {}
@@ -93,6 +94,7 @@ class WriteBuffer:
                 if failures % _RETRIES_PER_WARNING == 0:
                     log(ERROR, "the store has not taken a large result", store=self.store.location, reason=failure)
                 failures += 1
+                self.on_large_failure()
                 await asyncio.sleep(_LARGE_RETRY_SECONDS)
                 self._large_work.set()
             else:

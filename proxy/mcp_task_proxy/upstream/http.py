@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote_plus
 import httpx
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.budget import Budget, Share
 from mcp_task_proxy.errors import OverLimit, StartupError
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered, UpstreamFailure
@@ -35,10 +36,13 @@ _FAILURES = (httpx.RequestError, OSError, zlib.error)
 
 
 class Incoming:
-    """A response whose body is still to be read. Close it."""
+    """A response whose body is still to be read. Close it.
 
-    def __init__(self, response: httpx.Response) -> None:
-        self._response = response
+    A large body or event is read only once there is room for it. Until then, TCP keeps it at the upstream.
+    """
+
+    def __init__(self, response: httpx.Response, share: Share) -> None:
+        self._response, self._share = response, share
         self.status = response.status_code
         self.headers = http_headers.from_pairs(
             (name, value)
@@ -59,8 +63,11 @@ class Incoming:
             raise Unanswered(f"the upstream's answer broke off ({_reason(error)})") from error
 
     async def read(self) -> bytearray:
-        body = bytearray()
+        body, announced = bytearray(), self.headers.get("content-length", "")
+        if announced.isdecimal():
+            await self._share.cover(min(int(announced), limits.UPSTREAM_MESSAGE_BYTES))
         async for chunk in self.chunks():
+            await self._share.cover(len(body) + len(chunk))
             body += chunk
             if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
                 limit = limits.UPSTREAM_MESSAGE_BYTES // limits.MIB
@@ -71,8 +78,10 @@ class Incoming:
         decoder = sse.Decoder(limits.UPSTREAM_MESSAGE_BYTES)
         try:
             async for chunk in self.chunks():
+                await self._share.cover(decoder.size + len(chunk))
                 for event in decoder.feed(chunk):
                     yield event
+                    self._share.release()
         except OverLimit as error:
             raise Oversized(f"in the upstream's answer, {error}") from error
 
@@ -83,6 +92,7 @@ class Incoming:
         return {name.strip(): value.strip() for name, _, value in pairs}
 
     async def close(self) -> None:
+        self._share.release()
         await self._response.aclose()
 
 
@@ -96,7 +106,8 @@ async def _inflated(stream: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
 
 
 class Connection:
-    def __init__(self, route: Route, transport: Transport | None = None) -> None:
+    def __init__(self, route: Route, budget: Budget, transport: Transport | None = None) -> None:
+        self._results = budget.results
         self._url = httpx.URL(route.url)
         self.path = self._url.path
         self._base_headers = {"host": self._url.netloc.decode(), "accept-encoding": "gzip"}
@@ -145,7 +156,7 @@ class Connection:
         )
         request.read()
         try:
-            return Incoming(await self._transport.handle_async_request(request))
+            return Incoming(await self._transport.handle_async_request(request), self._results.share())
         except _FAILURES as error:
             raise _classify(error) from error
 

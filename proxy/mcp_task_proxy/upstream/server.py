@@ -17,9 +17,11 @@ from mcp_types.jsonrpc import (
 )
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.budget import SMALL_BYTES, Budget
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.metrics import Metrics
+from mcp_task_proxy.offload import offload
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.translate import handshake
 from mcp_task_proxy.translate.revisions import LEGACY, MODERN
@@ -36,7 +38,7 @@ from mcp_task_proxy.upstream.http import Connection, Incoming, Transport
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Headers
-from mcp_task_proxy.wire.values import Object, encode, items, members, number, parse, text
+from mcp_task_proxy.wire.values import Object, encode, items, members, number, text
 
 READ_TIMEOUT_SECONDS = 15
 """How long the proxy's own requests, such as polls, may stay silent. A client's request has no limit."""
@@ -76,11 +78,12 @@ class Answer(NamedTuple):
 
 
 class Upstream:
-    def __init__(self, route: Route, metrics: Metrics, transport: Transport | None = None) -> None:
+    def __init__(self, route: Route, metrics: Metrics, budget: Budget, transport: Transport | None = None) -> None:
         self.route = route
         self.id = digest(b"upstream", route.path, route.url)
         """Marks what is stored as this server's, so that another configuration leaves it alone."""
-        self.http = Connection(route, transport)
+        self.budget = budget
+        self.http = Connection(route, budget, transport)
         self.poll_slots = asyncio.Semaphore(_POLLS_IN_FLIGHT)
         """First come, first served: when polls are due faster than they can be made, all wait alike."""
         self.era = Era.UNKNOWN
@@ -121,7 +124,7 @@ class Upstream:
                 if incoming.is_stream and incoming.status == 200:
                     body = await _answer_in_stream(incoming, request_id, on_notification)
                 else:
-                    body = self._answer_in_body(incoming, await incoming.read(), request_id)
+                    body = await self._answer_in_body(incoming, await incoming.read(), request_id)
             finally:
                 await incoming.close()
         except UpstreamFailure as failure:
@@ -192,12 +195,12 @@ class Upstream:
         routing = http_headers.routing(MODERN.name, message["method"], message["params"])
         return await self.http.open("POST", headers | _POSTING | routing, encode(message), read_timeout=read_timeout)
 
-    def _answer_in_body(self, incoming: Incoming, data: bytearray, request_id: int) -> Object:
+    async def _answer_in_body(self, incoming: Incoming, data: bytearray, request_id: int) -> Object:
         status = incoming.status
         problem = f"the upstream answered HTTP {status}"
         if status not in (401, 403):
             try:
-                return _answer_to(request_id, jsonrpc.read_message(parse(data)))
+                return _answer_to(request_id, await offload(len(data), jsonrpc.decode, data))
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}") from error
             except Malformed as error:
@@ -229,7 +232,7 @@ async def _answer_in_stream(incoming: Incoming, request_id: int, on_notification
             if not event.data:
                 continue
             try:
-                message = jsonrpc.read_message(parse(event.data))
+                message = await offload(len(event.data), jsonrpc.decode, event.data)
                 if isinstance(message, jsonrpc.Request) and message.id is None:
                     if on_notification:
                         await on_notification(message)
@@ -240,6 +243,8 @@ async def _answer_in_stream(incoming: Incoming, request_id: int, on_notification
             except Malformed as error:  # the answer may still follow
                 problem = f"the upstream's stream ended with no answer, after a bad event: {error}"
                 continue
+            if len(event.data) > SMALL_BYTES:
+                return body  # to read on would give up its share
             with suppress(TimeoutError, UpstreamFailure):  # a stream read to its end frees its connection for reuse
                 async with asyncio.timeout(_STREAM_END_SECONDS):
                     await anext(events, None)

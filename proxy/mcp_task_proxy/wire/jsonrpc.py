@@ -14,6 +14,8 @@ from mcp_task_proxy.wire.values import (
     is_object,
     members,
     number,
+    parse,
+    size,
     text,
 )
 
@@ -33,12 +35,18 @@ class Request(Struct):
     """`params._meta`, opened."""
     fields: Object
     """The whole message, with any members that JSON-RPC does not define."""
+    size: int = 0
+    """Of its text."""
 
 
 class Response(Struct):
     id: Raw | None
     body: Object
-    """All but `id`: `result` or `error`, and whatever came with it."""
+    """All but `id`: `result` or `error`, opened, and whatever came with it."""
+
+
+def decode(data: bytes | bytearray) -> Request | Response:
+    return read_message(parse(data))
 
 
 def read_message(value: Json) -> Request | Response:
@@ -61,7 +69,7 @@ def read_message(value: Json) -> Request | Response:
     meta = params.get("_meta")
     if not is_null(meta) and not is_object(meta):
         raise Malformed('"_meta" must be an object', INVALID_PARAMS, request_id=message_id)
-    return Request(message_id, method, params, members(meta), fields)
+    return Request(message_id, method, params, members(meta), fields, size(value))
 
 
 def wants_answer(message: Request | Response) -> TypeGuard[Request]:
@@ -73,6 +81,7 @@ def _response_body(fields: Object) -> Object:
     for present, absent in (("result", "error"), ("error", "result")):
         if is_object(fields.get(present)) and is_null(fields.get(absent)):
             fields.pop(absent, None)
+            fields[present] = members(fields[present])
             if present == "result" or error_code(fields) is not None:
                 return fields
     raise Malformed('a message needs a "method", a "result" object, or an "error" with a code')

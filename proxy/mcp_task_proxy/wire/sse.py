@@ -42,6 +42,11 @@ class Decoder:
         self._at_start = True
         self._after_cr = False
 
+    @property
+    def size(self) -> int:
+        """Of the event so far."""
+        return len(self._line) + len(self._data or b"") + len(self._fields)
+
     def feed(self, chunk: bytes) -> Iterator[Event]:
         for piece in chunk.splitlines(keepends=True):
             ends_crlf = self._after_cr and piece == b"\n"
@@ -50,7 +55,7 @@ class Decoder:
                 continue
             content = piece.rstrip(b"\r\n")
             self._line += content
-            if len(self._line) + len(self._data or b"") + len(self._fields) > self._limit:
+            if self.size > self._limit:
                 raise OverLimit(f"an event is larger than the limit of {self._limit >> 20} MiB")
             if len(content) < len(piece) and (event := self._end_line()):
                 yield event
