@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 from typing import NamedTuple
@@ -314,6 +315,39 @@ def test_a_running_calls_lock_is_released_only_once_contact_is_lost(calls, start
     assert calls("release", call_id).status == 0
     assert connect(proxy).call("echo", {"board": 7}).text() == "echo"
     assert not upstream.cancels
+
+
+def test_each_action_that_is_taken_is_audited_with_its_operator(
+    calls, start_proxy, upstream, connect, store_url, tmp_path, monkeypatch
+):
+    audit_file = tmp_path / "audit.jsonl"
+    monkeypatch.setenv("MCP_TASK_PROXY_AUDIT_FILE", str(audit_file))
+    monkeypatch.setenv("SUDO_USER", "ada")
+    settings = {"lock": ["board"], "show_arguments": ["board"], "upstream_outage_seconds": 1}
+    proxy = start_proxy(upstream, store_url=store_url, audit_file=audit_file, **settings)
+    connect(proxy).call("flash", {"board": 7})
+    task = upstream.wait_for_task()
+    task.obeys_cancel = False
+    call_id = calls.wait_for(taskId=task.id)["callId"]
+
+    assert calls("release", call_id).status == 1
+    assert calls("cancel", call_id, "--wait", "0").status == NOT_YET
+    upstream.methods["tasks/get"] = lambda request: request.respond(503)
+    calls.wait_for(state="unreachable")
+    assert [calls(action, call_id).status for action in ("release", "release")] == [0, 0]
+
+    lines = [line for line in map(json.loads, audit_file.read_text().splitlines()) if "operator" in line]
+    assert [line["event"] for line in lines] == ["cancel", "release"]
+    facts = {"operator": f"ada@{socket.gethostname()}", "via": "calls", "callId": call_id, "arguments": {"board": 7}}
+    assert all(facts.items() <= line.items() for line in lines)
+
+
+def test_a_cancel_goes_ahead_and_complains_when_it_cannot_be_audited(flash, store_url, tmp_path):
+    (tmp_path / "audit.jsonl").symlink_to(tmp_path / "gone/audit.jsonl")
+    settings = {"MCP_TASK_PROXY_STORE_URL": store_url, "MCP_TASK_PROXY_AUDIT_FILE": tmp_path / "audit.jsonl"}
+    command = [PROXY_COMMAND, "calls", "cancel", flash[1].id, "--wait", "30"]
+    done = subprocess.run(command, env=child_environment(settings), capture_output=True, text=True)
+    assert done.returncode == 0 and "cannot write the audit file" in done.stderr
 
 
 def test_releasing_a_call_with_no_lock_fails(calls, flash):

@@ -1,5 +1,6 @@
 """`mcp-task-proxy dashboard` over HTTP. tests/browser has the page itself."""
 
+import json
 import os
 import re
 from urllib.parse import urlsplit
@@ -147,6 +148,17 @@ def test_an_action_that_cannot_be_done_says_why(dashboard, client, upstream):
     dashboard.wait_for(state="completed")
     assert re.match("409 .*already ended", refusal(f"{path}/cancel"))
     assert re.match("404 .*not in the store", refusal("/api/calls/nothing/cancel"))
+
+
+def test_a_cancel_is_audited_without_the_token(start_dashboard, proxy, client, tmp_path):
+    dashboard = start_dashboard(proxy, audit_file=tmp_path / "audit.jsonl")
+    client.call("flash")
+    call_id = dashboard.wait_for(state="running")["callId"]
+    assert dashboard.request(f"/api/calls/{call_id}/cancel", "POST").json()["cancelOrdered"]
+
+    written = (tmp_path / "audit.jsonl").read_text()
+    assert {"event": "cancel", "via": "dashboard", "callId": call_id}.items() <= json.loads(written).items()
+    assert "@" in json.loads(written)["operator"] and dashboard.token not in written
 
 
 def test_it_sees_every_replica_and_outlasts_the_store(start_dashboard, start_proxy, start_redis, upstream, connect):

@@ -1,11 +1,17 @@
 """The calls of every replica, read from the store by a process that is not one of them."""
 
+import asyncio
+import os
+import pwd
+import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from mcp_task_proxy.admin.summary import Summary, summarize
 from mcp_task_proxy.core import events
 from mcp_task_proxy.errors import Refused, StartupError
+from mcp_task_proxy.observers.audit import record_operator_action
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.store import Store, store_at
@@ -13,8 +19,8 @@ from mcp_task_proxy.wire.values import Object
 
 
 class StoredCalls:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, audit_file: Path | None, command: str) -> None:
+        self._store, self._audit_file, self._command = store, audit_file, command
         self.location = store.location
 
     async def all(self) -> list[Summary]:
@@ -32,7 +38,7 @@ class StoredCalls:
         """The order stands in the call's record until a proxy carries it out."""
         if call.ended_at:
             raise Refused(f"The call had already ended ({call.state}), so there was nothing to cancel.")
-        return await self._apply(call.call_id, events.CancelOrdered())
+        return await self._apply(call.call_id, events.CancelOrdered(), "cancel")
 
     async def release(self, call: Summary) -> Summary:
         if call.lock == "released":
@@ -44,13 +50,15 @@ class StoredCalls:
                 "The call is still running, so its lock stays: another call would overlap it. "
                 "Wait, or cancel it. The lock is freed when the upstream ends the operation."
             )
-        return await self._apply(call.call_id, events.Released())
+        return await self._apply(call.call_id, events.Released(), "release")
 
-    async def _apply(self, call_id: str, event: events.Event) -> Summary:
+    async def _apply(self, call_id: str, event: events.Event, action: str) -> Summary:
         alive = await self._store.alive()
         call = await records.apply_in_store(self._store, call_id, event)
         if not call:
             raise Refused("The call is no longer in the store.")
+        if self._audit_file:
+            await asyncio.to_thread(record_operator_action, self._audit_file, call, action, _operator(), self._command)
         return summarize(call, alive)
 
     async def _read(self, keys: Sequence[str]) -> list[Summary]:
@@ -58,8 +66,17 @@ class StoredCalls:
         return [summarize(call, alive) for entry in entries if (call := records.read_call(entry))]
 
 
+def _operator() -> str:
+    """Who runs this command. They often need sudo to be the store's user."""
+    try:
+        user = os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # a container's user may have no name
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"
+
+
 @asynccontextmanager
-async def stored_calls(settings: Settings) -> AsyncIterator[StoredCalls]:
+async def stored_calls(settings: Settings, command: str) -> AsyncIterator[StoredCalls]:
     """Never creates a store: an empty one at the wrong place would pass for a lab with no calls."""
     store = store_at(settings.store)
     try:
@@ -69,6 +86,6 @@ async def stored_calls(settings: Settings) -> AsyncIterator[StoredCalls]:
                 "that the proxy runs with"
             )
         await store.open()
-        yield StoredCalls(store)
+        yield StoredCalls(store, settings.audit_file, command)
     finally:
         await store.close()

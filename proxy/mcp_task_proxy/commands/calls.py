@@ -125,7 +125,7 @@ def _fate(call: Summary) -> str:
 @asynccontextmanager
 async def _opened(settings: Settings, *, as_json: bool) -> AsyncIterator[StoredCalls]:
     """Names the store, since the wrong one looks just like a quiet lab. Standard output stays fit for a pipe."""
-    async with stored_calls(settings) as store:
+    async with stored_calls(settings, "calls") as store:
         if not as_json:
             print(f"Store: {printable(store.location)}", file=sys.stderr)
         yield store

@@ -24,7 +24,7 @@ def dashboard(settings: Settings, host: str, port: int) -> int:
 
 async def _run(settings: Settings, host: str, listener: socket.socket) -> None:
     token = secrets.token_urlsafe(32)
-    async with stored_calls(settings) as calls:
+    async with stored_calls(settings, "dashboard") as calls:
         config = uvicorn.Config(
             create_app(calls, token, (host.lower(), *settings.allowed_hosts)),
             ws="none",
