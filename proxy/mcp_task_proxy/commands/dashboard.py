@@ -10,7 +10,7 @@ import uvicorn
 
 from mcp_task_proxy import logs
 from mcp_task_proxy.admin.stored_calls import stored_calls
-from mcp_task_proxy.commands.serve import listen
+from mcp_task_proxy.commands.serve import listen, server_config
 from mcp_task_proxy.dashboard.app import create_app
 from mcp_task_proxy.settings import Settings
 
@@ -25,16 +25,7 @@ def dashboard(settings: Settings, host: str, port: int) -> int:
 async def _run(settings: Settings, host: str, listener: socket.socket) -> None:
     token = secrets.token_urlsafe(32)
     async with stored_calls(settings, "dashboard") as calls:
-        config = uvicorn.Config(
-            create_app(calls, token, (host.lower(), *settings.allowed_hosts)),
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_graceful_shutdown=1,
-        )
+        config = server_config(create_app(calls, token, (host.lower(), *settings.allowed_hosts)))
         bound, port = listener.getsockname()[:2]
         address = ip_address(bound)
         print(f"Showing the calls in {logs.printable(calls.location)} until Ctrl-C.", file=sys.stderr)

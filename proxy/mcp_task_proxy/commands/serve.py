@@ -39,19 +39,7 @@ def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> i
 
 
 async def _run(proxy: Proxy, settings: Settings, listener: socket.socket) -> None:
-    config = uvicorn.Config(
-        proxy.app,
-        http=Connection,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-        timeout_graceful_shutdown=1,
-    )
+    config = server_config(proxy.app, http=Connection, backlog=_BACKLOG, timeout_keep_alive=_IDLE_CONNECTION_SECONDS)
     asyncio.get_running_loop().set_exception_handler(_report)
     async with proxy.running():
         _raise_descriptor_limit(settings.max_held_calls)
@@ -108,6 +96,20 @@ def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         _log_exhausted(WARNING, "new connections must wait", reason=error.strerror, descriptor_limit=limit)
     else:
         loop.default_exception_handler(context)
+
+
+def server_config(app: Callable[..., Any], **options: Any) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=1,
+        **options,
+    )
 
 
 def listen(host: str, port: int) -> socket.socket:
