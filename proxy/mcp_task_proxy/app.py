@@ -25,6 +25,7 @@ from mcp_task_proxy.runtime.service import CallService
 from mcp_task_proxy.settings import Route, Settings
 from mcp_task_proxy.store import Store, store_at
 from mcp_task_proxy.upstream.http import Transport
+from mcp_task_proxy.upstream.legacy import LegacyDriver
 from mcp_task_proxy.upstream.modern import ModernDriver
 from mcp_task_proxy.upstream.server import Upstream
 
@@ -56,9 +57,11 @@ class Proxy:
 
     def _serve(self, route: Route) -> tuple[Upstream, Endpoint]:
         upstream = Upstream(route, self._metrics, self._service.budget, self._transport)
-        modern = self._service.repository.drivers[upstream.id, ModernDriver.name] = ModernDriver(upstream)
+        modern, legacy = ModernDriver(upstream), LegacyDriver(upstream, self._settings.upstream_outage_seconds)
+        for driver in (modern, legacy):
+            self._service.repository.drivers[upstream.id, driver.name] = driver
         clients = client_table(self._settings)
-        context = RouteContext(upstream, modern, self._service, self._sessions, clients, self._open_replies)
+        context = RouteContext(upstream, modern, legacy, self._service, self._sessions, clients, self._open_replies)
         return upstream, Endpoint(context, Authenticator(self._settings, route))
 
     @asynccontextmanager

@@ -17,6 +17,8 @@ UPSTREAM_HEADER_BYTES = 128 * 1024
 """All the headers of an upstream's response together."""
 HANDSHAKE_BYTES = 64 * 1024
 """What a session keeps of `initialize`, and as much again of subscribed URIs."""
+TOOL_LIST_BYTES = 16 * MIB
+"""The pages of `tools/list` that the proxy reads for itself."""
 NESTING = 256
 BATCH_LENGTH = 100
 INPUT_ROUNDS = 100

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import pytest
 import trustme
 
+from mcp_task_proxy import limits
 from mcp_task_proxy.cli import main
 from tests.support import MODERN, free_port
 from tests.support.forward_proxy import ForwardProxy
+from tests.support.legacy_task_server import LegacyTaskServer
 from tests.support.proxies import to_toml
 
 
@@ -41,25 +43,11 @@ def assert_says(report, status, *phrases):
         assert phrase in report.text
 
 
-def make_legacy(upstream, *, sse=False):
-    def handle(request):
-        if request.http_method == "DELETE" or "id" not in request.message:
-            return request.respond(202)
-        if request.method == "initialize":
-            request.response_headers["Mcp-Session-Id"] = "s1"
-            info = {"name": "old", "version": "0.9"}
-            return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
-        if request.headers.get("mcp-session-id") != "s1":
-            return request.error(-32600, "Missing session ID", status=400)
-        return {"tools": [{"name": "one"}, {"name": "two"}]}
-
-    upstream.sse = sse
-    upstream.routes["/mcp"] = handle
-
-
 def test_a_real_task_server_is_described(check, hardware):
     report = check("--upstream", hardware.url)
-    assert_says(report, 0, "hardware-lab", "era: modern", MODERN, "tasks: advertised", "tools: 5", "created just now")
+    assert_says(
+        report, 0, "hardware-lab", "era: modern", MODERN, "(the Tasks extension)", "tools: 5", "created just now"
+    )
     assert "note" not in report.text
 
 
@@ -82,11 +70,27 @@ def test_a_tool_that_legacy_clients_will_not_see_is_named(check, upstream):
 
 
 @pytest.mark.parametrize("sse", [False, True])
-def test_a_legacy_server_is_confirmed_by_a_session_that_is_then_ended(check, upstream, sse):
-    make_legacy(upstream, sse=sse)
+def test_a_legacy_server_is_confirmed_by_a_session_that_is_then_ended(check, running, sse):
+    upstream = running(LegacyTaskServer(sse=sse))
     report = check(upstream_url=upstream.url)
-    assert_says(report, 0, "old 0.9", "era: legacy", "2025-06-18", "tools: 2", "cannot answer with tasks")
-    assert (upstream.requests[-1].http_method, upstream.requests[-1].headers["mcp-session-id"]) == ("DELETE", "s1")
+    assert_says(report, 0, "old 0.9", "era: legacy", "tools: 4", "(the tasks of 2025-11-25)", "run as tasks: 1")
+    assert (len(upstream.deletes), upstream.sessions) == (1, set())
+    upstream.capabilities = {"tools": {}}
+    assert_says(check(upstream_url=upstream.url), 0, "note", "tasks: not advertised", "slow ones are held")
+
+
+@pytest.mark.parametrize("status", [200, 401, 500])
+def test_a_legacy_server_is_found_when_discovery_proves_nothing(check, running, status):
+    upstream = running(LegacyTaskServer())
+    upstream.intercept("server/discover", lambda request: request.respond(status))
+    assert_says(check(upstream_url=upstream.url), 0, "era: legacy")
+
+
+def test_a_list_of_tools_that_never_ends_is_given_up_by_its_size(check, upstream):
+    page = {"tools": [{"name": "a", "description": "x" * (limits.TOOL_LIST_BYTES // 4)}]}
+    upstream.methods["tools/list"] = lambda request: page | {"nextCursor": str(request.id)}
+    assert_says(check(upstream_url=upstream.url), 1, "does not end within the limit of 16 MiB")
+    assert len(upstream.received("tools/list")) == 4
 
 
 @pytest.mark.parametrize("path", ["", "/api/mcp", "/sse"])

@@ -1,18 +1,17 @@
-"""A server that speaks only a legacy revision is relayed as it is, with keepalives added."""
+"""Finding out that a server is legacy, and relaying all but its tool calls as they are."""
 
 import asyncio
 
 import httpx
 import pytest
-import respx
 from mcp import Client
 
 from tests.support import CONFIRMED, LEGACY_REVISIONS, MODERN, ROOT, text_result, unavailable, wait_until
 from tests.support.calls import OWN_META
 from tests.support.environment import ENVIRONMENTS
+from tests.support.legacy_task_server import LegacyTaskServer
 from tests.support.processes import Process
 
-PROXY_ERROR = -31000
 ADA = ("greet", {"name": "Ada"})
 ERROR_OF_NO_REQUEST = {"jsonrpc": "2.0", "id": "server-error", "error": {"code": -32603, "message": "Internal error"}}
 
@@ -40,16 +39,13 @@ def legacy(legacy_servers):
 
 
 @pytest.fixture
-def scripted_legacy(upstream):
-    """Turns `server/discover` away as the SDKs do. The test says how a tool call goes."""
+def scripted_legacy(running):
+    return running(LegacyTaskServer())
 
-    def initialize(request):
-        request.response_headers["Mcp-Session-Id"] = "upstream-session"
-        return {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "old", "version": "1"}}
 
-    upstream.intercept("server/discover", lambda request: request.error(-32000, "No session", status=400))
-    upstream.intercept("initialize", initialize)
-    return upstream
+@pytest.fixture
+def relayed_client(scripted_legacy, start_proxy, connect):
+    return connect(start_proxy(scripted_legacy))
 
 
 def swap(gateway, server):
@@ -163,50 +159,84 @@ def test_a_refusal_of_discovery_that_is_not_modern_means_legacy(upstream, proxy,
 
 
 def assert_the_next_session_is_bridged(upstream, proxy, connect):
-    assert not upstream.received("initialize")
     call = connect(proxy).call("flash")
     upstream.wait_for_task().complete("bridged")
     assert call.text() == "bridged"
 
 
-@pytest.mark.parametrize(("status", "challenge"), [(401, "Bearer"), (403, None)])
-def test_a_challenge_at_discovery_is_passed_on_and_is_no_verdict(upstream, proxy, connect, status, challenge):
-    headers = {"WWW-Authenticate": challenge} if challenge else {}
-    upstream.intercept("server/discover", lambda request: request.respond(status, headers=headers))
-    response = try_to_initialize(connect(proxy, initialize=False)).response
+NO_VERDICT = [
+    pytest.param(lambda request: request.respond(500), id="500"),
+    pytest.param(lambda request: request.respond(200), id="empty 200"),
+    pytest.param(lambda request: request.respond(401), id="401"),
+    pytest.param(lambda request: request.respond(429), id="429"),
+    pytest.param(lambda request: request.error(-32603, "Broken"), id="internal error"),
+    pytest.param(lambda request: request.drop(), id="dropped"),
+]
 
-    assert (response.status, response.headers.get("www-authenticate")) == (status, challenge)
-    assert_the_next_session_is_bridged(upstream, proxy, connect)
+
+@pytest.mark.parametrize("trouble", NO_VERDICT)
+def test_a_legacy_server_works_whatever_it_makes_of_discovery(scripted_legacy, start_proxy, connect, trouble):
+    scripted_legacy.intercept("server/discover", *[trouble] * 9)
+    proxy = start_proxy(scripted_legacy)
+    client = connect(proxy)
+    assert client.call("echo").text() == "echo"
+    proxy.restart()
+    assert client.call("echo").text() == "echo"
 
 
-@pytest.mark.parametrize(
-    ("trouble", "code", "words"),
-    [
-        pytest.param(lambda request: request.respond(429), PROXY_ERROR, "HTTP 429", id="429"),
-        pytest.param(lambda request: request.respond(502, b"<html>"), PROXY_ERROR, "HTTP 502", id="502"),
-        pytest.param(lambda request: request.error(-32000, "Busy", status=503), PROXY_ERROR, "Busy", id="JSON-RPC 503"),
-        pytest.param(lambda request: request.error(-32603, "Broken"), PROXY_ERROR, "Broken", id="internal error"),
-        pytest.param(lambda request: request.error(-32020, "Wrong", status=400), -32020, "Wrong", id="modern error"),
-        pytest.param(lambda request: request.drop(), PROXY_ERROR, "gave no answer", id="dropped"),
-    ],
-)
-def test_trouble_at_discovery_is_no_verdict(upstream, proxy, connect, trouble, code, words):
+@pytest.mark.parametrize("trouble", NO_VERDICT)
+def test_after_a_probe_that_proves_nothing_the_next_session_asks_again(upstream, proxy, connect, trouble):
     upstream.intercept("server/discover", trouble)
-    attempt = try_to_initialize(connect(proxy, initialize=False))
 
-    assert (attempt.response.status, attempt.error()["code"]) == (200, code)
-    assert words in attempt.error()["message"]
+    assert "error" in try_to_initialize(connect(proxy, initialize=False)).answer()
     assert_the_next_session_is_bridged(upstream, proxy, connect)
 
 
-def test_a_timeout_at_discovery_is_no_verdict(upstream, start_proxy, connect):
-    router = respx.Router()
-    router.post(upstream.url).mock(side_effect=httpx.ReadTimeout)
-    client = connect(start_proxy(upstream, transport=httpx.MockTransport(router.async_handler)), initialize=False)
+def test_a_session_that_was_relayed_in_doubt_goes_on_once_the_server_is_known_to_be_modern(upstream, proxy, connect):
+    def initialize(request):
+        request.response_headers["Mcp-Session-Id"] = "upstream-session"
+        return {"protocolVersion": "2025-11-25"}
 
-    for _ in range(2):
-        assert "upstream" in try_to_initialize(client).error()["message"]
-    assert [call.request.headers.get("mcp-method") for call in router.calls] == ["server/discover"] * 2
+    upstream.intercept("server/discover", lambda request: request.respond(502))
+    upstream.intercept("initialize", initialize)
+    relayed = connect(proxy)
+    assert_the_next_session_is_bridged(upstream, proxy, connect)
+    upstream.intercept("ping", lambda request: {"from": "the upstream"})
+
+    assert relayed.request("ping").result()["from"] == "the upstream"
+
+
+def test_a_server_that_wants_credentials_gets_its_challenge_through(start_upstream, start_proxy, connect):
+    upstream = start_upstream(tokens={})
+    response = try_to_initialize(connect(start_proxy(upstream), initialize=False)).response
+
+    assert (response.status, response.headers["www-authenticate"]) == (401, upstream.challenge)
+
+
+def test_a_modern_error_at_discovery_is_passed_on(upstream, proxy, connect):
+    upstream.intercept("server/discover", lambda request: request.error(-32020, "Wrong", status=400))
+
+    assert try_to_initialize(connect(proxy, initialize=False)).error() == {"code": -32020, "message": "Wrong"}
+    assert not upstream.received("initialize")
+
+
+def test_discovery_has_no_time_limit_of_its_own(upstream, start_proxy, connect):
+    def cold_start(request):
+        if request.extensions["timeout"]["read"] is not None:
+            raise httpx.ReadTimeout("still starting")
+        return httpx.Response(200, json={"jsonrpc": "2.0", "id": 1, "result": upstream.discovery})
+
+    client = connect(start_proxy(upstream, transport=httpx.MockTransport(cold_start)), initialize=False)
+    assert try_to_initialize(client).result()["instructions"] == "A scripted server."
+
+
+def test_discovery_is_given_up_with_its_client(upstream, proxy, connect):
+    upstream.intercept("server/discover", lambda request: None)
+    attempt = try_to_initialize(connect(proxy, initialize=False))
+    [asked] = wait_until(lambda: upstream.received("server/discover"))
+    attempt.cut()
+
+    wait_until(lambda: asked.disconnected, "the proxy to hang up")
 
 
 def test_an_outage_does_not_make_a_legacy_upstream_modern(legacy, start_gateway, start_proxy, connect):
@@ -255,19 +285,21 @@ def test_a_session_of_the_other_era_is_told_to_start_again(
     assert upstream.executions == 0
 
 
-def test_bodies_and_headers_pass_unchanged(scripted_legacy, client):
-    scripted_legacy.intercept("tools/call", lambda request: text_result("done"))
-    body = b'{"jsonrpc":"2.0",  "id":7,"method":"tools/call","params":{"name":"x","arguments":{"n":1e400}}}'
+@pytest.mark.parametrize(("method", "untouched"), [("prompts/get", True), ("tools/call", False)])
+def test_bodies_and_headers_pass_unchanged(scripted_legacy, relayed_client, method, untouched):
+    scripted_legacy.intercept(method, lambda request: text_result("done"))
+    params = b'"params":{"name":"x","arguments":{"n":1e400}}'
+    body = b'{"jsonrpc":"2.0",  "id":7,"method":"%b",%b}' % (method.encode(), params)
 
-    assert client.post(body, headers={"Authorization": "Bearer mine"}).json()["id"] == 7
-    [received] = scripted_legacy.received("tools/call")
-    assert received.body == body
-    assert received.headers["mcp-session-id"] == "upstream-session"
+    assert relayed_client.post(body, headers={"Authorization": "Bearer mine"}).json()["id"] == 7
+    [received] = scripted_legacy.received(method)
+    assert received.body == body if untouched else params in received.body
+    assert received.headers["mcp-session-id"] == relayed_client.session_id
     assert received.headers["mcp-protocol-version"] == "2025-11-25"
     assert received.headers["authorization"] == "Bearer mine"
 
 
-def test_the_client_resumes_with_the_upstreams_event_ids(scripted_legacy, client):
+def test_the_client_resumes_a_relayed_request_with_the_upstreams_event_ids(scripted_legacy, relayed_client):
     def break_off(request):
         request.write(b"id: stream-1_0\nretry: 10\ndata:\n\n")
         request.end()
@@ -277,12 +309,10 @@ def test_the_client_resumes_with_the_upstreams_event_ids(scripted_legacy, client
         request.event({"jsonrpc": "2.0", "id": 7, "result": text_result("replayed")})
         request.end()
 
-    scripted_legacy.intercept("tools/call", break_off)
-    call = client.call("flash", id=7)
-    call.response.wait_for_end()
-    scripted_legacy.routes["/mcp"] = replay
+    scripted_legacy.intercept("resources/read", break_off)
+    scripted_legacy.on_get = replay
 
-    assert call.text() == "replayed"
+    assert relayed_client.request("resources/read", id=7).text() == "replayed"
 
 
 @pytest.mark.parametrize(
@@ -295,30 +325,31 @@ def test_the_client_resumes_with_the_upstreams_event_ids(scripted_legacy, client
         pytest.param(lambda request: request.send(ERROR_OF_NO_REQUEST, status=500), id="an error of no request"),
     ],
 )
-def test_a_call_that_gets_no_answer_is_sent_once_and_its_outcome_called_unknown(scripted_legacy, client, fault):
+def test_a_call_that_gets_no_answer_is_sent_once_and_its_outcome_called_unknown(scripted_legacy, relayed_client, fault):
     scripted_legacy.intercept("tools/call", fault)
-    result = client.call("flash").result()
+    result = relayed_client.call("echo").result()
 
     assert result["isError"] and result["_meta"][OWN_META]["outcome"] == "unknown"
     assert len(scripted_legacy.received("tools/call")) == 1
 
 
-def test_a_call_that_cannot_resume_is_answered_at_max_stream_seconds(scripted_legacy, start_proxy, connect):
-    scripted_legacy.intercept("tools/call", lambda request: None)
-    call = connect(start_proxy(scripted_legacy, max_stream_seconds=2)).call("flash")
+def test_a_relayed_request_that_cannot_resume_is_answered_at_max_stream_seconds(scripted_legacy, start_proxy, connect):
+    scripted_legacy.intercept("resources/read", lambda request: None)
+    call = connect(start_proxy(scripted_legacy, max_stream_seconds=0.3)).request("resources/read")
 
-    assert call.result()["_meta"][OWN_META]["outcome"] == "unknown"
+    assert call.error()["data"][OWN_META]["outcome"] == "unknown"
     assert call.response.wait_for_end() == "clean"
 
 
 @pytest.mark.parametrize("accept", ["application/json", "application/json, text/event-stream"])
-def test_each_request_of_a_batch_that_gets_no_answer_is_told_so(scripted_legacy, proxy, connect, accept):
-    client = connect(proxy, "2025-03-26")
+def test_each_request_of_a_batch_that_gets_no_answer_is_told_so(scripted_legacy, start_proxy, connect, accept):
+    client = connect(start_proxy(scripted_legacy), "2025-03-26")
     scripted_legacy.routes["/mcp"] = lambda request: request.drop()
     batch = [{"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": {"name": "flash"}} for id in (1, 2)]
-    answers = client.post(batch, headers={"Accept": accept}).json()
+    response = client.post(batch, headers={"Accept": accept})
+    response.wait_for_end()
 
-    assert {each["id"]: each["result"]["_meta"][OWN_META]["outcome"] for each in answers} == {
+    assert {each["id"]: each["result"]["_meta"][OWN_META]["outcome"] for each in response.messages} == {
         1: "unknown",
         2: "unknown",
     }
@@ -342,8 +373,8 @@ def test_an_upstream_that_has_answered_as_modern_since_is_doubted_no_more(upstre
 
 
 @pytest.mark.parametrize("answered", [0, 1])
-def test_a_batch_that_is_answered_in_part_gets_the_rest_from_the_proxy(scripted_legacy, proxy, connect, answered):
-    client = connect(proxy, "2025-03-26")
+def test_a_batch_that_is_answered_in_part_gets_the_rest_from_the_proxy(scripted_legacy, start_proxy, connect, answered):
+    client = connect(start_proxy(scripted_legacy), "2025-03-26")
     given = [{"jsonrpc": "2.0", "id": id, "result": {}} for id in range(answered)]
     scripted_legacy.routes["/mcp"] = lambda request: request.send(given)
     *own, last = client.post([{"jsonrpc": "2.0", "id": id, "method": "ping"} for id in range(answered + 1)]).json()

@@ -1,10 +1,16 @@
 """List changes and resource updates: a legacy client's GET stream, and a modern client's own listening."""
 
-import pytest
+import asyncio
 
+import pytest
+from mcp import Client
+from mcp.client.subscriptions import ToolsListChanged
+
+from mcp_task_proxy import limits
 from tests.support import LEGACY_REVISIONS, MODERN, wait_until
 from tests.support.protocol import SUBSCRIPTION_ID
 
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 TOOLS_CHANGED = "notifications/tools/list_changed"
 UPDATED = "notifications/resources/updated"
 LIST_CHANGES = {"toolsListChanged": True, "resourcesListChanged": True}
@@ -134,7 +140,7 @@ def test_a_server_with_nothing_to_announce_is_not_listened_to(start_proxy, conne
 
 def test_a_modern_client_listens_for_itself(connect, proxy, upstream):
     stream = connect(proxy, MODERN).request("subscriptions/listen", {"notifications": LIST_CHANGES}, id="mine")
-    acknowledged = stream.wait_for("notifications/subscriptions/acknowledged")["params"]
+    acknowledged = stream.wait_for(ACKNOWLEDGED)["params"]
     assert acknowledged == {"_meta": {SUBSCRIPTION_ID: "mine"}, "notifications": LIST_CHANGES}
     wait_for_filters(upstream, LIST_CHANGES)
     upstream.publish(TOOLS_CHANGED)
@@ -143,11 +149,65 @@ def test_a_modern_client_listens_for_itself(connect, proxy, upstream):
     wait_for_filters(upstream)
 
 
-def test_a_modern_clients_listening_is_closed_gracefully_at_max_stream_seconds(connect, start_proxy, upstream):
-    client = connect(start_proxy(upstream, max_stream_seconds=1), MODERN)
-    stream = client.request("subscriptions/listen", {"notifications": LIST_CHANGES}, id="mine")
-    assert stream.result() == {"resultType": "complete", "_meta": {SUBSCRIPTION_ID: "mine"}}
+def listen(client, notifications=LIST_CHANGES):
+    stream = client.request("subscriptions/listen", {"notifications": notifications}, id="mine")
+    stream.wait_for(ACKNOWLEDGED)
+    return stream
+
+
+def test_a_modern_clients_listening_goes_on_past_max_stream_seconds(connect, start_proxy, upstream):
+    stream = listen(connect(start_proxy(upstream, max_stream_seconds=0.3), MODERN))
     assert stream.response.wait_for_end() == "clean"
+    upstream.publish(TOOLS_CHANGED)
+    assert stream.wait_for(TOOLS_CHANGED)["params"] == {"_meta": {SUBSCRIPTION_ID: "mine"}}
+    [listener] = upstream.received("subscriptions/listen")
+    listener.result({"_meta": {SUBSCRIPTION_ID: listener.id}})
+    assert stream.result() == {"resultType": "complete", "_meta": {SUBSCRIPTION_ID: "mine"}}
+
+
+def test_the_sdk_listens_across_streams(start_proxy, upstream):
+    async def next_change(url):
+        async with Client(url) as client, client.listen(tools_list_changed=True) as changes:
+            await asyncio.sleep(0.8)
+            upstream.publish(TOOLS_CHANGED)
+            return await anext(changes)
+
+    assert asyncio.run(next_change(start_proxy(upstream, max_stream_seconds=0.3).url)) == ToolsListChanged()
+
+
+def test_after_a_gap_a_modern_client_is_told_to_look_at_everything_again(connect, proxy, upstream):
+    stream = listen(connect(proxy, MODERN), watching("lab://a"))
+    proxy.restart()
+    assert stream.wait_for(UPDATED)["params"] == {"uri": "lab://a", "_meta": {SUBSCRIPTION_ID: "mine"}}
+    methods = [message["method"] for message in stream.messages]
+    assert methods == [ACKNOWLEDGED, TOOLS_CHANGED, "notifications/resources/list_changed", UPDATED]
+    wait_for_filters(upstream, watching("lab://a"))
+
+
+def test_an_event_id_does_not_lead_another_caller_to_a_subscription(start_upstream, start_proxy, connect):
+    proxy = start_proxy(start_upstream(tokens={"a": "alice"}), max_stream_seconds=0.3)
+    stream = listen(connect(proxy, MODERN, token="a"))
+    stream.response.wait_for_end()
+    assert connect(proxy, MODERN, token="b").get(stream.last_event_id).status == 401
+
+
+def test_a_modern_client_that_cannot_resume_is_not_told_that_all_is_well(connect, start_proxy, upstream):
+    proxy = start_proxy(upstream, max_stream_seconds=0.3, clients={"raw": {"match": "raw-client", "resumes": False}})
+    stream = listen(connect(proxy, MODERN))
+    stream.response.wait_for_end()
+    assert (stream.answered, stream.last_event_id) == (False, None)
+    wait_for_filters(upstream)
+
+
+def test_unread_notifications_are_bounded_by_their_size(start_proxy, connect, upstream):
+    stream = connect(start_proxy(upstream, max_stream_seconds=0.3)).listen()
+    stream.response.wait_for_end()
+    for number in range(5):
+        upstream.publish(UPDATED, uri=str(number), padding="x" * (limits.BACKLOG_BYTES // 3))
+    upstream.listeners[0].end()
+    wait_until(lambda: len(upstream.received("subscriptions/listen")) > 1, "the proxy to have read them all")
+    stream.wait_for(UPDATED, 1)
+    assert [message["params"]["uri"] for message in stream.messages] == ["3", "4"]
 
 
 def test_a_modern_client_whose_listening_fails_is_answered(connect, proxy, upstream):

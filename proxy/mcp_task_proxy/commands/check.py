@@ -19,7 +19,8 @@ from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.observers.audit_file import open_for_append
 from mcp_task_proxy.settings import HeaderName, HeaderValue, Route, Settings, fold
 from mcp_task_proxy.store import Entry, store_at
-from mcp_task_proxy.translate.tools import traits
+from mcp_task_proxy.translate import legacy_tasks
+from mcp_task_proxy.translate.tools import TaskSupport, traits
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.headers import Headers
@@ -143,20 +144,21 @@ async def _check_upstream(route: Route, client_headers: Headers, settings: Setti
 
 
 def _describe(profile: Profile, route: Route) -> Finding:
+    kind = "the Tasks extension" if profile.modern else "the tasks of 2025-11-25"
     facts = {
         "server": profile.server or "unnamed",
         "era": "modern" if profile.modern else "legacy",
         "protocol versions": ", ".join(profile.versions),
-        "tasks": "advertised" if profile.has_tasks else "not advertised",
+        "tasks": f"advertised ({kind})" if profile.has_tasks else "not advertised",
         "tools": len(profile.tools),
     }
     notes = []
-    if not profile.modern:
-        notes.append("Requests are passed through, but a legacy server cannot answer with tasks.")
-    elif not profile.has_tasks:
+    if not profile.has_tasks:
         notes.append("Calls work, and slow ones are held, but without a task none survives a restart of the proxy.")
-    if notes:
         notes.append("For tasks, the server needs the Tasks extension. In FastMCP 4: add_extension(TasksExtension()).")
+    elif not profile.modern:
+        offered = sum(legacy_tasks.traits(tool).task_support is not TaskSupport.FORBIDDEN for tool in profile.tools)
+        facts["tools that run as tasks"] = offered
     for tool in profile.tools if profile.modern else ():
         if reason := traits(tool).invalid:
             notes.append(f"The tool {text(tool.get('name'))} is hidden from legacy clients: {reason}.")

@@ -165,9 +165,9 @@ def _hold(call: Call, _: on.Held, __: float) -> bool:
 
 
 def _send(call: Call, event: on.Sent, now: float) -> bool | None:
-    if call.phase is Phase.SENDING and call.wraps_output == event.wraps_output:
+    if call.phase is Phase.SENDING and (call.wraps_output, call.taskless) == (event.wraps_output, event.taskless):
         return None
-    call.wraps_output, call.questions, call.answers = event.wraps_output, [], {}
+    call.wraps_output, call.taskless, call.questions, call.answers = event.wraps_output, event.taskless, [], {}
     return _enter(call, Phase.SENDING, now)
 
 

@@ -63,7 +63,7 @@ def _after_cancel(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     if call.phase is Phase.ASKING:
         return 0, on.Ended(Outcome.CANCELLED, "the upstream was waiting for input")
     if call.phase is Phase.SENDING:
-        grace = HANDLE_SECONDS if call.method == TOOL_CALL else 0
+        grace = HANDLE_SECONDS if call.method == TOOL_CALL and not call.taskless else 0
         return call.cancelled_at + grace, on.Ended(Outcome.CANCELLED, HUNG_UP)
     if call.phase is Phase.UNREACHABLE and call.owes_cancel and call.cancelled_at > call.since:
         return 0, on.Claimed(here.replica)

@@ -118,6 +118,7 @@ class Sent(Event, frozen=True):
     """The request is going out: for the first time, or as the next round of an `input_required` exchange."""
 
     wraps_output: bool = False
+    taskless: bool = False
 
 
 class Held(Event, frozen=True):

@@ -174,6 +174,8 @@ class Call(Struct, omit_defaults=True):
     since: float = 0
     """When the phase began."""
     wraps_output: bool = False
+    taskless: bool = False
+    """It was sent in a form that cannot be answered with a task."""
     task_id: str = ""
     gives_handle: bool = False
     """The client takes the task's handle as its answer, and the proxy follows the task only for its lock."""

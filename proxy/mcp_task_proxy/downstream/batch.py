@@ -1,17 +1,14 @@
 """A 2025-03-26 batch: several requests that share one response."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
-from mcp_task_proxy.downstream import legacy
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
-from mcp_task_proxy.downstream.listening import Listeners
 from mcp_task_proxy.downstream.reply import Reply
-from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Malformed
-from mcp_task_proxy.translate.revisions import REVISIONS
+from mcp_task_proxy.translate.revisions import Revision
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import Json
@@ -20,9 +17,16 @@ _Member = jsonrpc.Request | Malformed
 _Serve = Callable[[_Member, Reply], Coroutine[Any, Any, None]]
 
 
-async def handle(exchange: Exchange, session: Session | None, values: list[Json], listeners: Listeners) -> Responder:
-    if session and not REVISIONS[session.revision].batches:
-        raise Malformed(f"MCP {session.revision} has no batches")
+async def handle(
+    exchange: Exchange,
+    revision: Revision | None,
+    values: list[Json],
+    take_in: Callable[[jsonrpc.Request | jsonrpc.Response, Json], Awaitable[None]],
+    request: Callable[[Exchange, jsonrpc.Request], Awaitable[Responder]],
+) -> Responder:
+    """`take_in` is for the members that get no answer, and `request` for those that do."""
+    if revision and not revision.batches:
+        raise Malformed(f"MCP {revision.name} has no batches")
     members: list[_Member] = []
     for value in values:
         try:
@@ -33,16 +37,25 @@ async def handle(exchange: Exchange, session: Session | None, values: list[Json]
         if jsonrpc.wants_answer(message):
             members.append(message)
         else:
-            await legacy.take_in(exchange, session, message)
+            await take_in(message, value)
 
     async def serve(member: _Member, part: Reply) -> None:
         own = replace(exchange, reply=part)
         if isinstance(member, Malformed):
             await own.complain(member)
         else:
-            await (await legacy.request(own, session, member, listeners))
+            await (await request(own, member))
 
     return _respond(exchange.reply, members, serve) if members else exchange.reply.whole(202)
+
+
+def unheard(exchange: Exchange) -> Exchange:
+    """For a member that is relayed by itself, and whose response is no part of the batch's."""
+
+    async def discard(message: object) -> None:
+        pass
+
+    return replace(exchange, reply=Reply(discard, exchange.reply.clock))
 
 
 async def _respond(reply: Reply, members: list[_Member], serve: _Serve) -> None:

@@ -1,7 +1,7 @@
 """An MCP route: reads each request, and picks who answers it."""
 
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -13,15 +13,16 @@ from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.event_ids import EventId
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
 from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, unknown_session
+from mcp_task_proxy.downstream.legacy_upstream import LegacyUpstream, with_session
 from mcp_task_proxy.downstream.listening import EVENT_ID_PREFIX, Listeners
-from mcp_task_proxy.downstream.relay import Relay
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
 from mcp_task_proxy.downstream.sessions import Session
+from mcp_task_proxy.downstream.subscriptions import SubscriptionId, Subscriptions
 from mcp_task_proxy.errors import Malformed, StoreUnavailable
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import client_messages
-from mcp_task_proxy.translate.revisions import LEGACY
+from mcp_task_proxy.translate.revisions import LEGACY, REVISIONS
 from mcp_task_proxy.wire import headers, jsonrpc
 from mcp_task_proxy.wire.values import Json, is_array, items, parse
 
@@ -30,6 +31,8 @@ class Endpoint:
     def __init__(self, context: RouteContext, authenticator: Authenticator) -> None:
         self.listeners = Listeners(context)
         self._context = context
+        self._legacy_upstream = LegacyUpstream(context)
+        self._subscriptions = Subscriptions(context)
         self._authenticator = authenticator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,12 +81,13 @@ class Endpoint:
             return await self._post_batch(exchange, body, value)
         message = await offload(len(body), jsonrpc.read_message, value)
         if isinstance(message, jsonrpc.Request) and modern.is_modern(message, exchange.protocol):
-            return await modern.handle(exchange, message, body)
+            return await modern.handle(exchange, message, body, self._subscriptions)
         request = message if jsonrpc.wants_answer(message) else None
         if request and request.method == "initialize":
-            return await legacy.initialize(exchange, request) or self._relay(exchange, "POST", body, [request])
-        if await self._is_for_legacy_upstream(exchange):
-            return self._relay(exchange, "POST", body, [request] if request else [])
+            relay = partial(self._legacy_upstream.initialize, exchange, request, body)
+            return await legacy.initialize(exchange, request, relay)
+        if await self._legacy_upstream.serves(exchange):
+            return await self._legacy_upstream.post(exchange, message, body)
         session = await self._session_in_sight(exchange)
         if request:
             return await legacy.request(exchange, session, request, self.listeners)
@@ -94,17 +98,25 @@ class Endpoint:
         values = await offload(len(body), items, value)
         if not 0 < len(values) <= limits.BATCH_LENGTH:
             raise Malformed(f"a batch must have from 1 to the limit of {limits.BATCH_LENGTH} messages")
-        if await self._is_for_legacy_upstream(exchange):
-            requests = list(filter(jsonrpc.wants_answer, map(jsonrpc.read_message, values)))
-            return self._relay(exchange, "POST", body, requests, is_batch=True)
-        return await batch.handle(exchange, await self._session_in_sight(exchange), values, self.listeners)
+        if await self._legacy_upstream.serves(exchange):
+            return await self._legacy_upstream.post_batch(exchange, values, body)
+        session = await self._session_in_sight(exchange)
+        return await batch.handle(
+            exchange,
+            REVISIONS[session.revision] if session else None,
+            values,
+            lambda message, _: legacy.take_in(exchange, session, message),
+            lambda part, request: legacy.request(part, session, request, self.listeners),
+        )
 
     async def _get(self, exchange: Exchange) -> Responder:
         last_event = exchange.protocol.get(headers.LAST_EVENT_ID, "")
         if last := EventId.read(last_event):
-            return await resume(exchange, last)
-        if await self._is_for_legacy_upstream(exchange):
-            return self._relay(exchange, "GET")
+            return await resume(with_session(exchange), last)
+        if subscribed := SubscriptionId.read(last_event):
+            return self._subscriptions.resume(exchange, *subscribed)
+        if await self._legacy_upstream.serves(exchange):
+            return await self._legacy_upstream.get(exchange)
         if not exchange.caller.session:
             raise HttpError(405, f"A GET needs a session. {NO_OLD_TRANSPORT}", {"allow": "POST"})
         session = await self._session(exchange)
@@ -115,8 +127,8 @@ class Endpoint:
         return self.listeners.serve(exchange, session)
 
     async def _delete(self, exchange: Exchange) -> Responder:
-        if await self._is_for_legacy_upstream(exchange):
-            return self._relay(exchange, "DELETE")
+        if await self._legacy_upstream.serves(exchange):
+            return await self._legacy_upstream.delete(exchange)
         if not exchange.caller.session:
             raise HttpError(405, "A DELETE needs a session.", {"allow": "POST"})
         await self._session(exchange)
@@ -150,20 +162,3 @@ class Endpoint:
             if context.service.repository.of_session(caller.session):
                 context.upstream.in_background(client_messages.renew_credentials(context.service, caller))
         return session
-
-    async def _is_for_legacy_upstream(self, exchange: Exchange) -> bool:
-        if sessions.is_ours(exchange.protocol.get(headers.SESSION, "")):
-            return False
-        return await self._context.upstream.may_be_legacy(exchange.caller.headers)
-
-    def _relay(
-        self,
-        exchange: Exchange,
-        method: str,
-        body: bytes = b"",
-        requests: Sequence[jsonrpc.Request] = (),
-        *,
-        is_batch: bool = False,
-    ) -> Responder:
-        on_status = self._context.upstream.note_legacy_status
-        return Relay(exchange, exchange.protocol, requests, is_batch=is_batch, on_status=on_status).run(method, body)

@@ -25,6 +25,7 @@ from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
 from mcp_task_proxy.upstream.driver import Driver, Outgoing
 from mcp_task_proxy.upstream.failures import Challenged
+from mcp_task_proxy.upstream.legacy import LegacyDriver
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import VERSION, Headers
@@ -50,6 +51,7 @@ class RouteContext:
 
     upstream: Upstream
     modern: Driver
+    legacy: LegacyDriver
     service: CallService
     sessions: Sessions
     clients: Callable[[str, str, str], Client]

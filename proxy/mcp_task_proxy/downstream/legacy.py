@@ -1,5 +1,7 @@
 """Requests of the revisions with `initialize`, put to a modern upstream."""
 
+import asyncio
+from collections.abc import Callable
 from importlib.metadata import version
 from logging import WARNING
 from typing import get_args
@@ -20,7 +22,8 @@ from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.translate import handshake, questions
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
 from mcp_task_proxy.upstream.driver import Outgoing
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.upstream.failures import NotSent, Rejected, Unanswered
+from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.wire import headers, jsonrpc
 from mcp_task_proxy.wire.values import Object, detached, members, text
 
@@ -38,8 +41,8 @@ def tenant_of(session_name: str, exchange: Exchange) -> str:
     return digest(session_name.encode(), exchange.caller.tenant) if exchange.caller.tenant else ""
 
 
-async def initialize(exchange: Exchange, request: jsonrpc.Request) -> Responder | None:
-    """None if the upstream turns out to be legacy, and can answer for itself."""
+async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callable[[bool], Responder]) -> Responder:
+    """Unless the upstream shows itself modern, it answers for itself: `relay` is told whether that is in doubt."""
     context, revision = exchange.context, handshake.negotiate(request.params)
     capabilities = handshake.client_capabilities(request.params, revision)
     envelope = handshake.envelope(capabilities, request.params.get("clientInfo"))
@@ -49,9 +52,9 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request) -> Responder 
     try:
         if len(kept) > limits.HANDSHAKE_BYTES:
             raise Refused(f"the client's capabilities and info pass the limit of {limits.HANDSHAKE_BYTES >> 10} KiB")
-        discovered = await context.upstream.discover(request.meta | envelope, exchange.caller.headers)
+        discovered = await _discover(exchange, request.meta | envelope)
         if discovered is None:
-            return None
+            return relay(False)
         if "error" in discovered.body:
             return exchange.answer(request.id, discovered.body)
         session = Session(
@@ -63,15 +66,31 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request) -> Responder 
             list_changes=tuple(handshake.list_changes(discovered.result)),
         )
         await context.sessions.create(name, session)
-    except Challenged as challenge:
-        return exchange.refuse(request, revision, challenge)
-    except (Refused, UpstreamFailure) as failure:
+    except (Rejected, Unanswered):  # some legacy servers answer an unknown method with 500, or with 401
+        return relay(True)
+    except (Refused, NotSent) as failure:
         log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)
         return exchange.answer(request.id, jsonrpc.error(jsonrpc.PROXY_ERROR, f"Cannot initialize: {failure}."))
     result = handshake.initialize_result(discovered.result, revision, _OWN_INFO)
     return exchange.reply.finish(
         jsonrpc.response(request.id, {"result": result}), headers={headers.SESSION: session_id}
     )
+
+
+async def _discover(exchange: Exchange, envelope: Object) -> Answer | None:
+    """Waits as long as the client can. Raises `Refused` once it cannot."""
+    reply, context = exchange.reply, exchange.context
+    asking = asyncio.create_task(context.upstream.discover(envelope, exchange.caller.headers))
+    asking.add_done_callback(lambda _: reply.waker.wake())
+    try:
+        while not asking.done():
+            end_at = context.service.deadlines.end_of(reply.began_at, resumable=False)
+            if reply.gone or reply.clock.now() >= end_at:
+                raise Refused("the upstream had not answered when the response had to end")
+            await reply.wait(end_at)
+        return asking.result()
+    finally:
+        asking.cancel()
 
 
 def default_session(exchange: Exchange) -> Session:

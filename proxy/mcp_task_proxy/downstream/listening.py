@@ -1,6 +1,7 @@
 """A legacy session's GET stream, fed by the upstream's `subscriptions/listen`."""
 
 import asyncio
+from collections import OrderedDict
 from contextlib import suppress
 from logging import WARNING
 from secrets import token_hex
@@ -9,6 +10,7 @@ from time import monotonic
 import anyio
 from mcp_types import CLIENT_INFO_META_KEY
 
+from mcp_task_proxy import limits
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.clients import Client
 from mcp_task_proxy.downstream.exchange import Exchange, RouteContext
@@ -22,13 +24,38 @@ from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.values import Object, encode, member, without
 
 EVENT_ID_PREFIX = "listen."
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+LINGER_SECONDS = 30
+"""Past the end of a stream, so that nothing is missed while the client reconnects."""
 
-_LINGER_SECONDS = 30  # past the end of a stream, so that nothing is missed while the client reconnects
 _RECHECK_SECONDS = 1  # for a change made at another replica
 _ACKNOWLEDGE_SECONDS = 2
 _FIRST_RETRY_SECONDS = 0.25
 _LONGEST_RETRY_SECONDS = 30
-_MOST_UNREAD = 1000
+_UNREAD_OVERHEAD_BYTES = 100
+
+
+class Unread:
+    """Notifications in order, up to `BACKLOG_BYTES`. Two equal ones say no more than one."""
+
+    def __init__(self) -> None:
+        self._messages: OrderedDict[bytes, None] = OrderedDict()
+        self._size = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._messages)
+
+    def add(self, message: bytes) -> None:
+        if message not in self._messages:
+            self._messages[message] = None
+            self._size += len(message) + _UNREAD_OVERHEAD_BYTES
+        while self._size > limits.BACKLOG_BYTES and len(self._messages) > 1:
+            self.take()
+
+    def take(self) -> bytes:
+        message, _ = self._messages.popitem(last=False)
+        self._size -= len(message) + _UNREAD_OVERHEAD_BYTES
+        return message
 
 
 class Listeners:
@@ -50,7 +77,7 @@ class Listeners:
         finally:
             if listener.reader is reply:
                 listener.read_by(None)
-                listener.expiry = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.close, name)
+                listener.expiry = asyncio.get_running_loop().call_later(LINGER_SECONDS, self.close, name)
 
     async def _stream(self, reply: Reply, name: str, listener: "_Listener", client: Client, *, resumes: bool) -> None:
         deadlines, now = self._context.service.deadlines, reply.clock.now
@@ -69,7 +96,7 @@ class Listeners:
             if now() >= end_at:
                 break
             if listener.unread:
-                await reply.event(listener.next_unread(), sse.fields(event_id()))
+                await reply.event(listener.unread.take(), sse.fields(event_id()))
             elif now() >= keepalive_at:
                 await reply.keep_alive()
             elif (listener.refused and resumes) or not await self._follow_changes(name, listener):
@@ -116,8 +143,7 @@ class _Listener:
         self.opened_by = caller.identity
         self.reader: Reply | None = None
         self.expiry: asyncio.TimerHandle | None = None
-        self.unread: dict[bytes, None] = {}
-        """In order. Two equal notifications say no more than one."""
+        self.unread = Unread()
         self.acknowledged = asyncio.Event()
         self.refused = False
         """The stream should end, so that the client reconnects with its current token."""
@@ -133,11 +159,6 @@ class _Listener:
         if self.reader:
             self.reader.waker.wake()
         self.reader = reply
-
-    def next_unread(self) -> bytes:
-        message = next(iter(self.unread))
-        del self.unread[message]
-        return message
 
     def follow(self, session: Session) -> None:
         wanted: Object = dict.fromkeys(session.list_changes, True)
@@ -178,14 +199,12 @@ class _Listener:
             await asyncio.sleep(pause)
 
     async def _take(self, notification: jsonrpc.Request) -> None:
-        if notification.method == "notifications/subscriptions/acknowledged":
+        if notification.method == ACKNOWLEDGED:
             self.acknowledged.set()
             return
         meta = without(notification.meta, jsonrpc.SUBSCRIPTION_ID)
         params = without(notification.params, "_meta") | ({"_meta": meta} if meta else {})
-        self.unread[encode(without(notification.fields, "params") | ({"params": params} if params else {}))] = None
-        if len(self.unread) > _MOST_UNREAD:
-            self.next_unread()
+        self.unread.add(encode(without(notification.fields, "params") | ({"params": params} if params else {})))
         if self.reader:
             self.reader.waker.wake()
             await asyncio.sleep(0)

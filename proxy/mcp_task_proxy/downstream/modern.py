@@ -11,6 +11,7 @@ from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import Ticket
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.relay import Relay
+from mcp_task_proxy.downstream.subscriptions import LISTEN, Subscriptions
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment
 from mcp_task_proxy.translate import questions
@@ -31,18 +32,17 @@ def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
     return by_header or by_envelope
 
 
-async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> Responder:
+async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes, subscriptions: Subscriptions) -> Responder:
     if exchange.caller.session:  # a modern request has none, whatever its headers say
         exchange = dataclasses.replace(exchange, caller=replace(exchange.caller, session=""))
     if request.id is not None and (fault := _fault(request, exchange.protocol)):
         return exchange.answer(request.id, fault, status=400)
     if request.id is None and request.method == "notifications/cancelled":
         return exchange.reply.whole(202)  # it cancels by disconnecting; upstream, this id could be another's request
-    if request.id is None or request.method == "subscriptions/listen":
-        closure = {"result": {"resultType": "complete", "_meta": {jsonrpc.SUBSCRIPTION_ID: request.id}}}
-        passing = without(exchange.protocol, headers.SESSION, headers.LAST_EVENT_ID)
-        owed = [] if request.id is None else [request]
-        return Relay(exchange, passing, owed, farewell=jsonrpc.response(request.id, closure)).run("POST", body)
+    if request.id is None:
+        return Relay(exchange, without(exchange.protocol, headers.SESSION, headers.LAST_EVENT_ID)).run("POST", body)
+    if request.method == LISTEN:
+        return subscriptions.listen(exchange, request)
     capabilities = request.meta[CLIENT_CAPABILITIES_META_KEY]
     ticket = exchange.ticket(request, MODERN, questions.abilities(capabilities, MODERN))
     state = text(request.params.get("requestState")) or ""

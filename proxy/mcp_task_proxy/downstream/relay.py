@@ -1,9 +1,10 @@
-"""An exchange passed on as it is, with keepalives added: for a legacy upstream, and a modern client's listening."""
+"""An exchange passed on as it is, with keepalives added: all but the tool calls to a legacy upstream."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from logging import WARNING
+from typing import TypeAlias
 
 from mcp_task_proxy.core import answers
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
@@ -11,6 +12,7 @@ from mcp_task_proxy.downstream.exchange import Exchange
 from mcp_task_proxy.downstream.reply import relayable
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import log
+from mcp_task_proxy.offload import offload
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY
 from mcp_task_proxy.upstream.failures import (
     HttpAnswer,
@@ -23,7 +25,10 @@ from mcp_task_proxy.upstream.failures import (
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import Json, Object, canonical, encode, items, parse, without
+from mcp_task_proxy.wire.values import Json, Object, canonical, encode, is_array, items, parse, without
+
+OnResult: TypeAlias = Callable[[jsonrpc.Request, Json, Headers], Awaitable[Object | None]]
+"""Sees a result, with its response's headers, before the client does. It may return another in its place."""
 
 _WRITE_CHECK_SECONDS = 0.1
 
@@ -37,14 +42,14 @@ class Relay:
         *,
         is_batch: bool = False,
         on_status: Callable[[int], None] = lambda status: None,
-        farewell: Object | None = None,
+        on_result: OnResult | None = None,
     ) -> None:
-        """`requests` must each get an answer, whatever the upstream does. `farewell` closes a stream that we end."""
+        """`requests` must each get an answer, whatever the upstream does."""
         self._reply, self._upstream = exchange.reply, exchange.context.upstream
         self._deadlines = exchange.context.service.deadlines
         self._headers = exchange.caller.headers | without(protocol, HOP_PARAMETER)
         self._on_status = on_status
-        self._farewell = farewell
+        self._on_result = on_result
         self._owed = {canonical(request.id): request for request in requests}
         self._is_batch = is_batch
         self._unsent: list[Json] = []
@@ -65,7 +70,7 @@ class Relay:
                 pump.cancel()
                 if not self._may_end():
                     raise Unanswered("the response had to end before the upstream answered")
-                await (reply.finish(self._farewell) if self._farewell else reply.write(last=True))
+                await reply.write(last=True)
         except UpstreamFailure as failure:
             await self._fail(failure)
         finally:
@@ -92,7 +97,7 @@ class Relay:
     def _may_end(self) -> bool:
         """The client loses nothing if the stream ends now."""
         resumable = self._has_event_id and self._client_resumes
-        return self._reply.streaming and (resumable or not self._owed or self._farewell is not None)
+        return self._reply.streaming and (resumable or not self._owed)
 
     async def _pump(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
@@ -108,10 +113,10 @@ class Relay:
             await reply.begin(stream=True, headers=relayable(incoming.headers))
         async with aclosing(incoming.events()) as events:
             async for event in events:
-                settled = self._settle(event.data)
+                data, settled = await self._settle(event.data, incoming.headers)
                 self._has_event_id |= b"\nid:" in b"\n" + event.fields
                 if reply.streaming:
-                    await reply.event(*event)
+                    await reply.event(data, event.fields)
                 else:
                     self._unsent += settled
         if self._owed:
@@ -126,26 +131,41 @@ class Relay:
             raise failure
         if self._initializing and type(failure) is Rejected:
             self._warn("cannot initialize", failure, remedy="check the upstream's URL with mcp-task-proxy check")
-        self._unsent += self._settle(answer.body)
-        if not reply.started and (not self._owed or 400 <= answer.status < 500):
-            await reply.pass_on(answer)
+        data, settled = await self._settle(answer.body, answer.headers)
+        self._unsent += settled
+        if reply.takes_status and (not self._owed or 400 <= answer.status < 500):
+            await reply.pass_on(answer._replace(body=bytes(data)))
         elif self._owed:
             raise failure
         else:
             await self._finish()
 
-    def _settle(self, data: bytes | bytearray) -> list[Json]:
-        """Strike off the requests that this answers, and return those answers."""
+    async def _settle(self, data: bytes | bytearray, headers: Headers) -> tuple[bytes | bytearray, list[Json]]:
+        """Strike off the requests that this answers. Returns what to pass on, and the answers in it."""
         settled: list[Json] = []
         if self._owed and data:
             with suppress(Malformed):
-                whole = parse(data)
-                for value in items(whole) or [whole]:
+                whole = await offload(len(data), parse, data)
+                values, changed = items(whole) or [whole], False
+                for index, value in enumerate(values):
                     message = jsonrpc.read_message(value)
-                    if isinstance(message, jsonrpc.Response) and (key := canonical(message.id)) in self._owed:
-                        del self._owed[key]
-                        settled.append(value)
-        return settled
+                    if isinstance(message, jsonrpc.Response) and canonical(message.id) in self._owed:
+                        if (result := await self._review(message, headers)) is not None:
+                            values[index], changed = (
+                                jsonrpc.response(message.id, message.body | {"result": result}),
+                                True,
+                            )
+                        del self._owed[canonical(message.id)]
+                        settled.append(values[index])
+                if changed:
+                    data = encode(values if is_array(whole) else values[0])
+        return data, settled
+
+    async def _review(self, response: jsonrpc.Response, headers: Headers) -> Object | None:
+        if self._on_result and "result" in response.body:
+            with suppress(Malformed):
+                return await self._on_result(self._owed[canonical(response.id)], response.body["result"], headers)
+        return None
 
     async def _finish(self) -> None:
         reply = self._reply

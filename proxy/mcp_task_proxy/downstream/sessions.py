@@ -33,6 +33,10 @@ class Session(Struct, omit_defaults=True):
     list_changes: tuple[str, ...] = ()
     subscriptions: tuple[str, ...] = ()
     log_level: str = ""
+    offers_tasks: bool = False
+    """What a legacy upstream said of itself in this session, which is then its own."""
+    in_doubt: bool = False
+    """It was relayed because the upstream's probe proved nothing."""
     saved_at: float = 0
 
 

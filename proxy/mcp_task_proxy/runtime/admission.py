@@ -25,7 +25,7 @@ async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, 
     # Format 1 counted the configured headers among the caller's.
     seen = caller.headers | live.upstream.route.headers if call.format == 1 else caller.headers
     by_headers, is_own = access.by_headers(call, seen), bool(access.own_tickets(call, caller, proof))
-    if is_own and call.phase is Phase.ASKING:
+    if is_own and (call.phase is Phase.ASKING or _is_taskless_in_session(live, caller, by_headers)):
         return await _admit_before_task(live, caller)
     # A legacy upstream would vouch for the call's session, not for the caller.
     if not call.task_id or (call.relayed and not is_own and (by_headers is not Access.UNSURE or not caller.subject)):
@@ -55,13 +55,22 @@ async def _shows_it_to_its_caller(live: LiveCall) -> bool:
     return False
 
 
+def _is_taskless_in_session(live: LiveCall, caller: Caller, by_headers: Access) -> bool:
+    """The upstream's own session is a credential, unless the headers or the token name another user."""
+    call = live.call
+    same_user = by_headers is not Access.DENIED and caller.user == call.user
+    return call.relayed and not call.task_id and bool(caller.session) and same_user
+
+
 async def _admit_before_task(live: LiveCall, caller: Caller) -> Access:
-    """A token may expire while a person thinks. Nothing has run yet, and the next round goes up with the new one."""
-    with suppress(UpstreamFailure, TimeoutError):
+    """A token may expire while a person thinks, or while a legacy upstream works on a call of this session."""
+    try:
         async with asyncio.timeout(_ASK_SECONDS):
-            answer = await live.upstream.request("server/discover", {"_meta": live.call.envelope}, caller.headers)
-        if "result" in answer.body:
-            return Access.GRANTED
+            if await live.driver.accepts(CallLink(live, caller)):
+                return Access.GRANTED
+    except (UpstreamFailure, TimeoutError) as failure:
+        if live.call.relayed and isinstance(failure, Challenged) and failure.answer.status == 401:
+            raise
     return Access.UNSURE
 
 

@@ -44,11 +44,15 @@ class CallLink:
             headers[SESSION] = live.session_id
         return with_cookies(headers, live.cookies) if live.cookies else headers
 
+    @property
+    def is_trial(self) -> bool:
+        return self._newcomer is not None
+
     def keep_cookies(self, cookies: Headers) -> None:
         if cookies and not self._newcomer:
             self._live.cookies = (self._live.cookies or {}) | cookies
 
-    def sending(self, *, wraps_output: bool = False) -> None:
+    def sending(self, *, wraps_output: bool = False, taskless: bool = False) -> None:
         call = self.call
         if call.cancelled_at:
             raise Refused("it was cancelled first")
@@ -56,7 +60,7 @@ class CallLink:
             raise Refused("its client had gone before it could be sent")
         self.sent_at = asyncio.get_running_loop().time()
         self._live.times_sent += 1
-        self._live.apply(on.Sent(wraps_output))
+        self._live.apply(on.Sent(wraps_output, taskless))
 
     async def notify(self, notification: jsonrpc.Request) -> None:
         live = self._live
@@ -78,6 +82,13 @@ class CallLink:
 
     def push(self, key: str, request: Raw) -> None:
         self._live.apply(on.Pushed(key, request))
+
+    def withdraw(self, key: str) -> None:
+        self._live.apply(on.AnswersSent(frozenset({key}), accepted=True))
+
+    async def polling_ends(self) -> None:
+        while (runner := self._live.runner) and not runner.done():
+            await asyncio.wait([runner])
 
 
 def answers_by_key(call: Call) -> Object:

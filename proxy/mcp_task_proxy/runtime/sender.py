@@ -14,7 +14,7 @@ from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.poller import complete, end_if_over
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, OwnCredentialRefused, Rejected, UpstreamFailure
-from mcp_task_proxy.upstream.server import Answer
+from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.wire.values import without
 
 _REFUSALS = (METHOD_NOT_FOUND, INVALID_PARAMS, HEADER_MISMATCH, MISSING_REQUIRED_CLIENT_CAPABILITY)

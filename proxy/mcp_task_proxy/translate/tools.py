@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults, defaults
@@ -30,6 +31,14 @@ _SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", 
 _DATA = {"const", "default", "enum", "examples"}
 
 
+class TaskSupport(StrEnum):
+    """In 2025-11-25, whether a tool may be called as a task."""
+
+    FORBIDDEN = auto()
+    OPTIONAL = auto()
+    REQUIRED = auto()
+
+
 class Traits(NamedTuple):
     """What the proxy must know of a tool to call it, and to know the same call again."""
 
@@ -39,6 +48,7 @@ class Traits(NamedTuple):
     invalid: str | None = None
     """Why the tool must be hidden."""
     defaults: Defaults = NO_DEFAULTS
+    task_support: TaskSupport = TaskSupport.FORBIDDEN
 
     def headers_for(self, arguments: Json) -> headers.Headers:
         mirrored = {}

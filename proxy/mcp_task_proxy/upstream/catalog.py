@@ -1,113 +1,124 @@
 """What the proxy has learned of an upstream's tools."""
 
 import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from logging import WARNING
 from time import monotonic
+from typing import TypeAlias
 
 from cachetools import LRUCache
 
-from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy import limits
+from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.logs import log
-from mcp_task_proxy.translate.tools import Traits, traits
+from mcp_task_proxy.translate.tools import Traits
 from mcp_task_proxy.upstream.failures import UpstreamFailure
+from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
-from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import Json, Object, detached, items, members, text
+from mcp_task_proxy.wire.values import Object, each_item, members, size, text
 
-_CALLERS = 1000
+ListTools: TypeAlias = Callable[[Object], Awaitable[Answer]]
+"""Asks for one page of `tools/list`, with these parameters."""
+
+_KEPT_BYTES = 2 * limits.TOOL_LIST_BYTES
+_LEAST_LISTING_BYTES = 16 * 1024  # what a page or a listing counts for, however small
 _KEPT_SECONDS = 300  # may outlast the server's ttlMs: a stale entry is refused with -32020, and mended
 _RETRY_SECONDS = 30
 _WAIT_SECONDS = 1
 _LISTING_SECONDS = 30
-_MOST_PAGES = 100
 ORDINARY = Traits()
+
+
+async def pages(list_tools: ListTools) -> AsyncIterator[Answer]:
+    """One at a time, up to the last or to an error. Raises `OverLimit` rather than ask for more past the limit."""
+    params: Object = {}
+    total = 0
+    while total < limits.TOOL_LIST_BYTES:
+        yield (answer := await list_tools(params))
+        cursor = text(answer.result.get("nextCursor"))
+        if not cursor or cursor == params.get("cursor"):
+            return
+        params, total = {"cursor": cursor}, total + max(size(answer.body), _LEAST_LISTING_BYTES)
+    raise OverLimit(f"its list of tools does not end within the limit of {limits.TOOL_LIST_BYTES // limits.MIB} MiB")
 
 
 class _Listing:
     """One pass over `tools/list`, shared by all the calls that want it."""
 
-    def __init__(self) -> None:
+    def __init__(self, before: "_Listing | None") -> None:
         self.began_at = monotonic()
-        self.unusual: dict[str, Traits] = {}
+        self.unusual: dict[str, tuple[Traits, int]] = dict(before.unusual) if before else {}
+        """Each with the size of its definition, which is the most that its traits hold."""
+        self.size: int = before.size if before else _LEAST_LISTING_BYTES
         self.whole = False
-        self.is_retry = False
         self.task: asyncio.Task[None] | None = None
         """While it is under way."""
 
     @property
     def is_stale(self) -> bool:
-        kept = _KEPT_SECONDS if self.whole else _RETRY_SECONDS * self.is_retry
-        return not self.task and monotonic() >= self.began_at + kept
+        return not self.task and monotonic() > self.began_at + (_KEPT_SECONDS if self.whole else _RETRY_SECONDS)
 
     def get(self, tool: str) -> Traits | None:
-        return self.unusual.get(tool, ORDINARY if self.whole else None)
+        return self.unusual[tool][0] if tool in self.unusual else ORDINARY if self.whole else None
 
 
 class Catalog:
-    """Kept per caller, since a server may show each one different tools."""
+    """Kept for each `viewer`, since a server may show each caller different tools."""
 
-    def __init__(self, upstream: Upstream) -> None:
-        self._upstream = upstream
-        self._listings: LRUCache[str, _Listing] = LRUCache(_CALLERS)
+    def __init__(self, upstream: Upstream, describe: Callable[[Object], Traits]) -> None:
+        self._upstream, self._describe = upstream, describe
+        self._listings: LRUCache[str, _Listing] = LRUCache(_KEPT_BYTES, lambda listing: listing.size)
 
-    def known(self, tool: str, caller: Caller) -> Traits | None:
-        listing = self._listings.get(caller.credentials)
+    def known(self, tool: str, viewer: str) -> Traits | None:
+        listing = self._listings.get(viewer)
         return None if listing is None or listing.is_stale else listing.get(tool)
 
-    async def traits(self, tool: str, caller: Caller, envelope: Json, *, fresh: bool = False) -> Traits | None:
+    async def traits(self, tool: str, viewer: str, list_tools: ListTools, *, fresh: bool = False) -> Traits | None:
         """A list that hangs or is refused delays only the first calls, and briefly, unless it must be `fresh`."""
-        listing = before = self._listings.get(caller.credentials)
+        listing = self._listings.get(viewer)
         if listing is None or listing.is_stale or (fresh and not listing.task):
-            listing = self._listings[caller.credentials] = _Listing()
-            listing.is_retry = bool(before and not before.whole)
-            listing.unusual = dict(before.unusual) if before and not fresh else {}
-            listing.task = self._upstream.in_background(self._fill(listing, detached(envelope), caller.headers))
+            listing = self._listings[viewer] = _Listing(None if fresh else listing)
+            listing.task = self._upstream.in_background(self._fill(viewer, listing, list_tools))
         wait = None if fresh else listing.began_at + _WAIT_SECONDS - monotonic()
         if listing.task and (wait is None or wait > 0):
             await asyncio.wait([listing.task], timeout=wait)
         return listing.get(tool)
 
-    def saw(self, caller: Caller, params: Object, result: Object) -> None:
+    def saw(self, viewer: str, params: Object, result: Object) -> None:
         """Learn from a page of `tools/list` on its way to a client."""
-        listing = self._listings.get(caller.credentials)
-        if text(params.get("cursor")) is None and text(result.get("nextCursor")) is None:
-            listing, before = _Listing(), listing
-            listing.unusual, listing.whole = before.unusual if before else {}, True
-            self._listings[caller.credentials] = listing
-        self._learn(list(map(members, items(result.get("tools")))), listing.unusual if listing else {})
+        listing = self._listings.get(viewer)
+        is_whole = text(params.get("cursor")) is None and text(result.get("nextCursor")) is None
+        if is_whole:
+            listing = self._listings[viewer] = _Listing(listing)
+        with suppress(Malformed):
+            self._learn(viewer, listing := listing or _Listing(None), result)
+            listing.whole |= is_whole
 
-    async def _fill(self, listing: _Listing, envelope: Json, headers: Headers) -> None:
+    async def _fill(self, viewer: str, listing: _Listing, list_tools: ListTools) -> None:
         try:
-            with suppress(TimeoutError, Malformed):
+            with suppress(TimeoutError, Malformed, UpstreamFailure):
                 async with asyncio.timeout(_LISTING_SECONDS):
-                    tools, whole = await self._list(envelope, headers)
-                self._learn(tools, listing.unusual)
-                listing.whole = whole
+                    async for answer in pages(list_tools):
+                        self._learn(viewer, listing, answer.result)
+                listing.whole = "result" in answer.body
         finally:
             listing.task = None
 
-    async def _list(self, envelope: Json, headers: Headers) -> tuple[list[Object], bool]:
-        """The tools, and whether they are all of them."""
-        tools: list[Object] = []
-        page: Object = {}
-        for _ in range(_MOST_PAGES):
-            try:
-                answer = await self._upstream.request("tools/list", page | {"_meta": envelope}, headers)
-            except UpstreamFailure:
-                return tools, False
-            result = answer.result
-            tools += map(members, items(result.get("tools")))
-            if (cursor := text(result.get("nextCursor"))) is None or cursor == page.get("cursor"):
-                break
-            page = {"cursor": cursor}
-        return tools, "result" in answer.body
-
-    def _learn(self, tools: list[Object], unusual: dict[str, Traits]) -> None:
-        for tool in tools:
-            name, found = text(tool.get("name")) or "", traits(tool)
-            if unusual.pop(name, None) != found and found.invalid:
-                log(WARNING, "tool hidden", upstream=self._upstream.route.name, tool=name, reason=found.invalid)
-            if found != ORDINARY:
-                unusual[name] = found
+    def _learn(self, viewer: str, listing: _Listing, page: Object) -> None:
+        try:
+            for definition in each_item(page.get("tools")):
+                tool = members(definition)
+                name, found = text(tool.get("name")) or "", self._describe(tool)
+                before, weight = listing.unusual.pop(name, (ORDINARY, 0))
+                listing.size -= weight
+                if found.invalid and found != before:
+                    log(WARNING, "tool hidden", upstream=self._upstream.route.name, tool=name, reason=found.invalid)
+                if found != ORDINARY:
+                    if listing.size + (weight := size(definition)) > limits.TOOL_LIST_BYTES:
+                        raise OverLimit("the list of tools is too large to keep")
+                    listing.unusual[name] = found, weight
+                    listing.size += weight
+        finally:
+            if self._listings.get(viewer) is listing:
+                self._listings[viewer] = listing  # weighs it again

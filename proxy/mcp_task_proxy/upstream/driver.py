@@ -7,7 +7,8 @@ from msgspec import Raw, Struct
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import Call
 from mcp_task_proxy.translate.tools import Traits
-from mcp_task_proxy.upstream.server import Answer, Upstream
+from mcp_task_proxy.upstream.responses import Answer
+from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.tasks import Task
@@ -23,6 +24,8 @@ class Outgoing(Struct):
     takes_tasks: bool = False
     translated: bool = False
     """From a legacy client, which neither mirrors arguments into headers nor repeats with input."""
+    may_make_task: bool = True
+    """False if a legacy upstream has said that it has none."""
 
 
 class Started(NamedTuple):
@@ -44,9 +47,13 @@ class Link(Protocol):
     def headers(self) -> Headers:
         """For any request about this call."""
 
+    @property
+    def is_trial(self) -> bool:
+        """The request only tries a newcomer's credentials."""
+
     def keep_cookies(self, cookies: Headers) -> None: ...
 
-    def sending(self, *, wraps_output: bool = False) -> None:
+    def sending(self, *, wraps_output: bool = False, taskless: bool = False) -> None:
         """Call it just before each time the request goes out. Raises `Refused` if it must not."""
 
     async def notify(self, notification: jsonrpc.Request) -> None:
@@ -57,6 +64,12 @@ class Link(Protocol):
 
     def push(self, key: str, request: Raw) -> None:
         """Pass on a request of the upstream's own, whose reply does not come back this way."""
+
+    def withdraw(self, key: str) -> None:
+        """The upstream no longer wants that reply."""
+
+    async def polling_ends(self) -> None:
+        """Wait until this replica stops following the task."""
 
 
 class Driver(Protocol):
@@ -80,3 +93,6 @@ class Driver(Protocol):
 
     async def cancel(self, link: Link) -> bool:
         """Returns whether the upstream knew the task."""
+
+    async def accepts(self, link: Link) -> bool:
+        """Whether the upstream takes these credentials, for a call with no task to ask about."""

@@ -9,15 +9,16 @@ from mcp_task_proxy import limits
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import MODERN_DRIVER, TOOL_CALL
 from mcp_task_proxy.errors import Malformed, Refused, TooManyRounds
-from mcp_task_proxy.translate.tools import Traits
+from mcp_task_proxy.translate.tools import Traits, traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
 from mcp_task_proxy.upstream.failures import HttpAnswer, Unanswered
-from mcp_task_proxy.upstream.server import Answer, Upstream
+from mcp_task_proxy.upstream.responses import Answer
+from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc, tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.tasks import Task
-from mcp_task_proxy.wire.values import Object, is_null, members, text, without
+from mcp_task_proxy.wire.values import Json, Object, detached, is_null, members, without
 
 ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
 
@@ -29,13 +30,13 @@ class ModernDriver:
 
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
-        self._catalog = Catalog(upstream)
+        self._catalog = Catalog(upstream, traits)
 
     async def traits(self, tool: str, caller: Caller, outgoing: Outgoing) -> Traits | None:
-        if (known := self._catalog.known(tool, caller)) is not None:
+        if (known := self._catalog.known(tool, caller.credentials)) is not None:
             return known
         meta = outgoing.request.params["_meta"]
-        return await self._catalog.traits(tool, caller, {key: meta[key] for key in ENVELOPE if key in meta})
+        return await self._look_up(tool, caller, {key: meta[key] for key in ENVELOPE if key in meta})
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
         params = outgoing.request.params
@@ -43,7 +44,7 @@ class ModernDriver:
             answer = await self._request(link, outgoing, params)
             result = answer.result
             if link.call.method == "tools/list" and result:
-                self._catalog.saw(link.caller, params, result)
+                self._catalog.saw(link.caller.credentials, params, result)
             if tasks.is_handle(result) and (link.call.lock or not outgoing.takes_tasks):
                 return Started(answer, tasks.read_task(result))
             kind = tasks.result_type(result)
@@ -58,19 +59,25 @@ class ModernDriver:
 
     async def watch(self, link: Link) -> Task | None:
         result = await self._about_task(link, "tasks/get")
-        if result is None:
-            return None
-        result = tasks.task_fields(result)
-        task_id = result.setdefault("taskId", link.call.task_id)
-        if text(task_id) != link.call.task_id or text(result.get("status")) is None:
-            raise Unanswered("tasks/get did not give this task's status")
-        return tasks.read_task(result)
+        return None if result is None else tasks.read_report(result, link.call.task_id)
 
     async def answer(self, link: Link, answers: Object) -> bool:
         return await self._about_task(link, "tasks/update", {"inputResponses": answers}) is not None
 
     async def cancel(self, link: Link) -> bool:
         return await self._about_task(link, "tasks/cancel") is not None
+
+    async def accepts(self, link: Link) -> bool:
+        answer = await self.upstream.request("server/discover", {"_meta": link.call.envelope}, link.caller.headers)
+        return "result" in answer.body
+
+    async def _look_up(self, tool: str, caller: Caller, envelope: Json, *, fresh: bool = False) -> Traits | None:
+        meta = {"_meta": detached(envelope)}
+
+        async def list_tools(params: Object) -> Answer:
+            return await self.upstream.request("tools/list", params | meta, caller.headers)
+
+        return await self._catalog.traits(tool, caller.credentials, list_tools, fresh=fresh)
 
     async def _request(self, link: Link, outgoing: Outgoing, params: Object) -> Answer:
         call = link.call
@@ -87,7 +94,7 @@ class ModernDriver:
         answer = await post(traits)
         if (answer.status, answer.error_code) != (400, HEADER_MISMATCH):
             return answer
-        fresh = await self._catalog.traits(call.name, link.caller, call.envelope, fresh=True)
+        fresh = await self._look_up(call.name, link.caller, call.envelope, fresh=True)
         if fresh is None or fresh.headers_for(arguments) == traits.headers_for(arguments):
             return answer  # no schema explains the rejection, so it may be the tool's own, after its work
         return await post(fresh)

@@ -1,12 +1,12 @@
 """One upstream MCP server: a modern request in, one JSON-RPC answer or an `UpstreamFailure` out."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import aclosing, suppress
+from collections.abc import Coroutine
+from contextlib import suppress
 from contextvars import Context
 from enum import Enum, auto
 from itertools import count
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeVar
 
 from mcp_types.jsonrpc import (
     HEADER_MISMATCH,
@@ -17,7 +17,7 @@ from mcp_types.jsonrpc import (
 )
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.budget import SMALL_BYTES, Budget
+from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.metrics import Metrics
@@ -35,22 +35,21 @@ from mcp_task_proxy.upstream.failures import (
     UpstreamFailure,
 )
 from mcp_task_proxy.upstream.http import Connection, Incoming, Transport
+from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, answer_to
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Headers
-from mcp_task_proxy.wire.values import Object, encode, items, members, number, text
+from mcp_task_proxy.wire.headers import JSON, Headers
+from mcp_task_proxy.wire.values import Object, encode, items, members, text
 
 READ_TIMEOUT_SECONDS = 15
 """How long the proxy's own requests, such as polls, may stay silent. A client's request has no limit."""
 
 _POLLS_IN_FLIGHT = 64
 _PROBE_SECONDS = 2  # a client's response waits on it, with no keepalives yet
-_STREAM_END_SECONDS = 0.05
-_POSTING = {"content-type": JSON, "accept": f"{JSON}, {EVENT_STREAM}"}
 _MODERN_ERRORS = (HEADER_MISMATCH, MISSING_REQUIRED_CLIENT_CAPABILITY, UNSUPPORTED_PROTOCOL_VERSION)
 _LEGACY_COMPLAINTS = (INVALID_REQUEST, -32000)  # what the SDKs' legacy servers say of a request with no session
 
-OnNotification: TypeAlias = Callable[[jsonrpc.Request], Awaitable[None]]
+_T = TypeVar("_T")
 
 
 class Era(Enum):
@@ -59,22 +58,6 @@ class Era(Enum):
     LEGACY = auto()
     DOUBTED = auto()
     """It refused a request as a server of the other era would."""
-
-
-class Answer(NamedTuple):
-    body: Object
-    """`result` or `error`."""
-    status: int
-    headers: Headers
-    cookies: Headers
-
-    @property
-    def result(self) -> Object:
-        return members(self.body.get("result"))
-
-    @property
-    def error_code(self) -> float | None:
-        return jsonrpc.error_code(self.body)
 
 
 class Upstream:
@@ -90,9 +73,9 @@ class Upstream:
         """As the server itself last showed it. A gateway's error page shows nothing."""
         self.metrics = metrics.of(route.name)
         self._request_ids = count(1)
-        self._background: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[Any]] = set()
 
-    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def in_background(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         """For what no client waits for. It ends at `close`."""
         task = asyncio.create_task(work, context=Context())
         self._background.add(task)
@@ -113,7 +96,7 @@ class Upstream:
         *,
         fields: Object | None = None,
         read_timeout: float | None = READ_TIMEOUT_SECONDS,
-        on_notification: OnNotification | None = None,
+        on_notification: OnMessage | None = None,
     ) -> Answer:
         """Send a request, once. `fields` are members of the message that JSON-RPC does not define."""
         request_id = next(self._request_ids)
@@ -122,7 +105,7 @@ class Upstream:
             incoming = await self._post(message, headers, read_timeout)
             try:
                 if incoming.is_stream and incoming.status == 200:
-                    body = await _answer_in_stream(incoming, request_id, on_notification)
+                    body = await answer_in_stream(incoming, request_id, on_notification)
                 else:
                     body = await self._answer_in_body(incoming, await incoming.read(), request_id)
             finally:
@@ -143,9 +126,12 @@ class Upstream:
             await (await self._post(message, headers, READ_TIMEOUT_SECONDS)).close()
 
     async def discover(self, envelope: Object, headers: Headers) -> Answer | None:
-        """Ask `server/discover`. None means that the server looks legacy; a 401, 5xx or timeout raises."""
+        """Ask `server/discover`. None means that the server looks legacy. An answer that proves nothing raises.
+
+        It waits for as long as its caller does, since a server may be starting from cold.
+        """
         try:
-            answer = await self.request("server/discover", {"_meta": envelope}, headers)
+            answer = await self.request("server/discover", {"_meta": envelope}, headers, read_timeout=None)
         except Rejected as rejection:
             if rejection.answer.status in (400, 404, 405, 406, 415, 422):
                 return None
@@ -193,14 +179,14 @@ class Upstream:
 
     async def _post(self, message: Object, headers: Headers, read_timeout: float | None) -> Incoming:
         routing = http_headers.routing(MODERN.name, message["method"], message["params"])
-        return await self.http.open("POST", headers | _POSTING | routing, encode(message), read_timeout=read_timeout)
+        return await self.http.open("POST", headers | POSTING | routing, encode(message), read_timeout=read_timeout)
 
     async def _answer_in_body(self, incoming: Incoming, data: bytearray, request_id: int) -> Object:
         status = incoming.status
         problem = f"the upstream answered HTTP {status}"
         if status not in (401, 403):
             try:
-                return _answer_to(request_id, await offload(len(data), jsonrpc.decode, data))
+                return answer_to(request_id, await offload(len(data), jsonrpc.decode, data))
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}") from error
             except Malformed as error:
@@ -216,37 +202,3 @@ class Upstream:
             return Challenged(f"{problem}: it refused the client's credentials", answer)
         turned_away = 300 <= answer.status < 500 and answer.status not in (303, 408, 499)
         return (Rejected if turned_away else Unanswered)(problem, answer)
-
-
-def _answer_to(request_id: int, message: jsonrpc.Request | jsonrpc.Response) -> Object:
-    """An error counts whatever its id: a server that could not read the request does not know it."""
-    if isinstance(message, jsonrpc.Response) and ("error" in message.body or number(message.id) == request_id):
-        return message.body
-    raise Malformed("its message does not answer the request")
-
-
-async def _answer_in_stream(incoming: Incoming, request_id: int, on_notification: OnNotification | None) -> Object:
-    problem = "the upstream's stream ended with no answer"
-    async with aclosing(incoming.events()) as events:
-        async for event in events:
-            if not event.data:
-                continue
-            try:
-                message = await offload(len(event.data), jsonrpc.decode, event.data)
-                if isinstance(message, jsonrpc.Request) and message.id is None:
-                    if on_notification:
-                        await on_notification(message)
-                    continue
-                body = _answer_to(request_id, message)
-            except OverLimit as error:
-                raise Oversized(f"in the upstream's answer, {error}") from error
-            except Malformed as error:  # the answer may still follow
-                problem = f"the upstream's stream ended with no answer, after a bad event: {error}"
-                continue
-            if len(event.data) > SMALL_BYTES:
-                return body  # to read on would give up its share
-            with suppress(TimeoutError, UpstreamFailure):  # a stream read to its end frees its connection for reuse
-                async with asyncio.timeout(_STREAM_END_SECONDS):
-                    await anext(events, None)
-            return body
-    raise Unanswered(problem)

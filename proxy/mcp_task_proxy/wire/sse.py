@@ -31,6 +31,23 @@ def fields(event_id: str | None, retry_seconds: float | None = None) -> bytes:
     return lines.encode()
 
 
+class Position:
+    """Where to resume a stream, and how soon."""
+
+    def __init__(self) -> None:
+        self.event_id = ""
+        self.retry_seconds = 0.0
+
+    def advance(self, event: Event) -> None:
+        for line in event.fields.splitlines():
+            name, _, value = line.partition(b":")
+            value = value.removeprefix(b" ")
+            if name == b"id" and b"\0" not in value:
+                self.event_id = value.decode("latin-1")
+            elif name == b"retry" and value.isdigit():
+                self.retry_seconds = float(value) / 1000
+
+
 class Decoder:
     """Turns chunks, cut anywhere, into events. An event that the stream does not finish is dropped."""
 

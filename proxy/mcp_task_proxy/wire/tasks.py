@@ -36,7 +36,7 @@ def read_task(result: Object) -> Task:
     task_id = text(result.get("taskId"))
     if not task_id:
         raise Malformed('a task came without a "taskId"')
-    hint = number(result.get("pollIntervalMs"))
+    hint = number(result.get("pollIntervalMs", result.get("pollInterval")))  # the second is 2025-11-25's
     return Task(
         id=task_id,
         status=text(result.get("status")) or "working",
@@ -45,6 +45,14 @@ def read_task(result: Object) -> Task:
         input_requests=members(result.get("inputRequests")),
         body={key: result[key] for key in ("result", "error") if is_object(result.get(key))},
     )
+
+
+def read_report(result: Object, task_id: str) -> Task:
+    """The result of `tasks/get`."""
+    result = {"taskId": task_id} | task_fields(result)
+    if text(result["taskId"]) != task_id or text(result.get("status")) is None:
+        raise Malformed("tasks/get did not give this task's status")
+    return read_task(result)
 
 
 def result_type(result: Object) -> str:

@@ -1,0 +1,237 @@
+"""Requests of the revisions with `initialize`, put to an upstream that speaks them too.
+
+The session is the server's own. A tool call is held, and all else is relayed.
+"""
+
+import asyncio
+import dataclasses
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from mcp_types import CLIENT_INFO_META_KEY
+from msgspec import Raw
+from msgspec.structs import replace
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import TOOL_CALL
+from mcp_task_proxy.downstream import batch, sessions
+from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
+from mcp_task_proxy.downstream.legacy import default_session
+from mcp_task_proxy.downstream.relay import Relay
+from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
+from mcp_task_proxy.downstream.sessions import Session
+from mcp_task_proxy.errors import Refused, StoreUnavailable
+from mcp_task_proxy.runtime import client_messages
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.translate import legacy_tasks
+from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
+from mcp_task_proxy.upstream.driver import Outgoing
+from mcp_task_proxy.upstream.legacy_session import LegacySession
+from mcp_task_proxy.upstream.server import Era
+from mcp_task_proxy.wire import jsonrpc
+from mcp_task_proxy.wire.headers import LAST_EVENT_ID, SESSION, VERSION, Headers
+from mcp_task_proxy.wire.values import Json, Object, canonical, detached, encode, is_object, member, members, size, text
+
+_DELETE_CHECK_SECONDS = 0.25
+_ACCEPTED = 202
+
+
+def with_session(exchange: Exchange) -> Exchange:
+    """A legacy upstream's session id is one of the caller's credentials."""
+    session_id, caller = exchange.protocol.get(SESSION), exchange.caller
+    if not session_id or sessions.is_ours(session_id):
+        return exchange
+    return dataclasses.replace(exchange, caller=replace(caller, headers=caller.headers | {SESSION: session_id}))
+
+
+class LegacyUpstream:
+    def __init__(self, context: RouteContext) -> None:
+        self._context = context
+        self._offers_tasks = True
+        """As it last told a client. Until it has, a tool's own word counts."""
+        self._deletes: dict[str, Headers] = {}
+        """By session: the DELETEs that wait for a call."""
+
+    async def serves(self, exchange: Exchange) -> bool:
+        if sessions.is_ours(exchange.protocol.get(SESSION, "")):
+            return False
+        if await self._context.upstream.may_be_legacy(exchange.caller.headers):
+            return True
+        session = await self._recorded(exchange)  # a server of both eras may have been relayed while its probe failed
+        return bool(session and session.in_doubt)
+
+    def initialize(self, exchange: Exchange, request: jsonrpc.Request, body: bytes, in_doubt: bool) -> Responder:
+        return self._relay(exchange, [request], in_doubt=in_doubt).run("POST", body)
+
+    async def post(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response, body: bytes) -> Responder:
+        exchange = with_session(exchange)
+        session = await self._session(exchange)
+        if jsonrpc.wants_answer(message):
+            return await self._request(exchange, session, message, body)
+        if await self._is_cancel_of_held_call(exchange, message):
+            return exchange.reply.whole(_ACCEPTED)
+        if isinstance(message, jsonrpc.Response):
+            return await self._reply(exchange, message, body)
+        return self._relay(exchange).run("POST", body)
+
+    async def post_batch(self, exchange: Exchange, values: list[Json], body: bytes) -> Responder:
+        """A batch that bears on a held call is taken apart."""
+        exchange = with_session(exchange)
+        session, messages = await self._session(exchange), list(map(jsonrpc.read_message, values))
+        requests = list(filter(jsonrpc.wants_answer, messages))
+        has_calls = any(self._context.service.repository.of_session(exchange.caller.session))
+        if not (any(map(self._is_held, requests)) or (has_calls and len(requests) < len(messages))):
+            return self._relay(exchange, requests, is_batch=True).run("POST", body)
+
+        async def take_in(message: jsonrpc.Request | jsonrpc.Response, value: Json) -> None:
+            await (await self.post(batch.unheard(exchange), message, encode(value)))
+
+        async def request(part: Exchange, message: jsonrpc.Request) -> Responder:
+            return await self._request(part, session, message, encode(message.fields))
+
+        return await batch.handle(exchange, None, values, take_in, request)
+
+    async def get(self, exchange: Exchange) -> Responder:
+        exchange = with_session(exchange)
+        await self._session(exchange)
+        if LAST_EVENT_ID not in exchange.protocol and (last := forgotten_event_id(exchange)):
+            return await resume(exchange, last)
+        return self._relay(exchange).run("GET")
+
+    async def delete(self, exchange: Exchange) -> Responder:
+        """The server would end the session's calls with it, and their client may be back for them on a new one."""
+        exchange = with_session(exchange)
+        await self._session(exchange)
+        name = exchange.caller.session
+        if not self._has_running_call(name):
+            return self._relay(exchange, ends_session=True).run("DELETE")
+        if name not in self._deletes:
+            self._context.upstream.in_background(self._delete_later(name))
+        self._deletes[name] = exchange.caller.headers | _version(exchange)
+        return exchange.reply.whole(200)
+
+    async def _request(self, exchange: Exchange, session: Session, request: jsonrpc.Request, body: bytes) -> Responder:
+        if not self._is_held(request):
+            return self._relay(exchange, [request]).run("POST", body)
+        revision = LEGACY.get(exchange.protocol.get(VERSION, session.revision), LATEST_LEGACY)
+        ticket = exchange.ticket(request, revision, ())
+        ticket.client = exchange.client(member(Raw(session.envelope), CLIENT_INFO_META_KEY), revision)
+        if not exchange.reply.takes_status:  # one event id could not lead back to a whole batch
+            ticket.client = replace(ticket.client, resumes=False)
+        outgoing = Outgoing(request, _version(exchange), _asks_for_task(request), may_make_task=session.offers_tasks)
+        return await exchange.forward(self._context.legacy, outgoing, ticket)
+
+    def _is_held(self, request: jsonrpc.Request) -> bool:
+        """A client that asks for a task follows it by itself. Only a lock makes that the proxy's business."""
+        if request.method != TOOL_CALL:
+            return False
+        tool = text(request.params.get("name")) or ""
+        return not _asks_for_task(request) or bool(self._context.upstream.route.policy(tool).lock)
+
+    async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
+        """Relaying one that is not found yet does no harm: upstream, a held call has an id of the proxy's."""
+        if not isinstance(message, jsonrpc.Request) or message.method != "notifications/cancelled":
+            return False
+        context, request_id, reason = self._context, message.params.get("requestId"), message.params.get("reason")
+        return await client_messages.cancel(
+            context.service, context.upstream, exchange.caller, request_id, text(reason) or ""
+        )
+
+    async def _reply(self, exchange: Exchange, response: jsonrpc.Response, body: bytes) -> Responder:
+        """The client may have joined the call from another session than the one that the server asked in."""
+        key, name = canonical(response.id), exchange.caller.session
+        calls = self._context.service.repository.of_session(name)
+        asking = [live for live in calls if any(each.key == key for each in live.call.open_questions)]
+        if not asking:
+            return self._relay(exchange).run("POST", body)
+        live = max(asking, key=lambda each: each.call.tickets[0].session == name)
+        if live.session_id:
+            exchange = dataclasses.replace(exchange, protocol=exchange.protocol | {SESSION: live.session_id})
+        return self._relay(exchange, answered=(live, key)).run("POST", body)
+
+    def _has_running_call(self, name: str) -> bool:
+        calls = (live.call for live in self._context.service.repository.of_session(name))
+        return any(not call.outcome and call.tickets[0].session == name for call in calls)
+
+    async def _delete_later(self, name: str) -> None:
+        while self._has_running_call(name):
+            await asyncio.sleep(_DELETE_CHECK_SECONDS)
+        headers = self._deletes.pop(name)
+        await LegacySession(self._context.upstream, lambda: headers).delete()
+        await self._context.sessions.delete(name)
+
+    # What the proxy keeps of a session: never its id.
+
+    async def _recorded(self, exchange: Exchange) -> Session | None:
+        context, name = self._context, exchange.caller.session
+        if not name:
+            return None
+        await context.service.feed.catch_up(exchange.reply.began_at)
+        with suppress(StoreUnavailable):
+            session = await context.sessions.get(name)
+            return session if session and session.upstream == context.upstream.id else None
+        return None
+
+    async def _session(self, exchange: Exchange) -> Session:
+        """The server alone says whether a session exists, so one with no record gets the defaults."""
+        context, caller, session = self._context, exchange.caller, await self._recorded(exchange)
+        is_news = session is None or context.sessions.touch(caller.session, session, caller.identity)
+        if is_news and context.service.repository.of_session(caller.session):
+            context.upstream.in_background(client_messages.renew_credentials(context.service, caller))
+        return session or replace(default_session(exchange), offers_tasks=self._offers_tasks)
+
+    async def _record(self, params: Object, result: Object, session_id: str, *, in_doubt: bool) -> None:
+        self._offers_tasks = legacy_tasks.offers_tasks(result.get("capabilities"))
+        revision, client_info = text(result.get("protocolVersion")) or "", params.get("clientInfo")
+        if session_id and revision in LEGACY and size(client_info) <= limits.HANDSHAKE_BYTES:
+            envelope = detached({CLIENT_INFO_META_KEY: client_info})
+            session = Session(
+                self._context.upstream.id, revision, envelope, offers_tasks=self._offers_tasks, in_doubt=in_doubt
+            )
+            with suppress(Refused):
+                await self._context.sessions.create(sessions.name_of(session_id), session)
+
+    # Relaying
+
+    def _relay(
+        self,
+        exchange: Exchange,
+        requests: Sequence[jsonrpc.Request] = (),
+        *,
+        is_batch: bool = False,
+        in_doubt: bool = False,
+        ends_session: bool = False,
+        answered: tuple[LiveCall, str] | None = None,
+    ) -> Relay:
+        context = self._context
+
+        def on_status(status: int) -> None:
+            if exchange.caller.session == "" or context.upstream.era is not Era.MODERN:
+                context.upstream.note_legacy_status(status)
+            if answered and status < 300:
+                answered[0].apply(on.AnswersSent(frozenset({answered[1]}), accepted=True))
+            if ends_session and status < 300 and exchange.caller.session:
+                context.upstream.in_background(context.sessions.delete(exchange.caller.session))
+
+        on_result = partial(self._on_result, exchange, in_doubt)
+        return Relay(exchange, exchange.protocol, requests, is_batch=is_batch, on_status=on_status, on_result=on_result)
+
+    async def _on_result(
+        self, exchange: Exchange, in_doubt: bool, request: jsonrpc.Request, result: Json, headers: Headers
+    ) -> Object | None:
+        if request.method == "initialize":
+            await self._record(request.params, members(result), headers.get(SESSION, ""), in_doubt=in_doubt)
+        elif request.method == "tools/list":
+            self._context.legacy.saw_tools(exchange.caller, request.params, page := members(result))
+            return legacy_tasks.without_required(page)
+        return None
+
+
+def _asks_for_task(request: jsonrpc.Request) -> bool:
+    return is_object(request.params.get("task"))
+
+
+def _version(exchange: Exchange) -> Headers:
+    return {VERSION: exchange.protocol[VERSION]} if VERSION in exchange.protocol else {}

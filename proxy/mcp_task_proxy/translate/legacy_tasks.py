@@ -1,0 +1,48 @@
+"""The tasks of 2025-11-25, hidden from a client that did not ask for one."""
+
+from msgspec.structs import replace
+
+from mcp_task_proxy.translate.defaults import defaults
+from mcp_task_proxy.translate.tools import TaskSupport, Traits
+from mcp_task_proxy.wire.tasks import Task
+from mcp_task_proxy.wire.values import Json, Object, is_object, items, member, members, text, without
+
+_RELATED_TASK = "io.modelcontextprotocol/related-task"
+
+
+def offers_tasks(capabilities: Json) -> bool:
+    for key in ("tasks", "requests", "tools", "call"):
+        capabilities = member(capabilities, key)
+    return is_object(capabilities)
+
+
+def traits(tool: Object) -> Traits:
+    return Traits(defaults=defaults(tool.get("inputSchema")), task_support=_task_support(tool))
+
+
+def _task_support(tool: Json) -> TaskSupport:
+    stated = text(member(member(tool, "execution"), "taskSupport"))
+    return next((each for each in TaskSupport if each == stated), TaskSupport.FORBIDDEN)
+
+
+def without_required(result: Object) -> Object | None:
+    """A page of `tools/list` with its required tasks made optional, or None if it has none.
+
+    Told that a tool needs a task, the TypeScript SDK refuses to call it without one.
+    """
+    tools, changed = items(result.get("tools")), False
+    for index, tool in enumerate(tools):
+        if _task_support(tool) is TaskSupport.REQUIRED:
+            execution = members(member(tool, "execution")) | {"taskSupport": TaskSupport.OPTIONAL.value}
+            tools[index], changed = members(tool) | {"execution": execution}, True
+    return result | {"tools": tools} if changed else None
+
+
+def with_outcome(task: Task, body: Object) -> Task:
+    """`body` answers `tasks/result`. A task whose tool reports an error is "failed", but has a result all the same."""
+    if "error" in body:
+        return replace(task, status="failed", body={"error": body["error"]})
+    result = members(body["result"])
+    if meta := without(members(result.pop("_meta", None)), _RELATED_TASK):
+        result["_meta"] = meta
+    return replace(task, status="completed", body={"result": result})

@@ -1,0 +1,180 @@
+"""Requests within a session of a legacy upstream: a client's session, or one of the proxy's own."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
+from secrets import token_hex
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.errors import Malformed, OverLimit
+from mcp_task_proxy.offload import offload
+from mcp_task_proxy.translate.revisions import LATEST_LEGACY
+from mcp_task_proxy.upstream.failures import (
+    Challenged,
+    HttpAnswer,
+    Oversized,
+    Rejected,
+    Unanswered,
+    UpstreamFailure,
+)
+from mcp_task_proxy.upstream.http import Incoming
+from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, has_id
+from mcp_task_proxy.upstream.server import READ_TIMEOUT_SECONDS, Upstream
+from mcp_task_proxy.wire import jsonrpc, sse
+from mcp_task_proxy.wire.headers import EVENT_STREAM, LAST_EVENT_ID, SESSION, VERSION, Headers, with_cookies
+from mcp_task_proxy.wire.values import Object, encode, text, without
+
+_ID_PREFIX = "mcp-task-proxy-"
+_CLIENT_INFO = {"name": "mcp-task-proxy", "version": version("mcp-task-proxy")}
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10
+_LIVELY_SECONDS = 1
+_WORTH_RETRYING = (408, 409, 425, 429)  # 409: the server has yet to notice that the old stream is dead
+
+
+def request_id(name: str = "") -> str:
+    """The session's ids are its client's, which must never meet one of the proxy's."""
+    return _ID_PREFIX + (name or token_hex(8))
+
+
+class LegacySession:
+    def __init__(self, upstream: Upstream, headers: Callable[[], Headers], outage_seconds: float = 0) -> None:
+        """`headers` is asked each time, as a token may be renewed. `outage_seconds` bounds the tries to resume."""
+        self._upstream, self._headers, self._outage_seconds = upstream, headers, outage_seconds
+
+    async def request(
+        self,
+        method: str,
+        params: Object,
+        *,
+        id: str = "",
+        fields: Object | None = None,
+        read_timeout: float | None = READ_TIMEOUT_SECONDS,
+        on_message: OnMessage | None = None,
+    ) -> Answer:
+        """Send a request, once. If its stream ends early and has event ids, the rest is fetched."""
+        id, position = id or request_id(), sse.Position()
+        body = encode((fields or {}) | {"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+        try:
+            incoming = await self._upstream.http.open(
+                "POST", POSTING | self._headers(), body, read_timeout=read_timeout
+            )
+            del body
+            try:
+                if incoming.is_stream and incoming.status == 200:
+                    answer = await answer_in_stream(incoming, id, on_message, position)
+                else:
+                    answer = await self._answer_in_body(incoming, await incoming.read(), method, id)
+            except Unanswered as failure:
+                if isinstance(failure, Oversized) or not position.event_id:
+                    raise
+                await incoming.close()
+                answer = await self._resume(id, position, incoming.cookies(), read_timeout, on_message)
+            finally:
+                await incoming.close()
+        except UpstreamFailure as failure:
+            self._upstream.metrics.errors[failure.kind].inc()
+            raise
+        return Answer(answer, incoming.status, incoming.headers, incoming.cookies())
+
+    async def notify(self, method: str, params: Object) -> None:
+        """A notification has no answer, so nobody hears that one was lost."""
+        await self._send("POST", encode(jsonrpc.notification(method, params)))
+
+    async def delete(self) -> None:
+        await self._send("DELETE")
+
+    async def _send(self, method: str, body: bytes = b"") -> None:
+        with suppress(UpstreamFailure):
+            headers = POSTING | self._headers()
+            await (await self._upstream.http.open(method, headers, body, read_timeout=READ_TIMEOUT_SECONDS)).close()
+
+    async def _answer_in_body(self, incoming: Incoming, data: bytearray, method: str, id: str) -> Object:
+        """An error of no request, such as "session not found", says no more than its HTTP status."""
+        status = incoming.status
+        problem = f"the upstream answered HTTP {status}"
+        try:
+            message = await offload(len(data), jsonrpc.decode, data)
+            if isinstance(message, jsonrpc.Response) and status not in (401, 403):
+                is_refusal = status == 200 or (status == 400 and method == "initialize")
+                if has_id(message, id) or (is_refusal and "error" in message.body):
+                    return message.body
+        except OverLimit as error:
+            raise Oversized(f"in the upstream's answer, {error}") from error
+        except Malformed as error:
+            problem += f", but {error}" if status < 300 else ""
+        raise self._upstream.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB])))
+
+    async def _resume(
+        self,
+        id: str,
+        position: sse.Position,
+        cookies: Headers,
+        read_timeout: float | None,
+        on_message: OnMessage | None,
+    ) -> Object:
+        """The request has run, so whatever goes wrong here leaves it `Unanswered`."""
+        now = asyncio.get_running_loop().time
+        heard_at, backoff = now(), _FIRST_PAUSE_SECONDS
+        while True:
+            await asyncio.sleep(max(backoff, min(position.retry_seconds, _LONGEST_PAUSE_SECONDS)))
+            asked_at, asked_from = now(), position.event_id
+            headers = with_cookies(self._headers(), cookies) | {"accept": EVENT_STREAM, LAST_EVENT_ID: asked_from}
+            try:
+                incoming = await self._upstream.http.open("GET", headers, read_timeout=read_timeout)
+                if not (incoming.is_stream and incoming.status == 200):
+                    await incoming.close()
+                    answer = HttpAnswer(incoming.status, incoming.headers)
+                    raise self._upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
+                try:
+                    return await answer_in_stream(incoming, id, on_message, position)
+                finally:
+                    await incoming.close()
+                    if position.event_id != asked_from or now() > asked_at + _LIVELY_SECONDS:
+                        heard_at, backoff = now(), _FIRST_PAUSE_SECONDS / 2
+            except Oversized:
+                raise
+            except UpstreamFailure as failure:
+                if _is_final(failure) or now() >= heard_at + self._outage_seconds:
+                    raise Unanswered(
+                        f"the upstream's stream ended early, and resuming it failed: {failure}"
+                    ) from failure
+            backoff = min(2 * backoff, _LONGEST_PAUSE_SECONDS)
+
+
+def _is_final(failure: UpstreamFailure) -> bool:
+    """A refused token is not: the client may bring a new one."""
+    if failure.answer is None or isinstance(failure, Challenged):
+        return False
+    return failure.answer.status < 500 and failure.answer.status not in _WORTH_RETRYING
+
+
+def is_session_gone(failure: UpstreamFailure) -> bool:
+    """The spec says 404. The TypeScript SDK's examples, which many servers follow, say 400."""
+    return isinstance(failure, Rejected) and failure.answer.status in (400, 404)
+
+
+@asynccontextmanager
+async def own_session(
+    upstream: Upstream, headers: Headers, read_timeout: float | None = READ_TIMEOUT_SECONDS
+) -> AsyncIterator[tuple[LegacySession, Answer]]:
+    """A session of the proxy's own, with the answer to its `initialize`. Raises `Malformed` if that makes no sense."""
+    headers = without(headers, SESSION, VERSION)
+    session = LegacySession(upstream, lambda: headers)
+    hello = {"protocolVersion": LATEST_LEGACY.name, "capabilities": {}, "clientInfo": _CLIENT_INFO}
+    answer = await session.request("initialize", hello, read_timeout=read_timeout)
+    headers = with_cookies(headers, answer.cookies)
+    if SESSION in answer.headers:
+        headers[SESSION] = answer.headers[SESSION]
+    try:
+        if "result" in answer.body:
+            headers[VERSION] = revision = text(answer.result.get("protocolVersion")) or ""
+            if not (revision.isascii() and revision.replace("-", "").isalnum()):
+                del headers[VERSION]
+                raise Malformed("its answer to initialize names no protocol version")
+            await session.notify("notifications/initialized", {})
+        yield session, answer
+    finally:
+        if SESSION in headers:
+            await session.delete()
