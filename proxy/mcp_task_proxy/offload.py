@@ -3,22 +3,26 @@
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-from anyio import CapacityLimiter, to_thread
+from anyio import Lock, sleep, to_thread
 from anyio.lowlevel import RunVar
 
 _INLINE_BYTES = 64 * 1024
+_REST_SECONDS = 0.005  # between jobs, the loop has the GIL to itself
 
 _T = TypeVar("_T")
 _Args = TypeVarTuple("_Args")
 
 # One job at a time: more would gain nothing under the GIL, crowd the loop out of it, and each hold their copies.
-_limiter: RunVar[CapacityLimiter] = RunVar("offload")
+_turn: RunVar[Lock] = RunVar("offload")
 
 
 async def offload(size: int, function: Callable[[*_Args], _T], *args: *_Args) -> _T:
     """Call a pure function whose input has `size` bytes. For a small input this does not yield to the loop."""
     if size <= _INLINE_BYTES:
         return function(*args)
-    if (limiter := _limiter.get(None)) is None:
-        _limiter.set(limiter := CapacityLimiter(1))
-    return await to_thread.run_sync(function, *args, limiter=limiter)
+    if (turn := _turn.get(None)) is None:
+        _turn.set(turn := Lock())
+    is_queued = turn.locked()
+    async with turn:
+        await sleep(_REST_SECONDS if is_queued else 0)
+        return await to_thread.run_sync(function, *args)

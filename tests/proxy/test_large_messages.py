@@ -1,0 +1,118 @@
+"""Large requests and results take turns at the memory budget. None is lost, and small ones never wait."""
+
+import json
+import socket
+from contextlib import closing
+
+import pytest
+
+from mcp_task_proxy.wire.values import MOST_OPENED
+from tests.proxy.test_storage import locked
+from tests.support import text_result, wait_until
+from tests.support.calls import (
+    disconnect,
+    metric,
+    outcome_and_repeat,
+    rejoined_text,
+    start_flash,
+    wait_for_ending,
+    wait_for_keepalives,
+)
+from tests.support.environment import LOOPBACK
+
+LARGE = "x" * 300_000
+BEYOND_SOCKET_BUFFERS = "x" * 12_000_000
+
+
+@pytest.fixture
+def proxy(start_proxy, upstream):
+    """It has room for one large message at a time."""
+    return start_proxy(upstream, max_buffered_mib=1, keepalive_seconds=0.05)
+
+
+@pytest.mark.parametrize("sse", [False, True], ids=["of known length", "in streams"])
+def test_more_results_than_there_is_room_for_are_all_delivered(upstream, client, sse):
+    upstream.sse = sse
+    flashes = [start_flash(client, upstream, {"board": number}) for number in range(5)]
+    for number, (_, task) in enumerate(flashes):
+        task.complete(f"{number}{LARGE}")
+    assert [call.text() for call, _ in flashes] == [f"{number}{LARGE}" for number in range(5)]
+
+
+def test_results_that_nobody_awaits_wait_in_the_store(upstream, proxy, client):
+    flashes = [start_flash(client, upstream, {"board": number}) for number in range(3)]
+    for call, task in flashes:
+        call.wait_for_event_id()
+        disconnect(call, proxy)
+        task.complete(LARGE)
+    wait_for_ending(proxy, 3)
+    for _, task in flashes:
+        task.forget()
+    for call, _ in flashes:
+        call.resume()
+    assert [call.text() for call, _ in flashes] == [LARGE] * 3
+
+
+def test_a_store_that_fails_does_not_hold_up_results(upstream, proxy, client):
+    flashes = [start_flash(client, upstream, {"board": number}) for number in range(2)]
+    with locked(proxy):
+        for call, task in flashes:
+            task.complete(LARGE)
+            assert call.text() == LARGE
+
+
+def test_a_reader_that_has_stopped_holds_up_only_large_results_and_keeps_its_own(upstream, proxy, client):
+    other, other_task = start_flash(client, upstream, {"board": 1})
+    sent = other.response.request
+    body = sent.content.replace(b'"board": 1', b'"board": 2').replace(b'"board":1', b'"board":2')
+    head = "".join(f"{name}: {value}\r\n" for name, value in sent.headers.items())
+    with closing(socket.create_connection((LOOPBACK, proxy.port))) as stopped:
+        stopped.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body)
+        upstream.wait_for_task(1).complete(BEYOND_SOCKET_BUFFERS)
+        wait_for_ending(proxy)
+        other_task.complete(LARGE)
+        small, small_task = start_flash(client, upstream, {"board": 3})
+        small_task.complete("flashed")
+        assert small.text() == "flashed"
+        wait_for_keepalives(other, 3)
+        assert not other.answered
+    assert other.text() == LARGE
+    wait_until(lambda: metric(proxy, "cuts_total"), "the proxy to notice the cut")
+    assert rejoined_text(client.call("flash", {"board": 2})) == BEYOND_SOCKET_BUFFERS
+    assert len(upstream.tasks) == 3
+
+
+def test_a_large_request_is_not_started_while_another_has_the_room(upstream, client):
+    first = client.call("slow", {"image": LARGE})
+    upstream.wait_for_call()
+    assert outcome_and_repeat(client.call("echo", {"image": LARGE})) == ("not_started", "safe")
+    assert client.call("echo").text() == "echo"
+    assert len(upstream.calls) == 2
+    upstream.release()
+    first.result()
+    assert client.call("echo", {"image": LARGE}).text() == "echo"
+
+
+def test_a_task_gives_back_the_room_of_its_request(upstream, client):
+    for number in range(3):
+        start_flash(client, upstream, {"image": LARGE, "board": number})
+    assert [task.request.arguments["image"] for task in upstream.tasks] == [LARGE] * 3
+
+
+def test_what_users_fill_has_no_limit_on_its_count(upstream, proxy, connect):
+    client, many = connect(proxy, "2025-03-26"), {f"k{number}": 0 for number in range(MOST_OPENED + 1)}
+    blocks = text_result("ok")["content"] * len(many)
+    call, task = start_flash(client, upstream, many)
+    disconnect(call, proxy)
+    task.complete({"content": blocks, "structuredContent": many})
+    wait_for_ending(proxy)
+    *same, structured, note = client.call("flash", many).result()["content"]
+    assert task.request.arguments == json.loads(structured["text"]) == many
+    assert same == blocks and "not run again" in note["text"]
+
+
+def test_a_tasks_result_with_too_many_members_to_translate_is_delivered_as_it_came(upstream, client):
+    result = text_result("ok") | {f"k{number}": 0 for number in range(MOST_OPENED)}
+    call, task = start_flash(client, upstream)
+    task.complete(result)
+    assert call.result() == result
