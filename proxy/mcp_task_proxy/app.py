@@ -11,27 +11,24 @@ from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import INTERRUPTED, Outcome
 from mcp_task_proxy.core.response import PROBE_SECONDS
 from mcp_task_proxy.downstream import web
-from mcp_task_proxy.downstream.authenticator import Authenticator
-from mcp_task_proxy.downstream.endpoint import Endpoint
-from mcp_task_proxy.downstream.exchange import RouteContext, client_table
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Sessions
-from mcp_task_proxy.errors import StoreUnavailable, UpgradeBlocked
+from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.observers import Observers
+from mcp_task_proxy.route_table import RouteTable
 from mcp_task_proxy.runtime.replicas import TICK_SECONDS
 from mcp_task_proxy.runtime.service import CallService
 from mcp_task_proxy.settings import Route, Settings
 from mcp_task_proxy.store import Store, store_at
 from mcp_task_proxy.upstream.http import Transport
-from mcp_task_proxy.upstream.legacy import LegacyDriver
-from mcp_task_proxy.upstream.modern import ModernDriver
-from mcp_task_proxy.upstream.server import Upstream
 
 _LAST_WORDS_SECONDS = 2
 _CHECK_SECONDS = 0.02
 _TICKS_PER_WARNING = 120
+# Other `identity_headers` would make strangers of the callers whose calls are held.
+_NEED_A_RESTART = ("host", "port", "store_url", "identity_headers", "max_sessions", "max_buffered_mib")
 
 
 def create_app(settings: Settings) -> web.App:
@@ -43,32 +40,29 @@ class Proxy:
     def __init__(self, settings: Settings, transport: Transport | None = None, store: Store | None = None) -> None:
         settings.check_servable()
         self.store = store or store_at(settings.store)
-        self._settings, self._transport = settings, transport
+        self.settings = settings
         self._metrics = metrics = Metrics(Outcome)
         self._service = service = CallService(settings, self.store)
         self._sessions = Sessions(settings.max_sessions, service)
         self._open_replies: dict[Reply, None] = {}
-        self._endpoints = [self._serve(route) for route in settings.routes()]
+        self._routes = routes = RouteTable(service, self._sessions, self._open_replies, metrics, transport)
         self.observers = Observers(service, metrics)
         service.membership.is_idle = lambda: not (service.repository.calls or self._open_replies)
         metrics.held_calls.set_function(lambda: sum(live.call.held for live in service.supervisor.unfinished))
         metrics.store_up.set_function(lambda: service.buffer.healthy and service.membership.beating)
-        self.app = web.build(settings, self._endpoints, service.deadlines, metrics, self.running)
+        self.app = web.Web(service.deadlines, metrics, self.running)
+        routes.apply(routes.plan(settings))
+        self._publish_routes()
 
-    def _serve(self, route: Route) -> tuple[Upstream, Endpoint]:
-        upstream = Upstream(route, self._metrics, self._service.budget, self._transport)
-        modern, legacy = ModernDriver(upstream), LegacyDriver(upstream, self._settings.upstream_outage_seconds)
-        for driver in (modern, legacy):
-            self._service.repository.drivers[upstream.id, driver.name] = driver
-        clients = client_table(self._settings)
-        context = RouteContext(upstream, modern, legacy, self._service, self._sessions, clients, self._open_replies)
-        return upstream, Endpoint(context, Authenticator(self._settings, route))
+    @property
+    def routes(self) -> list[Route]:
+        return [upstream.route for upstream, _ in self._routes.endpoints]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         service = self._service
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(self.observers.running(self._settings.audit_file))
+            await stack.enter_async_context(self.observers.running(self.settings.audit_file))
             stack.push_async_callback(self.store.close)
             stack.push_async_callback(self._last_write)
             await self._join()
@@ -84,9 +78,41 @@ class Proxy:
                 await asyncio.sleep(2 * TICK_SECONDS)
             yield
 
+    async def reload(self, settings: Settings) -> list[str]:
+        """Returns the names of those that wait for a restart. Raises `StartupError`, and then nothing has changed."""
+        before = self.settings
+        if before.requires_token and not (settings.requires_token or settings.allow_anonymous):
+            raise StartupError("no token is left, which would let anyone in; give one, or set allow_anonymous")
+        fixed = {name: getattr(before, name) for name in _NEED_A_RESTART}
+        ignored = [name for name, value in fixed.items() if getattr(settings, name) != value]
+        plan = self._routes.plan(settings := settings.model_copy(update=fixed))
+        await self.observers.reopen(settings.audit_file)
+
+        self.settings = self._service.repository.settings = settings
+        self._service.deadlines.configure(settings)
+        self._routes.apply(plan)
+        await self._routes.load_calls()
+        self._publish_routes()
+        for reply in self._open_replies:  # their deadlines may have moved
+            reply.waker.wake()
+        for upstream, calls in self._routes.outgoing().items():
+            event = "an upstream's removal or new URL waits for its calls"
+            log(WARNING, event, upstream=upstream.route.name, calls=calls)
+        return ignored
+
+    def settle(self) -> bool:
+        """Let go of the upstreams that a reload had to keep, if they are done. Returns whether any still waits."""
+        if self._routes.settle():
+            self.app.serve(self.settings, self._routes.endpoints)
+        return bool(self._routes.outgoing())
+
+    def _publish_routes(self) -> None:
+        self._routes.settle()
+        self.app.serve(self.settings, self._routes.endpoints)
+
     async def drain(self) -> None:
         """End every response. Tasks go on upstream, for the next process or another replica to pick up."""
-        supervisor, seconds = self._service.supervisor, self._settings.drain_seconds
+        supervisor, seconds = self._service.supervisor, self.settings.drain_seconds
         supervisor.adopts = False
         self._end_responses(within=seconds + _LAST_WORDS_SECONDS)
         await _until(lambda: not self._open_replies and not supervisor.without_task(), seconds)
@@ -118,10 +144,10 @@ class Proxy:
                 return
 
     async def _close_upstreams(self) -> None:
-        for _, endpoint in self._endpoints:
+        for _, endpoint in self._routes.endpoints:
             endpoint.listeners.close_all()
         await self._service.supervisor.stop()
-        for upstream, _ in self._endpoints:
+        for upstream, _ in self._routes.endpoints:
             await upstream.close()
 
     async def _last_write(self) -> None:

@@ -145,7 +145,8 @@ def test_headers_that_conflict_are_refused(client, line, upstream, other):
     before = len(upstream.calls)
     line.sendall(b"".join(post(client, "echo", other)))
 
-    assert answer(line)[0] in (400, 404, 415)
+    status, body = answer(line)
+    assert (status, other.lower().split(":")[0].encode() in body) == (400, True)
     assert len(upstream.calls) == before
 
 

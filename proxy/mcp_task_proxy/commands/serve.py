@@ -16,6 +16,7 @@ from prometheus_client import disable_created_metrics
 
 from mcp_task_proxy import logs
 from mcp_task_proxy.app import Proxy
+from mcp_task_proxy.commands.reloading import Reloader
 from mcp_task_proxy.downstream.connection import Connection
 from mcp_task_proxy.errors import StartupError
 from mcp_task_proxy.logs import ThrottledLog, log
@@ -34,30 +35,47 @@ def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> i
     disable_created_metrics()  # type: ignore[no-untyped-call]
     proxy = Proxy(settings)
     with listen(settings.host, settings.port) as listener:
-        asyncio.run(_run(proxy, settings, listener))
+        asyncio.run(_run(proxy, reread or (lambda: settings), listener))
     return 0
 
 
-async def _run(proxy: Proxy, settings: Settings, listener: socket.socket) -> None:
+async def _run(proxy: Proxy, reread: Callable[[], Settings], listener: socket.socket) -> None:
     config = server_config(proxy.app, http=Connection, backlog=_BACKLOG, timeout_keep_alive=_IDLE_CONNECTION_SECONDS)
     asyncio.get_running_loop().set_exception_handler(_report)
-    async with proxy.running():
-        _raise_descriptor_limit(settings.max_held_calls)
+    announce = _Announcer(proxy, listener)
+    reloader = Reloader(proxy, reread, on_change=announce)
+    async with proxy.running(), asyncio.TaskGroup() as group:
+        _raise_descriptor_limit(proxy.settings.max_held_calls)
         _calm_garbage_collector()
-        host, port = listener.getsockname()[:2]
-        origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        for route in settings.routes():
-            public = settings.public_url and settings.public_url + route.path
-            log(
-                INFO,
-                "serving",
-                url=origin + route.path,
-                upstream=route.safe_url,
-                store=proxy.store.location,
-                public_url=public,
-            )
+        announce()
+        reloading = group.create_task(reloader.run())
         await _Server(config, proxy).serve([listener])
+        reloading.cancel()
     log(INFO, "stopped")
+
+
+class _Announcer:
+    """Logs each route when it begins to be served."""
+
+    def __init__(self, proxy: Proxy, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        self._proxy, self._origin = proxy, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._known: list[tuple[str, str]] = []
+
+    def __call__(self) -> None:
+        served = [(route.path, route.safe_url) for route in self._proxy.routes]
+        store, public = self._proxy.store.location, self._proxy.settings.public_url
+        for path, url in served:
+            if (path, url) not in self._known:
+                log(
+                    INFO,
+                    "serving",
+                    url=self._origin + path,
+                    upstream=url,
+                    store=store,
+                    public_url=public and public + path,
+                )
+        self._known = served
 
 
 class _Server(uvicorn.Server):

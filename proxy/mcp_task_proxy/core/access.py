@@ -1,6 +1,7 @@
 """Who may reach a held call. Tokens get refreshed in mid-task, so in doubt the upstream is the authority."""
 
 import re
+from collections.abc import Callable
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -35,6 +36,12 @@ class Caller(Struct, frozen=True):
     """That subject alone. Nothing has checked it."""
     name: str = ""
     max_held_calls: int | None = None
+    allows_upstream: bool = True
+    allows_tool: Callable[[str], bool] | None = None
+    """None if it may use them all."""
+
+    def may_call(self, tool: str) -> bool:
+        return self.allows_tool is None or self.allows_tool(tool)
 
     @property
     def credentials(self) -> str:

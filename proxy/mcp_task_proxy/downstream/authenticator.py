@@ -1,13 +1,18 @@
 """Who a request is from, and what of its headers the upstream sees."""
 
 from base64 import urlsafe_b64decode
+from collections.abc import Callable
 from contextlib import suppress
-from hmac import compare_digest
+from functools import partial
+from hashlib import sha256
+from typing import NamedTuple, Self
+
+from pydantic import SecretStr
 
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.downstream import sessions
 from mcp_task_proxy.errors import Malformed
-from mcp_task_proxy.settings import Route, Settings
+from mcp_task_proxy.settings import CallerSettings, Route, Settings
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import members, parse, text
@@ -19,21 +24,67 @@ _CLIENT_CLAIMS = ("client_id", "azp", "cid", "appid")
 _LONGEST_SUBJECT = 256
 
 
+class _Holder(NamedTuple):
+    tenant: str = ""
+    name: str = ""
+
+
+_ANYONE = _Holder()
+
+
+class Keyring:
+    """Whose each token is. They are looked up by digest, so that timing says nothing of them."""
+
+    def __init__(self, settings: Settings) -> None:
+        holders = {token: _Holder(token) for token in map(SecretStr.get_secret_value, settings.auth_tokens)}
+        for name, caller in settings.callers.items():
+            # No token has a space, so none of `auth_tokens` can pass for a name.
+            holders |= dict.fromkeys(caller.all_tokens(), _Holder(f"caller {name}", name))
+        self._holders = {_key(token): holder for token, holder in holders.items()}
+
+    def holder(self, received: Headers) -> _Holder | None:
+        return self._holders.get(_key(_bearer(received))) if self._holders else _ANYONE
+
+
+class _Grant(NamedTuple):
+    """What a caller may do on one route."""
+
+    max_held_calls: int | None = None
+    allows_upstream: bool = True
+    allows_tool: Callable[[str], bool] | None = None
+
+    @classmethod
+    def of(cls, caller: CallerSettings, upstream: str) -> Self:
+        allows_tool = None if caller.allows_every_tool(upstream) else partial(caller.allows_tool, upstream)
+        return cls(caller.max_held_calls, caller.allows_upstream(upstream), allows_tool)
+
+
+_NOTHING = _Grant(allows_upstream=False)
+
+
 class Authenticator:
-    def __init__(self, settings: Settings, route: Route) -> None:
-        self._tokens = [token.get_secret_value().encode() for token in settings.auth_tokens]
+    def __init__(self, settings: Settings, route: Route, keyring: Keyring) -> None:
+        self.configure(settings, route, keyring)
+
+    def configure(self, settings: Settings, route: Route, keyring: Keyring, *, keeps_grants: bool = False) -> None:
+        """The settings cannot name an upstream that they have dropped, so its callers keep their grants."""
+        self._keyring = keyring
+        if not keeps_grants:
+            self._grants = {"": _Grant()} | {
+                name: _Grant.of(each, route.name) for name, each in settings.callers.items()
+            }
         self._identity_headers = settings.identity_headers
-        self._withheld = {"authorization"} if self._tokens else set()
+        self._withheld = {"authorization"} if settings.requires_token else set()
         if route.headers:
             self._withheld |= {"authorization", *settings.identity_headers}
 
     def identify(self, received: Headers, query: bytes) -> tuple[Caller, Headers] | None:
         """The caller, and apart from it the headers that describe this one exchange. None without a valid token."""
-        tenant = ""
-        if self._tokens:
-            tenant = _bearer(received)
-            if not any(compare_digest(tenant.encode("latin-1"), token) for token in self._tokens):
-                return None
+        if (holder := self._keyring.holder(received)) is None:
+            return None
+        tenant = holder.tenant
+        if holder.name:  # whichever of its tokens it shows
+            received = received | {"authorization": tenant}
         forwarded, protocol = {}, {}
         for name, value in http_headers.end_to_end(received).items():
             if name in http_headers.PROTOCOL or name.startswith(http_headers.PARAM_PREFIX):
@@ -47,10 +98,26 @@ class Authenticator:
         identity, subject, user = self._identity(tenant, received), "", ""
         if "authorization" in forwarded and (claims := _claims(_bearer(received))):
             subject, user = self._identity(tenant, received | {"authorization": repr(claims)}), claims[1]
-        return Caller(forwarded, identity, tenant, session, subject, user[:_LONGEST_SUBJECT]), protocol
+        quota, allows_upstream, allows_tool = self._grants.get(holder.name, _NOTHING)
+        return Caller(
+            forwarded,
+            identity,
+            tenant,
+            session,
+            subject,
+            user[:_LONGEST_SUBJECT],
+            name=holder.name,
+            max_held_calls=quota,
+            allows_upstream=allows_upstream,
+            allows_tool=allows_tool,
+        ), protocol
 
     def _identity(self, tenant: str, received: Headers) -> str:
         return "\n".join([tenant, *(received.get(name, "") for name in self._identity_headers)])
+
+
+def _key(token: str) -> bytes:
+    return sha256(token.encode("latin-1")).digest()
 
 
 def _bearer(received: Headers) -> str:

@@ -20,6 +20,7 @@ from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment, CallService
 from mcp_task_proxy.translate.revisions import REVISIONS
+from mcp_task_proxy.translate.visible_tools import only_allowed
 from mcp_task_proxy.wire import headers, jsonrpc
 from mcp_task_proxy.wire.values import Object, encode, without
 
@@ -129,7 +130,8 @@ class CallResponse:
 
     def _spell(self, call: Call, payload: Object | None) -> bytes:
         body = answers.outcome(call, self._ticket, payload, self._stream.policy)
-        return encode(jsonrpc.response(Raw(self._ticket.request_id), body))
+        data, allows = encode(jsonrpc.response(Raw(self._ticket.request_id), body)), self._caller.allows_tool
+        return bytes(only_allowed(data, allows)) if allows and call.method == "tools/list" else data
 
     async def _answer(self, data: bytes, status: int = 200, passed_on: headers.Headers | None = None) -> None:
         await self._reply.finish_encoded(data, fields=self._events.fields(DONE), status=status, headers=passed_on)

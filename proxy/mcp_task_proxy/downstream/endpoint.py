@@ -8,11 +8,11 @@ from starlette.types import Receive, Scope, Send
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Share
-from mcp_task_proxy.downstream import batch, legacy, modern, sessions
+from mcp_task_proxy.downstream import batch, legacy, modern, permissions, sessions
 from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.event_ids import EventId
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
-from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, unknown_session
+from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, read_headers, unknown_session
 from mcp_task_proxy.downstream.legacy_upstream import LegacyUpstream, with_session
 from mcp_task_proxy.downstream.listening import EVENT_ID_PREFIX, Listeners
 from mcp_task_proxy.downstream.reply import Reply
@@ -51,18 +51,19 @@ class Endpoint:
             reply.close()
 
     async def _route(self, http: Request, reply: Reply, share: Share) -> Responder:
-        received = headers.from_pairs(http.scope["headers"])
+        received = read_headers(http)
         reply.accepts = headers.accepts(received.get("accept", ""))
         identified = self._authenticator.identify(received, http.scope.get("query_string", b""))
         if identified is None:
             raise HttpError(
-                401, "Send one of the proxy's auth_tokens as a bearer token.", {"www-authenticate": "Bearer"}
+                401, "Send a bearer token from the proxy's auth_tokens or callers.", {"www-authenticate": "Bearer"}
             )
         exchange = Exchange(self._context, reply, *identified)
         if http.method not in ("POST", "GET", "DELETE"):
             raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
         body = await read_body(http, received, share) if http.method == "POST" else b""
         reply.watch(http.receive)
+        body = await permissions.screen(exchange, body)
         if http.method == "POST":
             try:
                 return await self._post(exchange, body)

@@ -24,6 +24,16 @@ def unknown_session() -> HttpError:
     return HttpError(404, "Unknown session. Initialize again.")
 
 
+def read_headers(http: Request) -> Headers:
+    received = headers.from_pairs(http.scope["headers"])
+    for name in headers.SINGLE_VALUED:
+        # A legacy upstream's session id may have a comma, but no space.
+        separator = ", " if name == headers.SESSION else ","
+        if separator in received.get(name, "") and len(headers.distinct_values(name, received[name])) > 1:
+            raise HttpError(400, f"The {name} header is given more than once, with different values.")
+    return received
+
+
 async def read_body(http: Request, received: Headers, share: Share) -> bytes:
     """Room is taken for what arrives and not for what is announced, so that a slow sender holds little."""
     _check_size(int(received.get("content-length", 0)))

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import TOOL_CALL
 from mcp_task_proxy.downstream import batch, sessions
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
@@ -82,7 +83,9 @@ class LegacyUpstream:
         session, messages = await self._session(exchange), list(map(jsonrpc.read_message, values))
         requests = list(filter(jsonrpc.wants_answer, messages))
         has_calls = any(self._context.service.repository.of_session(exchange.caller.session))
-        if not (any(map(self._is_held, requests)) or (has_calls and len(requests) < len(messages))):
+        if not (
+            any(map(partial(self._is_held, exchange.caller), requests)) or (has_calls and len(requests) < len(messages))
+        ):
             return self._relay(exchange, requests, is_batch=True).run("POST", body)
 
         async def take_in(message: jsonrpc.Request | jsonrpc.Response, value: Json) -> None:
@@ -113,7 +116,7 @@ class LegacyUpstream:
         return exchange.reply.whole(200)
 
     async def _request(self, exchange: Exchange, session: Session, request: jsonrpc.Request, body: bytes) -> Responder:
-        if not self._is_held(request):
+        if not self._is_held(exchange.caller, request):
             return self._relay(exchange, [request]).run("POST", body)
         revision = LEGACY.get(exchange.protocol.get(VERSION, session.revision), LATEST_LEGACY)
         ticket = exchange.ticket(request, revision, ())
@@ -123,12 +126,14 @@ class LegacyUpstream:
         outgoing = Outgoing(request, _version(exchange), _asks_for_task(request), may_make_task=session.offers_tasks)
         return await exchange.forward(self._context.legacy, outgoing, ticket)
 
-    def _is_held(self, request: jsonrpc.Request) -> bool:
-        """A client that asks for a task follows it by itself. Only a lock makes that the proxy's business."""
+    def _is_held(self, caller: Caller, request: jsonrpc.Request) -> bool:
+        """A client that asks for a task follows it by itself. Only a lock or a refusal is the proxy's business."""
         if request.method != TOOL_CALL:
             return False
         tool = text(request.params.get("name")) or ""
-        return not _asks_for_task(request) or bool(self._context.upstream.route.policy(tool).lock)
+        upstream = self._context.upstream
+        is_refused = upstream.retired or not caller.may_call(tool)
+        return not _asks_for_task(request) or is_refused or bool(upstream.route.policy(tool).lock)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
         """Relaying one that is not found yet does no harm: upstream, a held call has an id of the proxy's."""

@@ -14,6 +14,7 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY
+from mcp_task_proxy.translate.visible_tools import only_allowed
 from mcp_task_proxy.upstream.failures import (
     HttpAnswer,
     NotSent,
@@ -48,6 +49,7 @@ class Relay:
         self._reply, self._upstream = exchange.reply, exchange.context.upstream
         self._deadlines = exchange.context.service.deadlines
         self._headers = exchange.caller.headers | without(protocol, HOP_PARAMETER)
+        self._allows_tool = exchange.caller.allows_tool
         self._on_status = on_status
         self._on_result = on_result
         self._owed = {canonical(request.id): request for request in requests}
@@ -143,6 +145,8 @@ class Relay:
     async def _settle(self, data: bytes | bytearray, headers: Headers) -> tuple[bytes | bytearray, list[Json]]:
         """Strike off the requests that this answers. Returns what to pass on, and the answers in it."""
         settled: list[Json] = []
+        if self._allows_tool:
+            data = await offload(len(data), only_allowed, data, self._allows_tool)
         if self._owed and data:
             with suppress(Malformed):
                 whole = await offload(len(data), parse, data)

@@ -23,41 +23,46 @@ from mcp_task_proxy.upstream.server import Upstream
 App: TypeAlias = ASGIApp
 
 
-def build(
-    settings: Settings,
-    endpoints: Sequence[tuple[Upstream, ASGIApp]],
-    deadlines: Deadlines,
-    metrics: Metrics,
-    lifespan: Callable[[], AbstractAsyncContextManager[None]],
-) -> App:
-    async def health(_: Request) -> Response:
-        return PlainTextResponse("ok\n")
+class Web(Router):
+    def __init__(
+        self, deadlines: Deadlines, metrics: Metrics, lifespan: Callable[[], AbstractAsyncContextManager[None]]
+    ) -> None:
+        super().__init__(redirect_slashes=False, default=request_response(_not_found), lifespan=lambda _: lifespan())
+        self._deadlines, self._metrics = deadlines, metrics
+        self._log_refusal = ThrottledLog()
 
-    async def readiness(_: Request) -> Response:
-        return PlainTextResponse("draining\n", 503) if deadlines.draining else PlainTextResponse("ready\n")
+    def serve(self, settings: Settings, endpoints: Sequence[tuple[Upstream, ASGIApp]]) -> None:
+        """Replace every route. A request under way stays with the one that took it."""
+        guard = partial(BrowserGuard, settings=settings, log_refusal=self._log_refusal)
+        prefix = settings.public_prefix
+        apps: dict[str, ASGIApp | Callable[[Request], Awaitable[Response]]] = {}
+        for upstream, app in endpoints:
+            path = upstream.route.path
+            if not upstream.route.headers and not settings.requires_token:
+                discovery = oauth.Discovery(upstream, settings.public_url)
+                app = discovery.challenging(app)
+                suffixes = [each + slash for each in (path, prefix + path) for slash in ("", "/")]
+                suffixes += [""] if path == "/mcp" or len(endpoints) == 1 else []
+                for document, suffix in product(oauth.DOCUMENTS, suffixes):
+                    handler = partial(discovery.serve, document, document + suffix)
+                    apps[document + suffix] = guard(request_response(handler))
+            apps[path] = apps[path + "/"] = guard(app)
+        # Probes and scrapers come by a pod's address, so these have no Host guard. They show no call's content.
+        apps |= {"/healthz": _health, "/readyz": self._readiness, "/metrics": self._scrape}
+        # A gateway may or may not strip the prefix. Routes are tried in order, so the busy ones go first.
+        apps = {prefix + path: app for path, app in apps.items()} | apps
+        self.routes = [Route(path, apps[path]) for path in sorted(apps, key=lambda path: "/.well-known/" in path)]
 
-    async def scrape(_: Request) -> Response:
-        return Response(metrics.render(), media_type=metrics.content_type)
+    async def _readiness(self, _: Request) -> Response:
+        return PlainTextResponse("draining\n", 503) if self._deadlines.draining else PlainTextResponse("ready\n")
 
-    async def not_found(_: Request) -> Response:
-        return PlainTextResponse(f"Not found. MCP is served at /mcp or /<upstream>/mcp. {NO_OLD_TRANSPORT}\n", 404)
+    async def _scrape(self, _: Request) -> Response:
+        return Response(self._metrics.render(), media_type=self._metrics.content_type)
 
-    guard = partial(BrowserGuard, settings=settings, log_refusal=ThrottledLog())
-    prefix = settings.public_prefix
-    apps: dict[str, ASGIApp | Callable[[Request], Awaitable[Response]]] = {}
-    for upstream, app in endpoints:
-        path = upstream.route.path
-        if not upstream.route.headers and not settings.requires_token:
-            discovery = oauth.Discovery(upstream, settings.public_url)
-            app = discovery.challenging(app)
-            suffixes = [each + slash for each in (path, prefix + path) for slash in ("", "/")]
-            suffixes += [""] if path == "/mcp" or len(endpoints) == 1 else []
-            for document, suffix in product(oauth.DOCUMENTS, suffixes):
-                apps[document + suffix] = guard(request_response(partial(discovery.serve, document, document + suffix)))
-        apps[path] = apps[path + "/"] = guard(app)
-    # Probes and scrapers come by a pod's address, so these have no Host guard. They show no call's content.
-    apps |= {"/healthz": health, "/readyz": readiness, "/metrics": scrape}
-    # A gateway may or may not strip the prefix. Routes are tried in order, so the busy ones go first.
-    apps |= {prefix + path: app for path, app in apps.items()}
-    routes = [Route(path, apps[path]) for path in sorted(apps, key=lambda path: "/.well-known/" in path)]
-    return Router(routes, redirect_slashes=False, default=request_response(not_found), lifespan=lambda _: lifespan())
+
+async def _health(_: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+async def _not_found(_: Request) -> Response:
+    return PlainTextResponse(f"Not found. MCP is served at /mcp or /<upstream>/mcp. {NO_OLD_TRANSPORT}\n", 404)

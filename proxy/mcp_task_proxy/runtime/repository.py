@@ -119,6 +119,10 @@ class Repository:
         for entry in await self._store.read([key for key in keys if records.call_id_of(key) not in self.calls]):
             self._absorb(entry)
 
+    async def load_unsettled(self, upstream_id: str) -> None:
+        for entry in await self._store.read(await self._store.find(records.unsettled_tag(upstream_id))):
+            self._absorb(entry)
+
     # Changing
 
     def _apply(self, live: LiveCall, event: on.Event) -> None:

@@ -85,6 +85,8 @@ class CallService:
         try:
             if request.method == TOOL_CALL:
                 asked, known = await self._describe(driver, outgoing, caller, name, policy)
+                if not caller.may_call(name):
+                    raise Refused(f"this caller may never use this tool (callers.{caller.name}.allow)")
                 is_strict = bool(asked.lock) or policy.record_first == "always"
                 is_current = await (self.feed.sync if is_strict else self.feed.catch_up)(ticket.asked_at)
                 if policy.rejoin and not outgoing.takes_tasks:
@@ -97,7 +99,7 @@ class CallService:
                 if is_strict and not is_current:
                     raise Refused(NO_STORE)
                 first = self._recorder.record if is_strict else self._recording(driver, outgoing, name, policy)
-            self._check_room(request.method, caller, asked)
+            self._check_room(driver.upstream, request.method, caller, asked)
         except (Refused, Challenged) as why:
             self.report_refusal(driver, outgoing, caller, str(why), asked)
             raise
@@ -119,7 +121,7 @@ class CallService:
     ) -> tuple[Operation, Defaults]:
         if outgoing.takes_tasks and not (policy.lock or policy.show_arguments):
             return _NO_OPERATION, NO_DEFAULTS
-        traits = await driver.traits(name, caller, outgoing)
+        traits = await driver.traits(name, caller, outgoing) if caller.may_call(name) else None
         upstream = driver.upstream
         if traits and (traits.defaults or (upstream.id, name) in self._defaults):
             self._defaults[upstream.id, name] = traits.defaults
@@ -145,7 +147,7 @@ class CallService:
         is_slow = policy.record_first == "auto" and self._slow_tools.has(driver.upstream.id, name)
         return self._recorder.try_to_record if is_slow and not outgoing.takes_tasks else None
 
-    def _check_room(self, method: str, caller: Caller, asked: Operation) -> None:
+    def _check_room(self, upstream: Upstream, method: str, caller: Caller, asked: Operation) -> None:
         limit, is_tool_call = self.repository.settings.max_held_calls, method == TOOL_CALL
         if len(self.supervisor.unfinished) >= limit + (0 if is_tool_call else _ROOM_FOR_OTHER_REQUESTS):
             raise Refused(f"the proxy already holds its limit of {limit} calls (max_held_calls)")
@@ -153,6 +155,8 @@ class CallService:
             return
         if self.deadlines.draining:
             raise Refused("the proxy is shutting down")
+        if upstream.retired:
+            raise Refused("this upstream has been taken out of the proxy's settings")
         if (quota := caller.max_held_calls) and self.repository.count_unfinished(caller.name) >= quota:
             raise Refused(f"this caller already has its limit of {quota} calls running (callers.*.max_held_calls)")
         if asked.lock:

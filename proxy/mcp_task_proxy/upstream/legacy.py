@@ -41,7 +41,7 @@ class LegacyDriver:
 
     def __init__(self, upstream: Upstream, outage_seconds: float) -> None:
         self.upstream = upstream
-        self._outage_seconds = outage_seconds
+        self.outage_seconds = outage_seconds
         self._catalog = Catalog(upstream, legacy_tasks.traits)
         self._awaited_results: dict[str, asyncio.Task[Answer | None]] = {}
         """By call id: the open `tasks/result` on which a task asks for input."""
@@ -108,7 +108,7 @@ class LegacyDriver:
 
     def _session(self, link: Link, given: Headers | None = None) -> LegacySession:
         own = {VERSION: link.call.tickets[0].revision} if given is None else given
-        return LegacySession(self.upstream, lambda: link.headers | own, self._outage_seconds)
+        return LegacySession(self.upstream, lambda: link.headers | own, self.outage_seconds)
 
     async def _in_session(self, link: Link, work: Callable[[Link, LegacySession], Awaitable[_T]]) -> _T:
         """A task may outlive the session that it was made in, as FastMCP's do when the server restarts."""

@@ -65,6 +65,8 @@ class Upstream:
         self.route = route
         self.id = digest(b"upstream", route.path, route.url)
         """Marks what is stored as this server's, so that another configuration leaves it alone."""
+        self.retired = False
+        """A reload has dropped it. It finishes its calls, and takes no more."""
         self.budget = budget
         self.http = Connection(route, budget, transport)
         self.poll_slots = asyncio.Semaphore(_POLLS_IN_FLIGHT)

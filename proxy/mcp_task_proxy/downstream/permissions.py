@@ -1,0 +1,80 @@
+"""Keeping a named caller to its tools. `CallService.submit` refuses a call; this sees that none goes around it."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from logging import WARNING
+from typing import NoReturn
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.core.record import TOOL_CALL
+from mcp_task_proxy.downstream.exchange import Exchange
+from mcp_task_proxy.downstream.intake import HttpError
+from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.logs import ThrottledLog
+from mcp_task_proxy.offload import offload
+from mcp_task_proxy.upstream.driver import Outgoing
+from mcp_task_proxy.wire import jsonrpc
+from mcp_task_proxy.wire.values import Json, encode, is_array, is_object, items, members, parse, text
+
+_DECISIVE_KEYS = ("method", "params", "name", "id")
+_log_refusal = ThrottledLog()
+
+
+async def screen(exchange: Exchange, body: bytes) -> bytes:
+    """The body to go on with. Raises `HttpError`."""
+    if not exchange.caller.allows_upstream:
+        await _refuse_upstream(exchange, body)
+    if not exchange.caller.allows_tool:
+        return body
+    try:
+        return await offload(len(body), _unambiguous, body)
+    except Malformed as error:
+        raise HttpError(400, f"Bad request: {error}.") from error
+
+
+async def _refuse_upstream(exchange: Exchange, body: bytes) -> NoReturn:
+    context, caller = exchange.context, exchange.caller
+    reason = f"the caller {caller.name} may not use this upstream (callers.{caller.name}.allow)"
+    _log_refusal(WARNING, "request refused", upstream=context.upstream.route.name, reason=reason)
+    with suppress(Malformed):
+        for request in await offload(len(body), _tool_calls, body):
+            context.service.report_refusal(context.modern, Outgoing(request), caller, reason)
+    raise HttpError(403, f"Forbidden: {reason}.")
+
+
+def _tool_calls(body: bytes) -> list[jsonrpc.Request]:
+    whole = parse(body)
+    messages = map(jsonrpc.read_message, items(whole)[: limits.BATCH_LENGTH] or [whole])
+    return [each for each in messages if isinstance(each, jsonrpc.Request) and each.method == TOOL_CALL]
+
+
+def _unambiguous(body: bytes) -> bytes:
+    """A relayed body is parsed again, by a server that may prefer another of two keys, or ignore their case."""
+    try:
+        whole = parse(body)
+    except Malformed:
+        return body  # it goes nowhere, and gets the usual answer
+    if not is_array(whole):
+        return encode(_message(whole))
+    values = items(whole)
+    return encode([_message(each) for each in values]) if len(values) <= limits.BATCH_LENGTH else body
+
+
+def _message(value: Json) -> Json:
+    if not is_object(value):
+        return value
+    fields = members(value)
+    _check_spelling(fields)
+    if text(fields.get("method")) == TOOL_CALL:
+        if "id" not in fields:
+            raise Malformed(f"a {TOOL_CALL} needs an id")
+        if is_object(fields.get("params")):
+            fields["params"] = members(fields["params"])
+            _check_spelling(fields["params"])
+    return fields
+
+
+def _check_spelling(keys: Iterable[str]) -> None:
+    for key in keys:
+        if key not in _DECISIVE_KEYS and key.casefold() in _DECISIVE_KEYS:
+            raise Malformed(f'"{key}" must be spelled "{key.casefold()}"')

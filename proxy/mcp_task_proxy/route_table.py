@@ -1,0 +1,133 @@
+"""The upstreams that are served. New settings change them without taking a call from its client."""
+
+from contextlib import suppress
+from logging import INFO
+from typing import NamedTuple
+
+from mcp_task_proxy.core.clients import Client
+from mcp_task_proxy.downstream.authenticator import Authenticator, Keyring
+from mcp_task_proxy.downstream.endpoint import Endpoint
+from mcp_task_proxy.downstream.exchange import RouteContext, client_table
+from mcp_task_proxy.downstream.reply import Reply
+from mcp_task_proxy.downstream.sessions import Sessions
+from mcp_task_proxy.errors import StartupError, StoreUnavailable
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.metrics import Metrics
+from mcp_task_proxy.runtime.service import CallService
+from mcp_task_proxy.settings import Settings
+from mcp_task_proxy.upstream.http import Transport
+from mcp_task_proxy.upstream.legacy import LegacyDriver
+from mcp_task_proxy.upstream.modern import ModernDriver
+from mcp_task_proxy.upstream.server import Upstream
+
+
+class Plan(NamedTuple):
+    """Settings with all their files read, so that applying them cannot fail halfway."""
+
+    settings: Settings
+    keyring: Keyring
+    upstreams: list[Upstream]
+
+
+class _Mount(NamedTuple):
+    upstream: Upstream
+    modern: ModernDriver
+    legacy: LegacyDriver
+    authenticator: Authenticator
+    endpoint: Endpoint
+
+
+class RouteTable:
+    def __init__(
+        self,
+        service: CallService,
+        sessions: Sessions,
+        open_replies: dict[Reply, None],
+        metrics: Metrics,
+        transport: Transport | None,
+    ) -> None:
+        self._service, self._sessions, self._open_replies = service, sessions, open_replies
+        self._metrics, self._transport = metrics, transport
+        self._wanted: dict[str, _Mount] = {}
+        """By path, as configured."""
+        self._served: dict[str, _Mount] = {}
+        """The same, except that an upstream keeps its path for as long as it has calls."""
+
+    @property
+    def endpoints(self) -> list[tuple[Upstream, Endpoint]]:
+        return [(mount.upstream, mount.endpoint) for mount in self._served.values()]
+
+    def plan(self, settings: Settings) -> Plan:
+        """Changes nothing. Raises `StartupError`."""
+        settings.check_servable()
+        budget = self._service.budget
+        try:
+            upstreams = [Upstream(route, self._metrics, budget, self._transport) for route in settings.routes()]
+            return Plan(settings, Keyring(settings), upstreams)
+        except ValueError as error:
+            raise StartupError(f"a secret's file changed while it was being read: {error}") from error
+
+    def apply(self, plan: Plan) -> None:
+        """An upstream that stays has its new settings at once. Others come and go with `settle`."""
+        known = {mount.upstream.id: mount for mount in self._mounts()}
+        self._clients = client_table(plan.settings)
+        self._wanted = {}
+        for fresh in plan.upstreams:
+            mount = self._wanted[fresh.route.path] = known.get(fresh.id) or self._mount(fresh, plan)
+            mount.upstream.route, mount.upstream.http = fresh.route, fresh.http  # requests under way keep the old pool
+        for mount in self._mounts():
+            route = mount.upstream.route
+            mount.upstream.retired = route.path not in self._wanted
+            mount.legacy.outage_seconds = plan.settings.upstream_outage_seconds
+            mount.authenticator.configure(plan.settings, route, plan.keyring, keeps_grants=mount.upstream.retired)
+        self._register_drivers()
+
+    async def load_calls(self) -> None:
+        """Before a new upstream is served: a repeat must find what an earlier process or another replica began."""
+        for path, mount in self._wanted.items():
+            if self._served.get(path) is not mount:
+                with suppress(StoreUnavailable):  # it is read whole when it is back
+                    await self._service.repository.load_unsettled(mount.upstream.id)
+
+    def settle(self) -> bool:
+        """Serve what is wanted, as far as the calls allow. Returns whether that changed anything."""
+        waiting = self.outgoing()
+        served = self._wanted | {path: mount for path, mount in self._served.items() if mount.upstream in waiting}
+        if served == self._served:
+            return False
+        for path, mount in self._served.items():
+            if served.get(path) is not mount:
+                mount.upstream.retired = True
+                mount.endpoint.listeners.close_all()
+                log(INFO, "no longer serving", path=path, upstream=mount.upstream.route.safe_url)
+        self._served = served
+        self._register_drivers()
+        return True
+
+    def outgoing(self) -> dict[Upstream, int]:
+        """The upstreams that are served only for the sake of their calls, and how many each has."""
+        calls = self._service.repository.calls.values()
+        unwanted = (mount.upstream for path, mount in self._served.items() if self._wanted.get(path) is not mount)
+        counts = {
+            each: sum(live.call.upstream == each.id and not live.call.settled for live in calls) for each in unwanted
+        }
+        return {upstream: count for upstream, count in counts.items() if count}
+
+    def _mounts(self) -> list[_Mount]:
+        return list(dict.fromkeys([*self._served.values(), *self._wanted.values()]))
+
+    def _mount(self, upstream: Upstream, plan: Plan) -> _Mount:
+        modern, legacy = ModernDriver(upstream), LegacyDriver(upstream, plan.settings.upstream_outage_seconds)
+        service, authenticator = self._service, Authenticator(plan.settings, upstream.route, plan.keyring)
+        context = RouteContext(upstream, modern, legacy, service, self._sessions, self._client, self._open_replies)
+        return _Mount(upstream, modern, legacy, authenticator, Endpoint(context, authenticator))
+
+    def _client(self, name: str, agent: str, revision: str) -> Client:
+        return self._clients(name, agent, revision)
+
+    def _register_drivers(self) -> None:
+        self._service.repository.drivers = {
+            (mount.upstream.id, driver.name): driver
+            for mount in self._mounts()
+            for driver in (mount.modern, mount.legacy)
+        }

@@ -1,0 +1,31 @@
+"""A `tools/list` answer for a caller that may use only some of the tools."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.wire.values import Json, array, each_item, encode, is_array, items, member, members, parse, text
+
+
+def only_allowed(data: bytes | bytearray, allows: Callable[[str], bool]) -> bytes | bytearray:
+    """`data` is any message or batch. A list is known by its shape, since a resumed stream shows no request."""
+    with suppress(Malformed):
+        whole = parse(data)
+        messages = items(whole) or [whole]
+        if any(map(_is_list, messages)):
+            shown = [_narrowed(each, allows) if _is_list(each) else each for each in messages]
+            return encode(shown if is_array(whole) else shown[0])
+    return data
+
+
+def _is_list(message: Json) -> bool:
+    result = member(message, "result")
+    return is_array(member(result, "tools")) and member(result, "content") is None
+
+
+def _narrowed(message: Json, allows: Callable[[str], bool]) -> Json:
+    result = members(member(message, "result"))
+    result["tools"] = array(tool for tool in each_item(result["tools"]) if allows(text(member(tool, "name")) or ""))
+    if "cacheScope" in result:
+        result["cacheScope"] = "private"
+    return members(message) | {"result": result}
