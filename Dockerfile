@@ -22,7 +22,7 @@ ENTRYPOINT ["python", "hardware_server.py"]
 FROM installer AS build
 COPY pyproject.toml README.md ./
 COPY proxy proxy
-RUN pip install '.[redis]'
+RUN pip install '.[redis,otel]'
 
 FROM base AS proxy
 COPY --from=build /opt/venv /opt/venv

@@ -47,6 +47,7 @@ class Metrics:
             return Counter(_PREFIX + name, meaning, ["upstream", *labels], registry=registry)
 
         self.held_calls = Gauge(_PREFIX + "held_calls", "Unfinished calls that this process holds", registry=registry)
+        self.max_held_calls = Gauge(_PREFIX + "max_held_calls", "The setting of that name", registry=registry)
         self.store_up = Gauge(_PREFIX + "store_up", "1 while the store takes writes", registry=registry)
         self.audit_file_up = Gauge(_PREFIX + "audit_file_up", "0 while audit_file takes no lines", registry=registry)
         self.audit_lines_lost = Counter(_PREFIX + "audit_lines_lost", "Audit lines given up on", registry=registry)

@@ -115,7 +115,7 @@ def test_the_dockerfile_installs_a_pinned_proxy_that_serves_reports_health_and_s
     frozen = subprocess.check_output([programs / "pip", "freeze", "--exclude", "mcp-task-proxy"], text=True)
     installed = set(frozen.lower().replace("_", "-").split())
     assert installed <= set((ROOT / "constraints.txt").read_text().split())
-    assert any(pin.startswith("redis==") for pin in installed)
+    assert {"redis", "opentelemetry-sdk"} <= {pin.partition("==")[0] for pin in installed}
     assert int(image.steps["USER"]) > 0
     assert not is_healthy()
 

@@ -6,7 +6,7 @@ Of what a client sent they show the tool's name and `show_arguments`, and of a r
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from logging import ERROR
 from pathlib import Path
@@ -16,6 +16,7 @@ from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.observers import counts
 from mcp_task_proxy.observers.audit import Audit
 from mcp_task_proxy.observers.log_lines import LogLines, log_call
+from mcp_task_proxy.observers.tracing import start_tracing
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.repository import Observer
 from mcp_task_proxy.runtime.service import CallService
@@ -23,18 +24,21 @@ from mcp_task_proxy.runtime.service import CallService
 
 class Observers:
     def __init__(self, service: CallService, metrics: Metrics) -> None:
-        self._audit = Audit(metrics)
+        self._service, self._audit = service, Audit(metrics)
         self._each: list[Observer] = [self._audit.observe, counts.observe, LogLines().observe]
         service.repository.observers.append(self._observe)
+        metrics.max_held_calls.set_function(lambda: service.repository.settings.max_held_calls)
         metrics.before_render = partial(counts.measure_waiting, service, metrics)
 
     @asynccontextmanager
     async def running(self, audit_file: Path | None) -> AsyncIterator[None]:
-        self._audit.open(audit_file)
-        try:
+        with ExitStack() as stack:
+            self._audit.open(audit_file)
+            stack.callback(self._audit.open, None)
+            if spans := start_tracing(self._service.replica, self._service.repository.settings.max_held_calls):
+                self._each.append(spans.observe)
+                stack.callback(spans.close)
             yield
-        finally:
-            self._audit.open(None)
 
     async def reopen(self, audit_file: Path | None) -> None:
         """After a rotation, or with a new setting. Raises `StartupError`, and then the old file stays in use."""
