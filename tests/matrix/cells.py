@@ -47,6 +47,7 @@ class Cell:
             scenario.tool,
             {"board": self.board, "seconds": scenario.seconds, "size": scenario.size},
             limit=scenario.seconds + scenario.caller.get("pause", 0) + SPARE_SECONDS,
+            cancel_on=str(self.server.journal) if scenario.cancel else None,
             issuer=f"{self.server.origin}/" if scenario.guarded else None,
             **{"attempts": ATTEMPTS} | scenario.caller,
         )

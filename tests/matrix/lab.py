@@ -33,8 +33,10 @@ class Lab:
 
     def site_for(self, scenario, client):
         settings = scenario.settings_for(client)
-        # A proxy that is to be killed serves one client alone.
-        key = repr((scenario.gateway, scenario.write_timeout, settings, scenario.guarded, scenario.kill and client))
+        # A proxy that is to be killed serves one client alone. Modern ADK has no session to tell its cells apart,
+        # and is not made to send a large result's call again while another of its calls is in flight.
+        apart = (scenario.kill and client, scenario.size)
+        key = repr((scenario.gateway, scenario.write_timeout, settings, scenario.guarded, apart))
         if key not in self._sites:
             self._sites[key] = self._build(scenario, settings)
         return self._sites[key]

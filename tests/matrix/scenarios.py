@@ -38,6 +38,7 @@ class Scenario:
     told: tuple[str, ...] = CANNOT_RESUME  # For these clients, `max_stream_seconds` is set to the write timeout.
     settings: dict = field(default_factory=dict)
     kill: bool = False  # The proxy gets SIGKILL in mid-operation, and is started again.
+    cancel: bool = False  # The caller cancels in mid-operation.
     caller: dict = field(default_factory=dict)  # Fields of `Job`.
     # What must come of it.
     operations: tuple[str, ...] = ("finished",)
@@ -65,7 +66,7 @@ DELIVERY = (
         write_timeout=WRITE_TIMEOUT,
         told=ALL,
         settings={"hold": "redirect"},
-        in_one_call=without(STOP_AT_5_SECONDS, ["java"]),
+        in_one_call=without(STOP_AT_5_SECONDS, ["ai-sdk-1", "java"]),
     ),
     Scenario("large", "3 MB result", seconds=3, size=3 * MB, in_one_call=without(CALL_AGAIN_FOR_A_LARGE_RESULT)),
 )
@@ -79,7 +80,7 @@ CONTROLS = (
         "The user cancels",
         without(SEND_NO_CANCEL),
         seconds=55,
-        caller={"cancel_after": 3.5},
+        cancel=True,
         operations=("cancelled",),
         results=0,
     ),

@@ -81,8 +81,11 @@ TABLE = (
     Row(Client(redirects=20), agent="python-httpx/*"),
     Row(_ADK, name="google-adk"),
     Row(_PYTHON_2, agent="python-httpx2/*"),
+    # Early releases of version 1 follow redirects, but later ones look the same and do not.
     Row(_AI_SDK, name="ai-sdk-mcp-client"),
     Row(_AI_SDK, agent="*ai-sdk/*"),
+    # The deadline is that of whichever client is behind the bridge.
+    Row(Client(redirects=20, forgets_event_id=True), name="* (via mcp-remote *"),
     Row(Client(default_deadlines=(60,), redirects=20), agent="node", revision="2025-06-18"),
     Row(Client(default_deadlines=(60,), rounds=10, forgets_event_id=True), agent="node"),
     Row(Client(resumes=False, default_deadlines=(300,), redirects=10), name="codex-mcp-client"),

@@ -42,12 +42,12 @@ class LabServer(Process):
         library = SERVERS[name]
         runtime = Runtime(SCRIPTS / library.script, library.environment)
         super().__init__(folder, port=port, env=runtime.variables)
-        self._journal = folder / "journal.jsonl"
-        self._journal.touch()
-        self.command = [*runtime.command(), self.port, self._journal, *options]
+        self.journal = folder / "journal.jsonl"
+        self.journal.touch()
+        self.command = [*runtime.command(), self.port, self.journal, *options]
 
     def operations(self, board):
         """The state of each operation that really ran on a board: started, finished or cancelled."""
-        *lines, _unfinished = self._journal.read_text().split("\n")
+        *lines, _unfinished = self.journal.read_text().split("\n")
         entries = [json.loads(line) for line in lines]
         return list({entry["run"]: entry["state"] for entry in entries if entry["board"] == board}.values())

@@ -22,10 +22,11 @@ async function callUntilSuccess(job, client, signal) {
 }
 
 async function use(job, client) {
-  if (job.cancel_after) {
+  if (job.cancel_on) {
     const user = new AbortController();
     callUntilSuccess(job, client, user.signal);
-    await sleep(job.cancel_after * 1000);
+    while (!readFileSync(job.cancel_on, "utf8").includes(job.arguments.board)) await sleep(200);
+    await sleep(1000);
     user.abort();
     await sleep(LINGER_MS);
   } else {

@@ -7,7 +7,6 @@ import asyncio
 import json
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -59,9 +58,12 @@ async def call_until_success(job, call):
 
 
 async def use(job, call):
-    if job.cancel_after:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(call_until_success(job, call), job.cancel_after)
+    if job.cancel_on:
+        calling = asyncio.create_task(call_until_success(job, call))
+        while job.arguments["board"] not in Path(job.cancel_on).read_text():
+            await asyncio.sleep(0.2)
+        await asyncio.sleep(1)
+        calling.cancel()
         await asyncio.sleep(LINGER_SECONDS)
         return
     for _ in range(job.in_a_row):
