@@ -13,8 +13,10 @@ export FASTMCP_CHECK_FOR_UPDATES := off
 END_TO_END := $(wildcard tests/clients tests/browser tests/packaging)
 
 # Real clients, servers and gateways. Their requirements conflict, so each has its own environment.
-PYTHON_ENVIRONMENTS := adk-2.17 adk-2.7 mcp-1.16 openai-agents openai-agents-mcp-1 pydantic-ai crewai fastmcp-3.4 envoy
+PYTHON_ENVIRONMENTS := adk-2.17 adk-2.17-mcp-1 adk-2.7 mcp-1.16 openai-agents openai-agents-mcp-1 pydantic-ai crewai \
+	fastmcp-3.4 envoy
 adk-2.17 := google-adk==2.17.1 mcp==2.4.1
+adk-2.17-mcp-1 := google-adk==2.17.1 mcp==1.30.0
 adk-2.7 := google-adk==2.7.1 mcp==1.30.0
 mcp-1.16 := mcp==1.16.0 'pydantic<2.12'
 openai-agents := openai-agents==0.28.0 mcp==2.4.1

@@ -20,10 +20,10 @@ from tests.support.real_clients import Driver
 
 from .cells import Cell, kill_in_mid_operation
 from .lab import Lab
-from .scenarios import ADKS, ALL, SCENARIOS
+from .scenarios import ALL, SCENARIOS
 from .tables import PAGE, describe, write_page
 
-QUICK = (*ADKS, "mcp-1.16", "mcp-2-modern", "openai-agents-mcp-1", "typescript", "ai-sdk-2", "java")
+QUICK = ("adk-2.7", "adk-2.17", "mcp-1.16", "mcp-2-modern", "typescript", "ai-sdk-2", "java")
 
 
 def parse_arguments():

@@ -9,9 +9,10 @@ from .servers import SERVERS
 MB = 1_000_000
 WRITE_TIMEOUT = 3
 ALL = tuple(REAL_CLIENTS)
-ADKS = ("adk-2.7", "adk-2.17", "adk-2.17-modern")
+ADKS = ("adk-2.7", "adk-2.17-mcp-1", "adk-2.17", "adk-2.17-modern")
 CANNOT_RESUME = ("mcp-1.16", "typescript-1.23", "ai-sdk-1", "ai-sdk-2", "java", "mcp-go", "codex")
-SEND_NO_CANCEL = ("adk-2.7", "mcp-1.16", "mcp-1.30", "openai-agents-mcp-1", "crewai", "crewai-url", "ai-sdk-1", "java")
+ON_MCP_1 = ("adk-2.7", "adk-2.17-mcp-1", "mcp-1.16", "mcp-1.30", "openai-agents-mcp-1", "crewai", "crewai-url")
+SEND_NO_CANCEL = (*ON_MCP_1, "ai-sdk-1", "java")
 STOP_AT_5_SECONDS = ("openai-agents-mcp-1", "openai-agents")
 # They refuse a large event, and cannot be brought back for plain JSON without their caller.
 CALL_AGAIN_FOR_A_LARGE_RESULT = ("mcp-2", "openai-agents")
@@ -88,7 +89,7 @@ CONTROLS = (
 
 
 def on_server(name):
-    clients = (*ADKS, "typescript")
+    clients = ("adk-2.7", "adk-2.17", "adk-2.17-modern", "typescript")
     base = Scenario("", "", clients, server=name, write_timeout=WRITE_TIMEOUT, in_one_call=clients)
     title = SERVERS[name].title
     return (

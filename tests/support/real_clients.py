@@ -31,6 +31,7 @@ def replayed(title, name):
 
 REAL_CLIENTS = {
     "adk-2.7": RealClient("ADK 2.7", "adk.py", "adk-2.7"),
+    "adk-2.17-mcp-1": RealClient("ADK 2.17 on `mcp` 1.30", "adk.py", "adk-2.17-mcp-1"),
     "adk-2.17": RealClient("ADK 2.17", "adk.py", "adk-2.17"),
     "adk-2.17-modern": RealClient(
         "ADK 2.17, modern", "adk.py", "adk-2.17", variables={"ADK_ENABLE_MCP_MODERN_PROTOCOL": "1"}

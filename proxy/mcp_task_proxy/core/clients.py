@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from mcp_task_proxy.limits import MIB
 from mcp_task_proxy.settings import ClientSettings
-from mcp_task_proxy.translate.revisions import Revision
+from mcp_task_proxy.translate.revisions import MODERN, Revision
 
 _LATE_SHARE = 0.15
+_CROSSING_SECONDS = 0.2
 
 
 class Client(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -47,10 +48,14 @@ class Client(Struct, frozen=True, omit_defaults=True, gc=False):
         return min(each - _slack(each) for each in self.default_deadlines) if self.gives_up_silently else None
 
     def safe_age(self, age: float) -> float:
-        """When a result that is ready at this age may be sent. Just past a deadline, a retry may be on its way."""
-        for each in self.default_deadlines if self.gives_up_silently else ():
-            if each - _slack(each) <= age < each * (1 + _LATE_SHARE):
-                return each * (1 + _LATE_SHARE)
+        """When a result that is ready at this age may be sent.
+
+        Around a deadline it could cross the client's hang-up. Just past a silent one, a retry may be on its way.
+        """
+        for each in self.default_deadlines:
+            early, late = (_slack(each), each * _LATE_SHARE) if self.gives_up_silently else (_CROSSING_SECONDS,) * 2
+            if each - early <= age < each + late:
+                return each + late
         return 0
 
 
@@ -77,9 +82,10 @@ _JAVA = Client(resumes=False, default_deadlines=(20,), gives_up_silently=True, r
 TABLE = (
     # Python mcp 1.23 to 1.x: OpenAI Agents gives up at 5 s, CrewAI at 30 s, and ADK 2.7 at 300 s.
     Row(_PYTHON_1, name="mcp", agent="python-httpx/*", revision="2025-11-25"),
-    Row(replace(_PYTHON_1, default_deadlines=(300,)), name="google-adk", agent="python-httpx/*"),
+    # Later ADKs look the same on mcp 1.x, which gives up silently, as on 2.x, which refuses large events.
+    Row(_ADK, name="google-adk", revision=MODERN.name),
+    Row(replace(_ADK, gives_up_silently=True), name="google-adk"),
     Row(Client(redirects=20), agent="python-httpx/*"),
-    Row(_ADK, name="google-adk"),
     Row(_PYTHON_2, agent="python-httpx2/*"),
     # Early releases of version 1 follow redirects, but later ones look the same and do not.
     Row(_AI_SDK, name="ai-sdk-mcp-client"),
