@@ -129,6 +129,13 @@ def test_two_flashes_are_told_apart_by_caller_upstream_and_shown_arguments(
     assert {"flash", "board=b-7", "ci", "lab", "running", "held"} <= set(words)
 
 
+def test_a_named_caller_is_shown_by_its_name(calls, start_proxy, upstream, connect, store_url):
+    token = "a-long-and-secret-token"
+    proxy = start_proxy(upstream, store_url=store_url, callers={"ci": {"tokens": [token], "allow": ["default"]}})
+    connect(proxy, token=token).call("flash")
+    assert token not in str(calls.wait_for(caller="ci", upstream="default"))
+
+
 def test_the_store_is_named_beside_the_output(calls, proxy, store_url):
     assert calls("list").errors == f"Store: {store_url.removeprefix('sqlite:///')}\n"
     assert calls("list", "--json") == (0, "[]\n", "")
