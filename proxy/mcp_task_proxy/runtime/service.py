@@ -86,7 +86,7 @@ class CallService:
             if request.method == TOOL_CALL:
                 asked, known = await self._describe(driver, outgoing, caller, name, policy)
                 if not caller.may_call(name):
-                    raise Refused(f"this caller may never use this tool (callers.{caller.name}.allow)")
+                    raise Refused(f"callers.{caller.name}.allow forbids this tool, so a repeat will be refused too")
                 is_strict = bool(asked.lock) or policy.record_first == "always"
                 is_current = await (self.feed.sync if is_strict else self.feed.catch_up)(ticket.asked_at)
                 if policy.rejoin and not outgoing.takes_tasks:
