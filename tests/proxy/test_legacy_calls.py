@@ -2,6 +2,7 @@
 
 import pytest
 
+from mcp_task_proxy.upstream import legacy_session
 from tests.support import CONFIRMED, LEGACY_REVISIONS, OLD_REVISION, elicitation, text_result, wait_until
 from tests.support.calls import (
     disconnect,
@@ -213,6 +214,51 @@ def test_a_stream_that_cannot_be_resumed_leaves_the_outcome_unknown(upstream, st
     running.end() if status else upstream.stop()
 
     assert outcome_and_repeat(call) == ("unknown", "runs_again")
+
+
+@pytest.mark.parametrize("ending", ["answered", "cancelled", "forgotten"])
+def test_a_plain_call_with_event_ids_survives_a_restart(upstream, start_proxy, connect, ending):
+    def replay(request):
+        assert (request.headers["last-event-id"], request.headers["mcp-session-id"]) == ("1", client.session_id)
+        if ending == "forgotten":
+            return request.respond(404)
+        request.event({"jsonrpc": "2.0", "id": "another", "error": {"code": 1, "message": "Of another request"}})
+        return request.event(QUESTION)
+
+    proxy = start_proxy(upstream, keepalive_seconds=0.1)
+    client = connect(proxy)
+    call = client.call("manual")
+    running = upstream.wait_for_call()
+    running.write(PRIMING)
+    running.notify("notifications/message")
+    call.wait_for("notifications/message")
+    upstream.on_get = replay
+    proxy.restart()
+
+    if ending == "forgotten":
+        assert outcome_and_repeat(call) == ("vanished", "runs_again")
+        return
+    call.wait_for("elicitation/create")
+    [resumed] = [request for request in upstream.requests if request.http_method == "GET"]
+    if ending == "answered":
+        resumed.event({"jsonrpc": "2.0", "id": running.id, "result": text_result("replayed")})
+        assert (call.text(), upstream.executions) == ("replayed", 1)
+    else:
+        call.cancel()
+        assert wait_until(lambda: upstream.received("notifications/cancelled"))[0].params["requestId"] == running.id
+        wait_until(lambda: resumed.disconnected)
+
+
+def test_a_resumed_stream_that_delivers_nothing_is_opened_again(upstream, client, monkeypatch):
+    monkeypatch.setattr(legacy_session, "_FIRST_STREAM_SECONDS", 0.1)
+    call = client.call("manual")
+    running = upstream.wait_for_call()
+    replays = iter([{"method": "notifications/message"}, {"id": running.id, "result": text_result("replayed")}])
+    upstream.on_get = lambda request: request.event({"jsonrpc": "2.0", **next(replays)})
+    running.write(PRIMING)
+    running.end()
+
+    assert call.text() == "replayed"
 
 
 @pytest.mark.parametrize("accept", ["application/json", "application/json, text/event-stream"])

@@ -1,6 +1,7 @@
 """Finding out that a server is legacy, and relaying all but its tool calls as they are."""
 
 import asyncio
+import time
 
 import httpx
 import pytest
@@ -228,6 +229,13 @@ def test_discovery_has_no_time_limit_of_its_own(upstream, start_proxy, connect):
 
     client = connect(start_proxy(upstream, transport=httpx.MockTransport(cold_start)), initialize=False)
     assert try_to_initialize(client).result()["instructions"] == "A scripted server."
+
+
+@pytest.mark.parametrize("slow", ["server/discover", "initialize"])
+def test_a_cold_start_is_waited_for_past_max_stream_seconds(scripted_legacy, start_proxy, connect, slow):
+    scripted_legacy.intercept(slow, lambda request: time.sleep(0.3) or scripted_legacy.dispatch(request))
+
+    assert connect(start_proxy(scripted_legacy, max_stream_seconds=0.1)).initialized["serverInfo"]["name"] == "old"
 
 
 def test_discovery_is_given_up_with_its_client(upstream, proxy, connect):

@@ -188,6 +188,11 @@ async def test_other_redirects_are_handed_back(reach, upstream, start_upstream):
     assert (await fetch(connection)).status == 307
 
 
+async def test_a_redirect_that_is_handed_back_does_not_show_the_configured_query(reach, upstream):
+    upstream.routes["/mcp"] = redirect("/v2?key=own", 301)
+    assert (await fetch(reach(f"{upstream.url}?key=own"))).headers["location"] == "/v2"
+
+
 async def test_a_failure_after_a_hop_is_named_by_that_hop(reach, upstream):
     def redirect_and_stop(request):
         upstream._stopped.set()
@@ -260,13 +265,19 @@ async def test_a_header_file_is_read_again_when_it_changes(reach, upstream, tmp_
     assert "secret" not in caplog.text
 
 
-@pytest.fixture(params=["http", "https"])
-def either(request, start_upstream, tmp_path):
-    """An upstream that echoes, and the settings that reach it."""
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context, whose authority is in ca.pem."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    upstream = start_upstream(tls=context if request.param == "https" else None)
+    return context
+
+
+@pytest.fixture(params=["http", "https"])
+def either(request, start_upstream, tls, tmp_path):
+    """An upstream that echoes, and the settings that reach it."""
+    upstream = start_upstream(tls=tls if request.param == "https" else None)
     upstream.routes["/mcp"] = echo
     return upstream, {"url": upstream.url, "ca_bundle": tmp_path / "ca.pem"}
 
@@ -296,6 +307,14 @@ async def test_not_sent_is_proved_through_a_forward_proxy(reach, running, either
     forward.stop()
     with pytest.raises(NotSent, match=r"^the proxy could not connect to its forward proxy \(connection refused\)$"):
         await fetch(connection)
+
+
+async def test_a_forward_proxy_may_itself_speak_tls(reach, running, either, tls, monkeypatch):
+    settings = either[1] | {"forward_proxy": running(ForwardProxy(tls=tls)).url()}
+    with pytest.raises(NotSent, match=r"its forward proxy \(TLS"):
+        await fetch(reach(**settings))
+    monkeypatch.setenv("SSL_CERT_FILE", str(settings["ca_bundle"]))
+    assert (await fetch(reach(**settings))).body == b"{}"
 
 
 async def test_plain_http_passes_a_forward_proxy_that_makes_no_tunnels(reach, running, upstream):

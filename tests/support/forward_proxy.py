@@ -12,16 +12,20 @@ from .threaded_server import ThreadedServer
 class ForwardProxy(ThreadedServer):
     """Without `tunnels`, it refuses CONNECT as Squid does for most ports. `requests` has each request line."""
 
-    def __init__(self, *, credentials=None, tunnels=True):
+    def __init__(self, *, credentials=None, tunnels=True, tls=None):
         super().__init__()
         self.requests = []
         self._authorization = credentials and b"Basic " + b64encode(credentials.encode())
-        self._tunnels = tunnels
+        self._tunnels, self._tls = tunnels, tls
 
     def url(self, credentials=None):
-        return f"http://{credentials + '@' if credentials else ''}{LOOPBACK}:{self.port}"
+        return f"{'https' if self._tls else 'http'}://{credentials + '@' if credentials else ''}{LOOPBACK}:{self.port}"
 
-    def serve(self, client):
+    def serve(self, connection):
+        with self._tls.wrap_socket(connection.dup(), server_side=True) if self._tls else connection as client:
+            self._forward(client)
+
+    def _forward(self, client):
         received = b""
         while b"\r\n\r\n" not in received:
             if not (chunk := client.recv(65536)):

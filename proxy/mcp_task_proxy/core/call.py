@@ -6,7 +6,7 @@
 The rules that keep the promises:
 
 - The request goes upstream only in SENDING, and only an answered ASKING leads back there. A call
-  whose sender dies before it has a task is finished as "unknown", never sent again.
+  whose sender dies before it has a task, or a stream to resume, is finished as "unknown", never sent again.
 - Only the upstream ends a task. A client leaving, a restart or an outage changes who polls and when.
 - Only the newest ticket takes delivery. An older one may belong to a client that gave up without a
   word, and is about to call again.
@@ -168,6 +168,7 @@ def _send(call: Call, event: on.Sent, now: float) -> bool | None:
     if call.phase is Phase.SENDING and (call.wraps_output, call.taskless) == (event.wraps_output, event.taskless):
         return None
     call.wraps_output, call.taskless, call.questions, call.answers = event.wraps_output, event.taskless, [], {}
+    call.resume_from = ""
     return _enter(call, Phase.SENDING, now)
 
 
@@ -181,6 +182,11 @@ def _push(call: Call, event: on.Pushed, _: float) -> bool:
         return False
     call.asked += 1
     call.questions.append(Question(call.asked, event.key, event.request, pushed=True))
+    return True
+
+
+def _note_event_id(call: Call, event: on.Resumable, _: float) -> bool:
+    call.resume_from = event.event_id
     return True
 
 
@@ -276,8 +282,12 @@ def _adopt(call: Call, event: on.Adopted, now: float) -> bool:
     return _claim(call, event, now)
 
 
-def _interrupt(call: Call, _: on.Adopted, now: float) -> bool:
-    """The poller stays, since it alone may still turn out to know better."""
+def _interrupt(call: Call, event: on.Adopted, now: float) -> bool:
+    """Unless its stream can be taken up, the poller stays, since it alone may still turn out to know better."""
+    if call.resume_from:
+        call.task_id, call.status = call.resume_from, "working"
+        _adopt(call, event, now)
+        return _enter(call, Phase.POLLING, now)
     return _end(call, on.Ended(Outcome.UNKNOWN, INTERRUPTED), now)
 
 
@@ -311,6 +321,7 @@ _ROWS = (
     _Row(on.Sent,               _BEFORE_TASK,       _send,          upstream_side=True),
     _Row(on.InputRequired,      (Phase.SENDING,),   _ask_first,     upstream_side=True),
     _Row(on.Pushed,             _UNFINISHED,        _push,          upstream_side=True),
+    _Row(on.Resumable,          (Phase.SENDING,),   _note_event_id, upstream_side=True),
     _Row(on.TaskCreated,        (Phase.SENDING,),   _create_task,   upstream_side=True),
     _Row(on.Reported,           (Phase.POLLING,),   _report,        upstream_side=True),
     _Row(on.AnswersSent,        _UNFINISHED,        _note_answers,  upstream_side=True),

@@ -77,6 +77,12 @@ class Pushed(Event, frozen=True):
     request: Raw
 
 
+class Resumable(Event, frozen=True):
+    """A legacy upstream's stream has an event id, from which another process could take it up."""
+
+    event_id: str
+
+
 class TaskCreated(Event, frozen=True):
     task: Task
     sticky: bool = False

@@ -50,9 +50,9 @@ def format_1_signatures(secret: bytes, upstream_id: str, tool: str, arguments: J
 
 def effective_query(query: str, upstream_url: str) -> str:
     """What of a client's query reaches the upstream, in one spelling."""
-    configured = dict(parse_qsl(urlsplit(upstream_url).query, keep_blank_values=True))
+    configured = {key.lower() for key, _ in parse_qsl(urlsplit(upstream_url).query, keep_blank_values=True)}
     pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
-    kept = sorted((pair for pair in pairs if pair[0] not in configured), key=lambda pair: pair[0])
+    kept = sorted((pair for pair in pairs if pair[0].lower() not in configured), key=lambda pair: pair[0])
     return repr(kept) if kept else ""
 
 

@@ -176,6 +176,8 @@ class Call(Struct, omit_defaults=True):
     wraps_output: bool = False
     taskless: bool = False
     """It was sent in a form that cannot be answered with a task."""
+    resume_from: str = ""
+    """An event id of the upstream's stream. If the sender of a taskless call dies, it stands in for a task's id."""
     task_id: str = ""
     gives_handle: bool = False
     """The client takes the task's handle as its answer, and the proxy follows the task only for its lock."""

@@ -78,15 +78,15 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
 
 
 async def _discover(exchange: Exchange, envelope: Object) -> Answer | None:
-    """Waits as long as the client can. Raises `Refused` once it cannot."""
+    """Waits as long as the client does, since to answer early could only be to fail. Raises `Refused` after that."""
     reply, context = exchange.reply, exchange.context
     asking = asyncio.create_task(context.upstream.discover(envelope, exchange.caller.headers))
     asking.add_done_callback(lambda _: reply.waker.wake())
     try:
         while not asking.done():
-            end_at = context.service.deadlines.end_of(reply.began_at, resumable=False)
+            end_at = context.service.deadlines.drain_by
             if reply.gone or reply.clock.now() >= end_at:
-                raise Refused("the upstream had not answered when the response had to end")
+                raise Refused("the upstream had not answered when the client left, or the proxy stopped")
             await reply.wait(end_at)
         return asking.result()
     finally:

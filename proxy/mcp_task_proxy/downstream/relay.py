@@ -85,6 +85,8 @@ class Relay:
         may_begin = bool(self._owed) and not self._initializing
         while not (pump.done() or reply.gone or reply.complete):
             end_at = deadlines.end_of(reply.began_at, resumable=self._may_end())
+            if self._initializing and not reply.started:  # a server may be starting from cold
+                end_at = deadlines.drain_by
             due = reply.written_at + deadlines.keepalive
             if now() >= end_at and not reply.writes_under_way:
                 return
@@ -102,6 +104,12 @@ class Relay:
         return self._reply.streaming and (resumable or not self._owed)
 
     async def _pump(self, method: str, body: bytes) -> None:
+        with self._upstream.budget.sending.share() as share:
+            if not share.try_cover(len(body)):
+                raise NotSent("the proxy has no room for another large request now (max_buffered_mib)")
+            await self._exchange(method, body)
+
+    async def _exchange(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
         try:
             self._on_status(incoming.status)

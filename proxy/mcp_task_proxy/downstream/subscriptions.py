@@ -112,21 +112,23 @@ class Subscriptions:
         client = exchange.client(request.meta.get(CLIENT_INFO_META_KEY), MODERN)
         resumes = bool(event_id.packed) and reply.accepts.events and client.can_resume(MODERN)
         fields = sse.fields(str(event_id)) if resumes else b""
+        has_id = event_id.stream > 1  # the first goes with the acknowledgement, which a resume does not repeat
         while not reply.gone:
             now, end_at = reply.clock.now(), deadlines.end_of(reply.began_at, resumable=True)
             keepalive_at = reply.written_at + deadlines.keepalive
             if subscription.task.done() and not subscription.unread:
-                await self._finish(exchange, subscription, event_id if resumes else None)
+                await self._finish(exchange, subscription, event_id if has_id else None)
                 break
             if not reply.started and (
                 subscription.acknowledged or subscription.unread or now >= min(end_at, keepalive_at)
             ):
                 await reply.begin(stream=True)
-                await (reply.event(fields=fields) if resumes else reply.keep_alive())
+                await (reply.event(fields=fields) if has_id else reply.keep_alive())
             elif now >= end_at:
-                return await self._end(exchange, subscription, event_id if resumes else None)
+                return await self._end(exchange, subscription, event_id if has_id else None)
             elif subscription.unread:
-                await reply.event(subscription.unread.take())
+                await reply.event(subscription.unread.take(), fields)
+                has_id = resumes
             elif now >= keepalive_at:
                 await reply.keep_alive()
             else:
@@ -156,7 +158,7 @@ class Subscriptions:
         body = answer.body if answer else answers.unknown(LISTEN, MODERN, str(subscription.failure))
         if answer and "result" in body:
             body = body | {"result": subscription.relabelled(answer.result)}
-        if event_id and event_id.stream > 1 and not reply.started:
+        if event_id and not reply.started:  # a resume cannot be answered with JSON
             await reply.begin(stream=True)
         status = answer.status if answer and 400 <= answer.status < 500 else 200
         await reply.finish(jsonrpc.response(request.id, body), fields=_last_fields(event_id), status=status)

@@ -48,6 +48,10 @@ class CallLink:
     def is_trial(self) -> bool:
         return self._newcomer is not None
 
+    @property
+    def lacks_session(self) -> bool:
+        return self.call.relayed and bool(self.call.tickets[0].session) and not self._live.session_id
+
     def keep_cookies(self, cookies: Headers) -> None:
         if cookies and not self._newcomer:
             self._live.cookies = (self._live.cookies or {}) | cookies
@@ -82,6 +86,9 @@ class CallLink:
 
     def push(self, key: str, request: Raw) -> None:
         self._live.apply(on.Pushed(key, request))
+
+    def resumable(self, event_id: str) -> None:
+        self._live.apply(on.Resumable(event_id))
 
     def withdraw(self, key: str) -> None:
         self._live.apply(on.AnswersSent(frozenset({key}), accepted=True))

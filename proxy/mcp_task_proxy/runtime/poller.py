@@ -187,8 +187,9 @@ class Poller:
         live.missed, self._missing_since = True, self._missing_since or now
         if call.sticky and call.poller != self._replica:
             return
-        lacks_session = call.relayed and call.tickets[0].session and not live.session_id
-        if live.caller is None or (lacks_session and now < (call.refused_at or now) + self._outage_seconds):
+        if live.caller is None or (
+            CallLink(live).lacks_session and now < (call.refused_at or now) + self._outage_seconds
+        ):
             self._park()  # without the client's headers, the task may only look foreign
         elif now >= self._missing_since + max(VANISH_SECONDS, self._hint()):
             live.apply(on.Ended(Outcome.CANCELLED if call.cancel_sent else Outcome.VANISHED))

@@ -73,7 +73,9 @@ class Supervisor:
 
     def without_task(self) -> list[LiveCall]:
         """Calls that no other process could carry on."""
-        return [live for live in self.unfinished if not live.call.task_id]
+        return [
+            live for live in self.unfinished if not (live.call.task_id or (live.call.held and live.call.resume_from))
+        ]
 
     async def stop(self) -> None:
         self._stopped, tasks = True, list(self._tasks)

@@ -51,6 +51,10 @@ class Link(Protocol):
     def is_trial(self) -> bool:
         """The request only tries a newcomer's credentials."""
 
+    @property
+    def lacks_session(self) -> bool:
+        """The call was made in a session of the upstream's, whose id no client has brought to this process."""
+
     def keep_cookies(self, cookies: Headers) -> None: ...
 
     def sending(self, *, wraps_output: bool = False, taskless: bool = False) -> None:
@@ -64,6 +68,9 @@ class Link(Protocol):
 
     def push(self, key: str, request: Raw) -> None:
         """Pass on a request of the upstream's own, whose reply does not come back this way."""
+
+    def resumable(self, event_id: str) -> None:
+        """The stream that will carry the answer can be resumed from here."""
 
     def withdraw(self, key: str) -> None:
         """The upstream no longer wants that reply."""

@@ -139,6 +139,8 @@ class Connection:
                 break
             await incoming.close()
             incoming = await self._send(method, url := hop, headers, body, read_timeout)
+        if self._url.query and "location" in incoming.headers:  # it may be passed on, and may echo a configured key
+            incoming.headers["location"] = incoming.headers["location"].partition("?")[0]
         return incoming
 
     async def close(self) -> None:

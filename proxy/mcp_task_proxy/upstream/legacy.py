@@ -21,7 +21,7 @@ from mcp_task_proxy.upstream.failures import HttpAnswer, Unanswered, UpstreamFai
 from mcp_task_proxy.upstream.legacy_session import LegacySession, is_session_gone, own_session, request_id
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
-from mcp_task_proxy.wire import jsonrpc, tasks
+from mcp_task_proxy.wire import jsonrpc, sse, tasks
 from mcp_task_proxy.wire.headers import SESSION, VERSION, Headers
 from mcp_task_proxy.wire.tasks import Task
 from mcp_task_proxy.wire.values import Object, boolean, canonical, detached, member, size
@@ -34,6 +34,7 @@ _CANCELLED = "notifications/cancelled"
 # FastMCP and the TypeScript SDK both turn their refusal into a tool's error.
 _NEEDS_TASK = re.compile(rb"task[- ]augment")
 _LONGEST_REFUSAL = 4096
+_STREAM_CHECK_SECONDS = 0.25
 
 
 class LegacyDriver:
@@ -43,8 +44,8 @@ class LegacyDriver:
         self.upstream = upstream
         self.outage_seconds = outage_seconds
         self._catalog = Catalog(upstream, legacy_tasks.traits)
-        self._awaited_results: dict[str, asyncio.Task[Answer | None]] = {}
-        """By call id: the open `tasks/result` on which a task asks for input."""
+        self._open_streams: dict[str, asyncio.Task[Object | None]] = {}
+        """By call id."""
 
     async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, fresh: bool = False) -> Traits | None:
         if not fresh and (known := self._catalog.known(tool, _viewer(caller))) is not None:
@@ -71,13 +72,17 @@ class LegacyDriver:
         )
 
     async def watch(self, link: Link) -> Task | None:
-        return await self._in_session(link, self._poll)
+        return await (self._watch_stream(link) if link.call.taskless else self._in_session(link, self._poll))
 
     async def answer(self, link: Link, answers: Object) -> bool:
         """There are none: a client's reply to a pushed request is relayed."""
         return False
 
     async def cancel(self, link: Link) -> bool:
+        if link.call.taskless:
+            if not link.lacks_session:
+                await self._session(link).notify(_CANCELLED, {"requestId": request_id(link.call.id)})
+            return not link.lacks_session
         return await self._in_session(link, partial(_about_task, "tasks/cancel")) is not None
 
     async def accepts(self, link: Link) -> bool:
@@ -95,6 +100,7 @@ class LegacyDriver:
                 fields=request.fields,
                 read_timeout=None,
                 on_message=partial(_pass_on, link),
+                on_resumable=None if is_task else link.resumable,
             )
         except asyncio.CancelledError:
             if link.call.cancelled_at:  # in these revisions, hanging up cancels nothing
@@ -130,39 +136,56 @@ class LegacyDriver:
         task = tasks.read_report(report, call.task_id)
         if link.is_trial:
             return task
-        if task.status == "input_required" and not call.gives_handle:
-            self._await_result(link)
+        stream = self._open_streams.get(call.id)
+        body = stream.result() if stream and stream.done() else None
+        is_reading = body or (stream and not stream.done())
+        if task.status == "input_required" and not (call.gives_handle or is_reading):
+            self._keep_open(link, partial(self._fetch_result, link))
         if task.status not in ("completed", "failed"):
             return task
-        awaited = self._awaited_results.get(call.id)
-        answer = awaited.result() if awaited and awaited.done() else None
-        answer = answer or await session.request("tasks/result", {"taskId": call.task_id})
-        if task.status == "completed" and answer.error_code == INVALID_PARAMS:
+        body = body or (await session.request("tasks/result", {"taskId": call.task_id})).body
+        if task.status == "completed" and jsonrpc.error_code(body) == INVALID_PARAMS:
             return None
-        return legacy_tasks.with_outcome(task, answer.body)
+        return legacy_tasks.with_outcome(task, body)
 
-    def _await_result(self, link: Link) -> None:
+    async def _fetch_result(self, link: Link) -> Object | None:
         """A task sends its requests on the stream of a `tasks/result`, which stays open until the task ends."""
-        call = link.call
-        earlier = self._awaited_results.get(call.id)
-        if earlier and (not earlier.done() or earlier.result()):
-            return
+        answer = await self._session(link).request(
+            "tasks/result", {"taskId": link.call.task_id}, read_timeout=None, on_message=partial(_pass_on, link)
+        )
+        return answer.body if "result" in answer.body else None
 
-        async def fetch() -> Answer | None:
-            with suppress(UpstreamFailure):  # the next poll asks again
-                answer = await self._session(link).request(
-                    "tasks/result", {"taskId": call.task_id}, read_timeout=None, on_message=partial(_pass_on, link)
-                )
-                return answer if "result" in answer.body else None
+    async def _watch_stream(self, link: Link) -> Task | None:
+        """A plain call whose sender has died: its resumed stream stands in for a task."""
+        call, working = link.call, Task(link.call.task_id, "working", poll_seconds=_STREAM_CHECK_SECONDS)
+        if link.is_trial:
+            return working if await self.accepts(link) else None
+        if link.lacks_session:
+            return None
+        if call.cancel_sent:
+            return Task(call.task_id, "cancelled")
+        if call.id not in self._open_streams:
+            position, on_message = sse.Position(call.resume_from), partial(_pass_on, link)
+            self._keep_open(link, partial(self._session(link).resume, request_id(call.id), position, on_message))
+        if not (stream := self._open_streams[call.id]).done():
+            return working
+        return legacy_tasks.with_outcome(working, body) if (body := stream.result()) else None
+
+    def _keep_open(self, link: Link, request: Callable[[], Awaitable[Object | None]]) -> None:
+        """Let a request go on between polls. Its task gives the answer, or None."""
+
+        async def answer() -> Object | None:
+            with suppress(UpstreamFailure):
+                return await request()
             return None
 
         async def clean_up() -> None:
             await link.polling_ends()
-            self._awaited_results.pop(call.id).cancel()
+            self._open_streams.pop(link.call.id).cancel()
 
-        self._awaited_results[call.id] = self.upstream.in_background(fetch())
-        if not earlier:
+        if link.call.id not in self._open_streams:
             self.upstream.in_background(clean_up())
+        self._open_streams[link.call.id] = self.upstream.in_background(answer())
 
 
 def _viewer(caller: Caller) -> str:

@@ -30,6 +30,9 @@ _CLIENT_INFO = {"name": "mcp-task-proxy", "version": version("mcp-task-proxy")}
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
 _LIVELY_SECONDS = 1
+# Some event stores replay what they have and then deliver nothing more, so a resumed stream is opened anew.
+_FIRST_STREAM_SECONDS = 10
+_LONGEST_STREAM_SECONDS = 120
 _WORTH_RETRYING = (408, 409, 425, 429)  # 409: the server has yet to notice that the old stream is dead
 
 
@@ -52,9 +55,10 @@ class LegacySession:
         fields: Object | None = None,
         read_timeout: float | None = READ_TIMEOUT_SECONDS,
         on_message: OnMessage | None = None,
+        on_resumable: Callable[[str], None] | None = None,
     ) -> Answer:
         """Send a request, once. If its stream ends early and has event ids, the rest is fetched."""
-        id, position = id or request_id(), sse.Position()
+        id, position = id or request_id(), sse.Position(on_first_id=on_resumable)
         body = encode((fields or {}) | {"jsonrpc": "2.0", "id": id, "method": method, "params": params})
         try:
             incoming = await self._upstream.http.open(
@@ -70,7 +74,7 @@ class LegacySession:
                 if isinstance(failure, Oversized) or not position.event_id:
                     raise
                 await incoming.close()
-                answer = await self._resume(id, position, incoming.cookies(), read_timeout, on_message)
+                answer = await self.resume(id, position, on_message, incoming.cookies(), read_timeout)
             finally:
                 await incoming.close()
         except UpstreamFailure as failure:
@@ -106,41 +110,46 @@ class LegacySession:
             problem += f", but {error}" if status < 300 else ""
         raise self._upstream.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB])))
 
-    async def _resume(
+    async def resume(
         self,
         id: str,
         position: sse.Position,
-        cookies: Headers,
-        read_timeout: float | None,
         on_message: OnMessage | None,
+        cookies: Headers | None = None,
+        read_timeout: float | None = None,
     ) -> Object:
-        """The request has run, so whatever goes wrong here leaves it `Unanswered`."""
+        """The answer, from the rest of a request's stream. It has run, so any failure leaves it `Unanswered`."""
         now = asyncio.get_running_loop().time
-        heard_at, backoff = now(), _FIRST_PAUSE_SECONDS
+        heard_at, backoff, stream_seconds = now(), _FIRST_PAUSE_SECONDS, _FIRST_STREAM_SECONDS
         while True:
             await asyncio.sleep(max(backoff, min(position.retry_seconds, _LONGEST_PAUSE_SECONDS)))
-            asked_at, asked_from = now(), position.event_id
-            headers = with_cookies(self._headers(), cookies) | {"accept": EVENT_STREAM, LAST_EVENT_ID: asked_from}
+            asked_at, asked_from, backoff = now(), position.event_id, min(2 * backoff, _LONGEST_PAUSE_SECONDS)
             try:
-                incoming = await self._upstream.http.open("GET", headers, read_timeout=read_timeout)
-                if not (incoming.is_stream and incoming.status == 200):
-                    await incoming.close()
-                    answer = HttpAnswer(incoming.status, incoming.headers)
-                    raise self._upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
+                incoming = await self._reopen(asked_from, cookies or {}, read_timeout)
                 try:
-                    return await answer_in_stream(incoming, id, on_message, position)
+                    async with asyncio.timeout(stream_seconds):
+                        return await answer_in_stream(incoming, id, on_message, position)
+                except TimeoutError:
+                    stream_seconds = min(2 * stream_seconds, _LONGEST_STREAM_SECONDS)
                 finally:
                     await incoming.close()
                     if position.event_id != asked_from or now() > asked_at + _LIVELY_SECONDS:
-                        heard_at, backoff = now(), _FIRST_PAUSE_SECONDS / 2
+                        heard_at, backoff = now(), _FIRST_PAUSE_SECONDS
             except Oversized:
                 raise
             except UpstreamFailure as failure:
                 if _is_final(failure) or now() >= heard_at + self._outage_seconds:
-                    raise Unanswered(
-                        f"the upstream's stream ended early, and resuming it failed: {failure}"
-                    ) from failure
-            backoff = min(2 * backoff, _LONGEST_PAUSE_SECONDS)
+                    problem = f"the upstream's stream ended early, and resuming it failed: {failure}"
+                    raise Unanswered(problem) from failure
+
+    async def _reopen(self, event_id: str, cookies: Headers, read_timeout: float | None) -> Incoming:
+        headers = with_cookies(self._headers(), cookies) | {"accept": EVENT_STREAM, LAST_EVENT_ID: event_id}
+        incoming = await self._upstream.http.open("GET", headers, read_timeout=read_timeout)
+        if incoming.is_stream and incoming.status == 200:
+            return incoming
+        await incoming.close()
+        answer = HttpAnswer(incoming.status, incoming.headers)
+        raise self._upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
 
 
 def _is_final(failure: UpstreamFailure) -> bool:

@@ -45,7 +45,7 @@ def answer_to(request_id: int | str, message: jsonrpc.Request | jsonrpc.Response
     raise Malformed("its message does not answer the request")
 
 
-def has_id(message: jsonrpc.Response, request_id: int | str) -> bool:
+def has_id(message: jsonrpc.Request | jsonrpc.Response, request_id: int | str) -> bool:
     return (text if isinstance(request_id, str) else number)(message.id) == request_id
 
 
@@ -66,6 +66,8 @@ async def answer_in_stream(
                     if on_message:
                         await on_message(message)
                     continue
+                if position and message.id is not None and not has_id(message, request_id):
+                    continue  # some event stores replay the whole session
                 body = answer_to(request_id, message)
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}") from error

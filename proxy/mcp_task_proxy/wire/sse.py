@@ -1,12 +1,13 @@
 """Server-sent events, split on bytes: text-level line splitting also breaks at U+2028 and U+0085."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mcp_task_proxy.errors import OverLimit
 
 KEEPALIVE = b": keepalive\n\n"
+_LONGEST_EVENT_ID = 8192  # it has to fit in a header
 
 
 class Event(NamedTuple):
@@ -34,18 +35,22 @@ def fields(event_id: str | None, retry_seconds: float | None = None) -> bytes:
 class Position:
     """Where to resume a stream, and how soon."""
 
-    def __init__(self) -> None:
-        self.event_id = ""
+    def __init__(self, event_id: str = "", on_first_id: Callable[[str], None] | None = None) -> None:
+        self.event_id = event_id
         self.retry_seconds = 0.0
+        self._on_first_id = on_first_id
 
     def advance(self, event: Event) -> None:
         for line in event.fields.splitlines():
             name, _, value = line.partition(b":")
             value = value.removeprefix(b" ")
-            if name == b"id" and b"\0" not in value:
+            if name == b"id" and b"\0" not in value and len(value) <= _LONGEST_EVENT_ID:
                 self.event_id = value.decode("latin-1")
             elif name == b"retry" and value.isdigit():
                 self.retry_seconds = float(value) / 1000
+        if self.event_id and self._on_first_id:
+            on_first_id, self._on_first_id = self._on_first_id, None
+            on_first_id(self.event_id)
 
 
 class Decoder:
