@@ -154,6 +154,8 @@ class LegacyUpstream:
         live = max(asking, key=lambda each: each.call.tickets[0].session == name)
         if live.session_id:
             exchange = dataclasses.replace(exchange, protocol=exchange.protocol | {SESSION: live.session_id})
+        elif live.call.tickets[0].session != name:  # only another replica has that id, so the request stays open
+            return self._relay(exchange).run("POST", body)
         return self._relay(exchange, answered=(live, key)).run("POST", body)
 
     def _has_running_call(self, name: str) -> bool:
