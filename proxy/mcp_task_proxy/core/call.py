@@ -43,6 +43,8 @@ _NO_REQUEST = Raw(b"null")
 class Effect(Enum):
     REPORT = auto()
     """Wake the call's streams and its poller, and tell the observers."""
+    OBSERVE = auto()
+    """Only tell the observers, since the call is as it was."""
     SAVE = auto()
 
 
@@ -53,7 +55,7 @@ def apply(call: Call, event: on.Event, now: float) -> tuple[Effect, ...]:
     if not row or change is False:
         return ()
     if change is None:
-        return (Effect.REPORT,)
+        return (Effect.OBSERVE,)
     call.edition += row.upstream_side
     return (Effect.SAVE, Effect.REPORT) if call.held else (Effect.REPORT,)
 

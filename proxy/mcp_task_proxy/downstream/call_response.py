@@ -43,6 +43,7 @@ class CallResponse:
         reply, live, stream = self._reply, self._live, self._stream
         try:
             while not (reply.gone or reply.complete):
+                reply.waker.clear()
                 stream.has_notifications = self._events.has_notifications
                 for step in next_steps(live.call, self._current_ticket(), stream, reply.clock.now()):
                     await (reply.wait(step.until) if type(step) is Wait else self._take(step))

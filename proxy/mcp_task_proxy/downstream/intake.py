@@ -2,7 +2,7 @@
 
 from io import BytesIO
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Share
@@ -41,11 +41,14 @@ async def read_body(http: Request, received: Headers, share: Share) -> bytes:
     if not plain or headers.media_type(received.get("content-type", headers.JSON)) != headers.JSON:
         raise HttpError(415, f"Send the body as {headers.JSON}, uncompressed.")
     body = BytesIO()  # its value is not a copy
-    async for chunk in http.stream():
+    while (message := await http.receive())["type"] == "http.request":
+        chunk: bytes = message.get("body", b"")
         _check_size(size := body.tell() + len(chunk))
         await share.cover(size)
         body.write(chunk)
-    return body.getvalue()
+        if not message.get("more_body"):
+            return body.getvalue()
+    raise ClientDisconnect
 
 
 def _check_size(size: int) -> None:

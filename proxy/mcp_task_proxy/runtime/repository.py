@@ -131,6 +131,9 @@ class Repository:
             return
         live.phase_before = live.call.phase
         effects = apply(live.call, event, self._clock.now())
+        if effects == (Effect.OBSERVE,):
+            self._observe(live, event)
+            return
         for effect in effects:
             if effect is Effect.SAVE:
                 self.save(live)

@@ -36,7 +36,7 @@ from mcp_task_proxy.upstream.modern import ENVELOPE
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import headers
 from mcp_task_proxy.wire.headers import QUERY
-from mcp_task_proxy.wire.values import detached, size, text
+from mcp_task_proxy.wire.values import detached, text
 
 _POLL_META = (*ENVELOPE, *headers.TRACE_CONTEXT)
 _ROOM_FOR_OTHER_REQUESTS = 1000  # past max_held_calls, so that a list still works
@@ -129,7 +129,7 @@ class CallService:
         query = operation.effective_query(caller.headers[QUERY], upstream.route.url) if QUERY in caller.headers else ""
         arguments = outgoing.request.params.get("arguments")
         return await offload(
-            size(arguments), operation.describe, upstream.id, name, query, arguments, known, policy
+            outgoing.request.size, operation.describe, upstream.id, name, query, arguments, known, policy
         ), known
 
     async def _format_1_tags(
@@ -137,7 +137,7 @@ class CallService:
     ) -> tuple[str, ...]:
         arguments, secret = outgoing.request.params.get("arguments"), self.buffer.store.secret
         signatures = await offload(
-            size(arguments), operation.format_1_signatures, secret, driver.upstream.id, name, arguments, known
+            outgoing.request.size, operation.format_1_signatures, secret, driver.upstream.id, name, arguments, known
         )
         return rejoin.tags(signatures, caller) + rejoin.tags(signatures, replace(caller, subject=""))
 

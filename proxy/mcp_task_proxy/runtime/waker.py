@@ -18,6 +18,10 @@ class Waker:
         if self._sleeper and not self._sleeper.done():
             self._sleeper.set_result(None)
 
+    def clear(self) -> None:
+        """For one who is about to look at everything, and need not be woken for what it will have seen."""
+        self._woken = False
+
     async def sleep(self, seconds: float = inf) -> None:
         """Returns at once if woken since the last sleep, so news is never missed."""
         if not self._woken:

@@ -109,7 +109,7 @@ class Route:
     """A URL, which may hold a password, or `env`. None to connect directly."""
 
     def policy(self, tool: str) -> Policy:
-        return self.tool_policies.get(fold(tool), self.default_policy)
+        return self.tool_policies.get(fold(tool), self.default_policy) if self.tool_policies else self.default_policy
 
 
 class UpstreamSettings(Policy, frozen=True):

@@ -159,9 +159,12 @@ def _read(value: Json, open_raw: Callable[[Raw], _T], *kinds: type) -> _T | None
 
 def members(value: Json) -> Object:
     """An object's members, in a new dict that the caller may change. Raises `OverLimit` past `MOST_OPENED`."""
-    if type(value) is Raw:
-        return _read(value, _open_object if len(value) <= PIECE_BYTES else _open_large_object) or {}
-    return dict(value) if type(value) is dict else {}
+    if type(value) is not Raw:
+        return dict(value) if type(value) is dict else {}
+    try:
+        return _open_object(value) if len(value) <= PIECE_BYTES else _open_large_object(value)
+    except msgspec.ValidationError:
+        return {}
 
 
 class _Key(str):
@@ -181,7 +184,9 @@ def _open_large_object(raw: Raw) -> Object:
 
 def member(value: Json, key: str) -> Json:
     """One member of an object of any size, or None."""
-    if type(value) is not Raw or len(value) <= PIECE_BYTES or not key.isprintable() or {'"', "\\"} & set(key):
+    if type(value) is not Raw:
+        return value.get(key) if type(value) is dict else None
+    if len(value) <= PIECE_BYTES or not key.isprintable() or {'"', "\\"} & set(key):
         return members(value).get(key)  # msgspec cannot name a field with a character that JSON escapes
     return _member_reader(key)(value).found or None if is_object(value) else None
 
@@ -234,7 +239,7 @@ def quoted(value: Json) -> Raw:
 
 
 def text(value: Json) -> str | None:
-    return _read(value, _open_text, str)
+    return None if value is None else _read(value, _open_text, str)
 
 
 def number(value: Json) -> float | None:
