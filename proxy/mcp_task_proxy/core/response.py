@@ -105,8 +105,9 @@ def next_steps(call: Call, ticket: Ticket, stream: Stream, now: float) -> tuple[
         return _begin(call, ticket, stream)
     ready_at = _ready_at(call, ticket, stream, now)
     redirects = _redirects(call, ticket, stream)
-    # A repeat may have waited to be let in for longer than a gateway allows, and only a begun response can be probed.
-    is_late = ticket.joined and not redirects and now > http.began_at + stream.deadlines.grace
+    # After a wait to be let in, or a stall, a gateway may be past its limit. Only a begun response can be probed.
+    silent_for = stream.deadlines.stream_life if redirects else stream.deadlines.grace
+    is_late = call.method == TOOL_CALL and now > http.began_at + silent_for + PROBE_SECONDS
     if now >= ready_at and (http.started or (http.accepts.json and not (stream.resumed or is_late))):
         return (Do.PROBE,) if _should_probe(call, ticket, stream, now) else (Do.DELIVER,)
     begin_at = inf if http.started or (redirects and call.held) else _begin_at(call, ticket, stream)
@@ -265,7 +266,7 @@ def _should_probe(call: Call, ticket: Ticket, stream: Stream, now: float) -> boo
     if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, stream.probed_at + 1):
         return False
     comes_back = http.streaming and (stream.resumed or ticket.client.resumes)
-    return not (comes_back or ticket.closing) and now + 2 * PROBE_SECONDS < _end_at(call, ticket, stream)
+    return not (comes_back or ticket.closing) and abs(_end_at(call, ticket, stream) - now) > 2 * PROBE_SECONDS
 
 
 def _end_at(call: Call, ticket: Ticket, stream: Stream) -> float:

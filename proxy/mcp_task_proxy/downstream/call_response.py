@@ -41,6 +41,8 @@ class CallResponse:
 
     async def run(self) -> None:
         reply, live, stream = self._reply, self._live, self._stream
+        # At once, even while a step waits for the store: the client's repeat must not look like a twin.
+        reply.on_gone = lambda: live.apply(self._left())
         try:
             while not (reply.gone or reply.complete):
                 reply.waker.clear()
@@ -48,10 +50,12 @@ class CallResponse:
                 for step in next_steps(live.call, self._current_ticket(), stream, reply.clock.now()):
                     await (reply.wait(step.until) if type(step) is Wait else self._take(step))
         finally:
-            left = on.Detached(
-                self._ticket.id, stream.number, not reply.complete, self._events.progress, reply.survived
-            )
-            self._service.detach(live, reply.waker, left)
+            reply.on_gone = None
+            self._service.detach(live, reply.waker, self._left())
+
+    def _left(self) -> on.Detached:
+        reply, number = self._reply, self._stream.number
+        return on.Detached(self._ticket.id, number, not reply.complete, self._events.progress, reply.survived)
 
     def _current_ticket(self) -> Ticket:
         """A merge replaces the record, and a record keeps only so many tickets."""

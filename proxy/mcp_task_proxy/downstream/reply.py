@@ -1,7 +1,7 @@
 """One HTTP response: whole, or begun early and kept alive as an event stream or as padded JSON."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from starlette.types import Receive, Send
 
@@ -30,6 +30,7 @@ class Reply:
         self.streaming = False
         self.gone = False
         """The client hung up first."""
+        self.on_gone: Callable[[], None] | None = None
         self.complete = False
         self.send = send
         self.writes_under_way = 0
@@ -57,6 +58,8 @@ class Reply:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.gone = not self.complete
+        if self.gone and self.on_gone:
+            self.on_gone()
         self.waker.wake()
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from mcp_task_proxy.settings import Policy
 
 _LATE_SECONDS = 1
 _LOOK_SECONDS = 0.05
+_HANG_UP_SECONDS = 0.01  # a repeat may overtake the hang-up that went before it
 _SHORTEST_WAIT_SECONDS = 0.5
 _SHORTEST_WAIT_FOR_PEERS_SECONDS = 2
 
@@ -41,6 +42,7 @@ class Repeats:
         )
         listener, clock = Listener(self._membership, self._feed, self._clock), self._clock
         wait_until = clock.now() + self._longest_wait()
+        await asyncio.sleep(_HANG_UP_SECONDS)
         while True:
             view = (await listener.view())._replace(may_wait=clock.now() < wait_until)
             earlier = {live.call.id: live for live in self._repository.awaiting(tags)}
