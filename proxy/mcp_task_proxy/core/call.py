@@ -226,20 +226,27 @@ def _create_task(call: Call, event: on.TaskCreated, now: float) -> bool:
 
 def _report(call: Call, event: on.Reported, now: float) -> bool:
     task = event.task
-    before = (call.phase, call.status, call.message, call.poll_seconds, call.refused_at)
-    call.status, call.refused_at = task.status, 0
+    before = (call.phase, call.status, call.message, call.poll_seconds, call.refused_at, call.missing_since)
+    call.status, call.refused_at, call.missing_since = task.status, 0, 0
     call.message = call.message if task.message is None else task.message
     call.poll_seconds = call.poll_seconds if task.poll_seconds is None else task.poll_seconds
     wanted = {} if call.gives_handle else task.input_requests
     withdrawn = [each for each in call.questions if not (each.settled or each.pushed or each.key in wanted)]
     for question in withdrawn:
         _settle(call, question)
-    changed = before != (call.phase, call.status, call.message, call.poll_seconds, call.refused_at)
+    changed = before != (call.phase, call.status, call.message, call.poll_seconds, call.refused_at, call.missing_since)
     return _add_questions(call, wanted) or changed or bool(withdrawn)
 
 
+def _miss(call: Call, _: on.Missed, now: float) -> bool:
+    if call.missing_since:
+        return False
+    call.missing_since = now
+    return True
+
+
 def _park(call: Call, _: on.CredentialsRefused, now: float) -> bool:
-    call.refused_at = call.refused_at or now
+    call.refused_at, call.missing_since = call.refused_at or now, 0
     return _enter(call, Phase.PARKED, now)
 
 
@@ -326,6 +333,7 @@ _ROWS = (
     _Row(on.Resumable,          (Phase.SENDING,),   _note_event_id, upstream_side=True),
     _Row(on.TaskCreated,        (Phase.SENDING,),   _create_task,   upstream_side=True),
     _Row(on.Reported,           (Phase.POLLING,),   _report,        upstream_side=True),
+    _Row(on.Missed,             (Phase.POLLING,),   _miss,          upstream_side=True),
     _Row(on.AnswersSent,        _UNFINISHED,        _note_answers,  upstream_side=True),
     _Row(on.CredentialsRefused, (Phase.POLLING,),   _park,          upstream_side=True),
     _Row(on.ContactLost,        (Phase.POLLING,),   _lose_contact,  upstream_side=True),

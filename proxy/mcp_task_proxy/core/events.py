@@ -93,6 +93,10 @@ class Reported(Event, frozen=True):
     task: Task
 
 
+class Missed(Event, frozen=True):
+    """A poll was told that there is no such task."""
+
+
 class AnswersSent(Event, frozen=True):
     keys: frozenset[str]
     accepted: bool

@@ -188,6 +188,8 @@ class Call(Struct, omit_defaults=True):
     poll_seconds: float | None = None
     refused_at: float = 0
     """When the upstream began to refuse the credentials."""
+    missing_since: float = 0
+    """When it began to deny the task. Stored, since polling may move between replicas meanwhile."""
     outcome: Outcome | None = None
     detail: str = ""
     is_error: bool = False

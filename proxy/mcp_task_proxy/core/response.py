@@ -272,8 +272,9 @@ def _should_probe(call: Call, ticket: Ticket, stream: Stream, now: float) -> boo
 def _end_at(call: Call, ticket: Ticket, stream: Stream) -> float:
     http, resumable = stream.http, is_resumable(ticket, stream)
     end_at = stream.deadlines.end_of(http.began_at, resumable=resumable, learned=call.stream_limit)
-    if resumable and call.phase is Phase.PARKED and call.poller == stream.replica:
-        return min(end_at, http.began_at + _PARKED_STREAM_SECONDS)  # a resume brings the client's current token
+    if resumable and call.phase is Phase.PARKED:  # a resume brings the client's current token
+        since = http.began_at if call.poller == stream.replica else max(http.began_at, call.since)
+        return min(end_at, since + _PARKED_STREAM_SECONDS)
     return end_at if http.started else min(end_at, http.began_at + _LONGEST_HOP_SECONDS)
 
 
@@ -288,15 +289,14 @@ def _close_at(ticket: Ticket, stream: Stream, end_at: float, redirects: bool, no
 def _closing(call: Call, ticket: Ticket, stream: Stream, *, is_due: bool, now: float) -> on.Closed | None:
     """Any answer but the outcome."""
     reason = ""
-    stalled = call.phase if call.poller == stream.replica else None
     too_large = stream.answer_bytes and stream.http.streaming
     if _is_to_ask(call, ticket) and (reason := _why_not_ask(call, ticket, stream)):
         closing = Closing.UNANSWERABLE
     elif _is_to_ask(call, ticket) and REVISIONS[ticket.revision].modern:
         closing = Closing.ASKED
-    elif stalled is Phase.UNREACHABLE:
+    elif call.phase is Phase.UNREACHABLE and call.poller == stream.replica:
         closing, reason = Closing.OUT_OF_CONTACT, call.detail
-    elif stalled is Phase.PARKED and now >= max(call.refused_at, ticket.asked_at) + _PARKED_WAIT_SECONDS:
+    elif call.phase is Phase.PARKED and now >= max(call.refused_at, ticket.asked_at) + _PARKED_WAIT_SECONDS:
         closing, reason = Closing.OUT_OF_CONTACT, "the upstream refuses the client's credentials"
     elif not (is_due or too_large):
         return None

@@ -58,7 +58,6 @@ class Poller:
         "_failing_since",
         "_failures",
         "_live",
-        "_missing_since",
         "_outage_seconds",
         "_polled_at",
         "_replica",
@@ -73,7 +72,7 @@ class Poller:
         self._stirred_at = live.call.since
         """When the task last had reason to change soon. Early polls start from here."""
         self._failures = self._cancel_misses = 0
-        self._failing_since = self._retry_at = self._missing_since = 0.0
+        self._failing_since = self._retry_at = 0.0
         self._throttled = False
 
     async def run(self, is_wanted: Callable[[LiveCall], bool]) -> None:
@@ -91,12 +90,12 @@ class Poller:
         if self._failures:
             return self._retry_at
         has_news = call.answers or (call.owes_cancel and not self._cancel_misses)
-        if has_news or (call.status in ("completed", "failed") and not self._missing_since):
+        if has_news or (call.status in ("completed", "failed") and not call.missing_since):
             return 0
         interval = self._hint()
         if self._may_be_early():
             # As long again as the task has had: this doubles, and skips steps when polls run late.
-            stirred_at = max(self._stirred_at, self._missing_since)
+            stirred_at = max(self._stirred_at, call.missing_since)
             interval = min(interval, max(self._polled_at - stirred_at, _EARLY_SECONDS))
         return self._polled_at + interval
 
@@ -178,20 +177,21 @@ class Poller:
         if task is None:
             self._miss()
             return
-        self._missing_since = 0
         live.apply(on.Reported(task))
         end_if_over(live, task, polled=True)
 
     def _miss(self) -> None:
         live, call, now = self._live, self._live.call, self._polled_at
-        live.missed, self._missing_since = True, self._missing_since or now
+        live.missed = True
         if call.sticky and call.poller != self._replica:
             return
         if live.caller is None or (
             CallLink(live).lacks_session and now < (call.refused_at or now) + self._outage_seconds
         ):
             self._park()  # without the client's headers, the task may only look foreign
-        elif now >= self._missing_since + max(VANISH_SECONDS, self._hint()):
+        elif not call.missing_since:
+            live.apply(on.Missed())
+        elif now >= call.missing_since + max(VANISH_SECONDS, self._hint()):
             live.apply(on.Ended(Outcome.CANCELLED if call.cancel_sent else Outcome.VANISHED))
 
     def _park(self) -> None:
