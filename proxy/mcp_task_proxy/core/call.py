@@ -231,9 +231,10 @@ def _report(call: Call, event: on.Reported, now: float) -> bool:
     call.message = call.message if task.message is None else task.message
     call.poll_seconds = call.poll_seconds if task.poll_seconds is None else task.poll_seconds
     wanted = {} if call.gives_handle else task.input_requests
-    withdrawn = [each for each in call.questions if not (each.settled or each.pushed or each.key in wanted)]
+    # A slow poll may be older than a question, so one that it lacks keeps its answer, and can be asked again.
+    withdrawn = [each for each in call.questions if not (each.answered or each.pushed or each.key in wanted)]
     for question in withdrawn:
-        _settle(call, question)
+        call.questions.remove(question)
     changed = before != (call.phase, call.status, call.message, call.poll_seconds, call.refused_at, call.missing_since)
     return _add_questions(call, wanted) or changed or bool(withdrawn)
 

@@ -12,7 +12,7 @@ from mcp_task_proxy.core.record import INTERRUPTED, WITH_PAYLOAD, Call, Closing,
 def merge(ours: Call, stored: Call, replica: str) -> Call:
     """`ours` is the copy at `replica`. Ties go to `stored`, which every replica will see."""
     if stored.interrupted and ours.poller == replica and not ours.outcome and not ours.task_id:
-        ours = replace(ours, edition=max(ours.edition, stored.edition + 1))  # its sender is alive after all
+        ours = _revived(ours, stored)
     ahead, behind = (ours, stored) if _progress(ours) > _progress(stored) else (stored, ours)
     polling = ours if ours.term > stored.term else stored
     merged = replace(
@@ -26,10 +26,18 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         cancelled_by_operator=(stored if stored.cancelled_at else ours).cancelled_by_operator,
         cancel_sent=ours.cancel_sent or stored.cancel_sent,
         released=ours.released or stored.released,
+        asked=max(ours.asked, stored.asked),  # a question that only the copy behind had is asked anew
     )
     if ahead.questions:
         _merge_questions(merged, behind)
     return merged
+
+
+def _revived(ours: Call, stored: Call) -> Call:
+    """Its sender is alive after all. Whoever gave it up dropped any answers, so what is open is asked anew."""
+    questions = [each if each.answered else replace(each, number=each.number + ours.asked) for each in ours.questions]
+    asked = max([ours.asked, *(each.number for each in questions)])
+    return replace(ours, edition=max(ours.edition, stored.edition + 1), questions=questions, asked=asked)
 
 
 def _progress(call: Call) -> tuple[bool, bool, bool, int]:
@@ -58,7 +66,7 @@ def _finality(ticket: Ticket) -> tuple[bool, bool, bool, int]:
 
 def _merge_questions(merged: Call, behind: Call) -> None:
     known = {(each.ref, each.number): each for each in behind.questions}
-    merged.asked, merged.answers = max(merged.asked, behind.asked), dict(merged.answers)
+    merged.answers = dict(merged.answers)
     questions: list[Question] = []
     for question in merged.questions:
         other = known.get((question.ref, question.number))

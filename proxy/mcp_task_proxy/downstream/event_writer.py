@@ -50,9 +50,9 @@ class EventWriter:
 
     async def ask(self, question: Question) -> None:
         call = self._live.call
-        self._stream.asked = question.number
         if not any(each.number == question.number for each in call.open_questions):
             return  # it was answered or withdrawn while the store was written
+        self._stream.asked = question.number
         request_id, revision = f"{call.id}.{self._ticket.id}.{question.ref}", REVISIONS[self._ticket.revision]
         await self._send(
             question.request if question.pushed else questions.legacy_request(question.request, request_id, revision)

@@ -23,6 +23,7 @@ from mcp_task_proxy.wire.values import Json, canonical, detached, text
 
 _RETRY_SECONDS = (0.5, 2, 4, 8, 16)
 _SEND_SECONDS = 2
+_UNKNOWN_SECONDS = 60
 _TIMED_OUT = re.compile(r"time[ds]?[ _-]?out|deadline", re.IGNORECASE)
 
 
@@ -114,8 +115,14 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
         reason = f"the client answered with an error: {jsonrpc.error_message(response.body)[:500]}"
         event = on.Closed(ticket_id, Closing.UNANSWERABLE, reason)
 
+    # The replica that asked may have been out of touch with the store, and so be neither heard nor missed.
+    unknown_until = service.clock.now() + _UNKNOWN_SECONDS
+
     async def pass_on() -> bool:
         try:
+            known = await service.find(upstream, call_id, service.clock.now())
+            if not (known and known.call.ticket(ticket_id)):
+                return service.clock.now() > unknown_until
             found = await service.authorize(upstream, call_id, ticket_id, caller, service.clock.now())
         except (Undecided, Challenged) as trouble:
             return isinstance(trouble, Challenged)
@@ -127,8 +134,7 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
             service.present(live, caller)
             live.apply(event)
             await service.buffer.committed()
-        # A replica that the store cannot reach may have asked it.
-        return bool(question or live.call.outcome) or service.membership.heard == service.membership.alive
+        return bool(question or live.call.outcome) or service.clock.now() > unknown_until
 
     async def pass_on_later() -> None:
         """The client will not send it twice."""

@@ -1,5 +1,6 @@
 """The way in: starting a call, or attaching a stream to one that exists."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from secrets import token_hex
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.recording import NO_STORE, Recorder, SlowTools
 from mcp_task_proxy.runtime.repeats import Repeats
-from mcp_task_proxy.runtime.replicas import ChangeFeed, Membership
+from mcp_task_proxy.runtime.replicas import ChangeFeed, Listener, Membership
 from mcp_task_proxy.runtime.repository import Repository
 from mcp_task_proxy.runtime.results import Results
 from mcp_task_proxy.runtime.supervisor import Supervisor
@@ -41,6 +42,8 @@ from mcp_task_proxy.wire.values import detached, text
 _POLL_META = (*ENVELOPE, *headers.TRACE_CONTEXT)
 _ROOM_FOR_OTHER_REQUESTS = 1000  # past max_held_calls, so that a list still works
 _TAGS_KEPT = 4
+_PEERS_SECONDS = 2
+_LOOK_SECONDS = 0.05
 _DOUBT_SECONDS = 30
 _NO_OPERATION = Operation()
 
@@ -209,11 +212,20 @@ class CallService:
         """The call and ticket that a secret names. To another caller they look like ones that do not exist."""
         live = await self.find(upstream, call_id, arrived_at)
         ticket = live.call.ticket(ticket_id) if live else None
-        if live and not ticket and self.membership.heard != self.membership.alive:
-            raise Undecided("another replica may know this request")
+        if not ticket and self.membership.peers:  # one whose writes were failing has not waited for the store
+            await self._hear_from_peers()
+            live = await self.find(upstream, call_id, arrived_at)
+            ticket = live.call.ticket(ticket_id) if live else None
         if not live or not ticket or not await self._admits(live, caller, ticket):
             return None
         return live, live.call.ticket(ticket_id) or ticket
+
+    async def _hear_from_peers(self) -> None:
+        listener, give_up_at = Listener(self.membership, self.feed, self.clock), self.clock.now() + _PEERS_SECONDS
+        while (await listener.view()).unheard:
+            if self.clock.now() > give_up_at:
+                raise Undecided("another replica may know this request")
+            await asyncio.sleep(_LOOK_SECONDS)
 
     async def authorize_hop(
         self, driver: Driver, outgoing: Outgoing, hop: str, caller: Caller, arrived_at: float
