@@ -87,6 +87,8 @@ class Exchange:
     def refuse(self, request: jsonrpc.Request, revision: Revision, why: Refused | Challenged) -> Responder:
         if isinstance(why, Challenged) and self.reply.takes_status:
             return self.reply.pass_on(why.answer)
+        if HOP_PARAMETER in self.protocol:  # its call has been started
+            return self._cannot_continue(request, revision, why)
         return self.answer(request.id, answers.not_started(request.method, revision, str(why)))
 
     def ticket(self, request: jsonrpc.Request, revision: Revision, abilities: tuple[str, ...]) -> Ticket:
@@ -130,14 +132,17 @@ class Exchange:
         except Challenged as challenge:
             return self.refuse(request, revision, challenge)
         except Undecided as trouble:
-            # The doubt is whether this is the same caller, so no join can be promised.
-            words, repeat = f"The call could not be continued: {trouble}", answers.Repeat.RUNS_AGAIN
-            return self.answer(request.id, answers.problem(request.method, revision, "out_of_contact", words, repeat))
+            return self._cannot_continue(request, revision, trouble)
         name = text(request.params.get("name")) or ""
         if not found or (found[0].call.method, found[0].call.name) != (request.method, name):
             reason = f"the {proof} is not this caller's, or has expired"
             return self.answer(request.id, answers.unknown(request.method, revision, reason))
         return self.respond(attach(*found))
+
+    def _cannot_continue(self, request: jsonrpc.Request, revision: Revision, trouble: Exception) -> Responder:
+        """The doubt is whether this is the same caller, so no join can be promised."""
+        words, repeat = f"The call could not be continued: {trouble}", answers.Repeat.RUNS_AGAIN
+        return self.answer(request.id, answers.problem(request.method, revision, "out_of_contact", words, repeat))
 
     def respond(self, attachment: Attachment, resumed: EventId | None = None) -> Responder:
         return CallResponse(self.context.service, self.reply, self.caller, attachment, resumed).run()
