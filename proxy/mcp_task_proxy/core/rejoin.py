@@ -18,8 +18,8 @@ class Repeat(NamedTuple):
     rejoin_after_is_set: bool
     due_back_after: float
     """How long a client that was sent away takes to resume."""
-    holds_results: bool = True
-    """Whether a result that is ready just past a silent client's deadline waits for its retry."""
+    came_before: frozenset[str] = frozenset()
+    """Tickets that had not been answered when it arrived. If one is by now, the request does not follow from that."""
 
 
 class View(NamedTuple):
@@ -67,12 +67,14 @@ def decide(repeat: Repeat, earlier: Sequence[Call], view: View, now: float) -> D
     joinable = [call for call in earlier if is_joinable(call, repeat, view, now)]
     if not joinable:
         return Run()
-    if retried := [call for call in joinable if _is_expected_retry(call, repeat, now)]:
-        return Join(retried)
     if view.may_wait and any(_may_change(call, repeat, view, now) for call in joinable):
         return Wait()
     # An outcome that waits on a silent replica's open stream has probably gone out.
-    safe = [call for call in joinable if not (call.outcome and call.is_attached_at(view.unheard))]
+    safe = [
+        call
+        for call in joinable
+        if call.newest.id in repeat.came_before or not (call.outcome and call.is_attached_at(view.unheard))
+    ]
     if not safe:
         return Refuse("an identical call has just ended, and the proxy cannot tell now whether its result arrived")
     return Join(sorted(safe, key=lambda call: (call.is_attached_at(view.heard), call.newest.asked_at)))
@@ -80,7 +82,7 @@ def decide(repeat: Repeat, earlier: Sequence[Call], view: View, now: float) -> D
 
 def is_joinable(call: Call, repeat: Repeat, view: View, now: float) -> bool:
     if not call.awaited:
-        return False
+        return call.delivered and call.newest.id in repeat.came_before
     own = _own_tickets(call, repeat)
     if own and call.delivered_to(own[-1]):  # it has this result, whoever else still waits for it
         return False
@@ -98,11 +100,11 @@ def _is_too_old_for_a_twin(call: Call, repeat: Repeat, now: float) -> bool:
     return now - call.started_at >= after
 
 
-def _is_expected_retry(call: Call, repeat: Repeat, now: float) -> bool:
-    """No replica is sending the result now, so there is no news to wait for. Waiting would outlast the hold."""
+def is_expected_retry(call: Call, repeat: Repeat, now: float) -> bool:
+    """The result is being held for it, so no replica has just sent that. But the hold may end while it waits."""
     ticket = call.newest
-    age, holds = now - ticket.asked_at, repeat.holds_results and not (ticket.client.deadline or ticket.closing)
-    is_held = holds and ticket.client.safe_age(age) and ticket.client.safe_age(age - _NEWS_SECONDS)
+    age, client = now - ticket.asked_at, ticket.client
+    is_held = not (client.deadline or ticket.closing) and client.safe_age(age) and client.safe_age(age - _NEWS_SECONDS)
     return bool(is_held) and _is_too_old_for_a_twin(call, repeat, now)
 
 

@@ -30,22 +30,19 @@ class Repeats:
 
     async def earlier_call(self, tags: Sequence[str], caller: Caller, policy: Policy) -> LiveCall | None:
         """The call to join, if any. Raises `Refused` if neither joining nor running is safe."""
-        if not self._repository.awaiting(tags):
+        if not (at_arrival := self._repository.awaiting(tags)):
             return None
         is_set, due_back_after = "rejoin_after_seconds" in policy.model_fields_set, self._deadlines.reconnect
-        repeat = rejoin.Repeat(
-            caller.session,
-            policy.rejoin_after_seconds,
-            is_set,
-            due_back_after + _LATE_SECONDS,
-            holds_results=not self._deadlines.client_deadline,
-        )
+        repeat = rejoin.Repeat(caller.session, policy.rejoin_after_seconds, is_set, due_back_after + _LATE_SECONDS)
         listener, clock = Listener(self._membership, self._feed, self._clock), self._clock
+        if not self._deadlines.client_deadline:
+            retried = (live.call for live in at_arrival if rejoin.is_expected_retry(live.call, repeat, clock.now()))
+            repeat = repeat._replace(came_before=frozenset(call.newest.id for call in retried))
         wait_until = clock.now() + self._longest_wait()
         await asyncio.sleep(_HANG_UP_SECONDS)
         while True:
             view = (await listener.view())._replace(may_wait=clock.now() < wait_until)
-            earlier = {live.call.id: live for live in self._repository.awaiting(tags)}
+            earlier = {live.call.id: live for live in (*at_arrival, *self._repository.awaiting(tags))}
             match rejoin.decide(repeat, [live.call for live in earlier.values()], view, clock.now()):
                 case rejoin.Wait():
                     await asyncio.sleep(_LOOK_SECONDS)
@@ -61,13 +58,11 @@ class Repeats:
     ) -> LiveCall | None:
         unsure = False
         for live in candidates:
-            newest = live.call.newest.id
+            chosen = repeat._replace(came_before=frozenset([live.call.newest.id]))
             access = await admit(live, caller)
             if access is Access.GRANTED:
                 await challenge_if_refused(live, caller)
-                # A result that went out meanwhile is not one that this request followed. A parallel repeat may have it.
-                crossed = live.call.delivered and live.call.newest.id == newest
-                if crossed or rejoin.is_joinable(live.call, repeat, view, self._clock.now()):
+                if rejoin.is_joinable(live.call, chosen, view, self._clock.now()):  # a parallel repeat may have it
                     return live
             unsure |= access is Access.UNSURE
         if unsure:
