@@ -103,8 +103,10 @@ def test_an_answer_to_an_earlier_round_is_no_consent_to_a_later_one():
 
 def test_a_withdrawn_question_takes_no_answer():
     script = Script().with_task()
-    script.then(on.Reported(task(asks=["sure"])), on.Reported(task()))
-    assert script.then(on.Answered(script.call.questions[0].ref, YES)) == ()
+    script.then(on.Reported(task(asks=["sure"])))
+    (question,) = script.call.questions
+    script.then(on.Reported(task()))
+    assert script.then(on.Answered(question.ref, YES)) == ()
 
 
 def test_a_question_whose_answer_died_with_the_poller_is_asked_anew():

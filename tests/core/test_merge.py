@@ -61,6 +61,14 @@ def test_two_pollers_that_saw_different_questions_mix_up_no_answer(a, b):
     assert ([(each.key, each.number) for each in call.open_questions], call.answers) == ([("reboot", 2)], {})
 
 
+def test_a_question_that_a_merge_drops_comes_back_under_a_new_number(a, b):
+    a.then(on.Reported(task(asks=["erase"])))
+    b.then(on.Adopted("b"), on.CredentialsRefused())
+    a.call = merged(a, b)
+    a.then(on.Claimed("a"), on.Reported(task(asks=["erase"])))
+    assert [each.number for each in a.call.open_questions] == [2]
+
+
 def any_step(script, chance):
     call = script.call
     own = chance.choice(call.tickets)

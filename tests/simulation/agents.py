@@ -3,7 +3,7 @@
 from math import inf
 
 from tests.simulation.clients import Client, Intent, Request
-from tests.simulation.kinds import MIB, RESUMING
+from tests.simulation.kinds import MIB, RESUMING, AtDeadline
 from tests.simulation.upstream import TOOLS, Plan
 from tests.simulation.users import BEHIND_A_GATEWAY, NAMES
 
@@ -68,7 +68,8 @@ class Agent:
                 break
             await self.world.sleep(1.6**refusals if refused else self._pause_after(request))
             if client.kind.renews_session or self.chance.random() < 0.1:
-                request.cut(away=inf)
+                for each in intent.requests:
+                    each.cut(away=inf)
                 client = Client(self.world, client.user, client.kind)
         intent.is_pursued = False
 
@@ -105,7 +106,7 @@ async def gives_up_and_repeats(agent):
     pursuit = agent.start()
     if request := await agent.midway():
         if request.session and agent.chance.random() < 0.4:
-            request.cancel(timed_out=True, hangs_up=agent.one_of(True, False))
+            request.cancel(timed_out=True, hangs_up=agent.one_of(True, agent.lab.is_strict))
         else:
             request.cut(inf, agent.one_of(0, 0, 0, 3 * (not agent.lab.is_strict)))
     await pursuit
@@ -118,6 +119,8 @@ async def calls_again_on_purpose(agent):
 
 
 async def calls_twice_at_once(agent):
+    if agent.client.kind.at_deadline is AtDeadline.KEEPS_READING:  # nobody could tell whose retry is whose
+        agent.client = agent.lab.client(agent.client.user.name, RESUMING)
     first = agent.start()
     await agent.world.sleep(agent.one_of(0, 0.01, 0.5))
     await agent.start(Intent(agent.intent.plan))

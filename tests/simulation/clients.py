@@ -255,7 +255,7 @@ class Request:
 
     def _hear_answer(self, answer):
         if self.loses_next_answer and self._can_resume:
-            self.loses_next_answer = False
+            self.loses_next_answer, answer.stream.missed_its_answer = False, True
             self.cut(_RETRY_SECONDS)
         elif not self.is_waiting:
             self._give_up()

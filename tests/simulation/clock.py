@@ -11,10 +11,13 @@ from heapq import heappop, heappush
 from itertools import count
 from unittest.mock import patch
 
+from mcp_task_proxy.offload import offload
+
 EPOCH = 1_800_000_000
 
 _READING_SECONDS = 1e-6  # no two readings of a real clock are the same
 _SLEEP_SECONDS = 5e-4  # a real loop oversleeps a little, so timers fire in batches and their tasks interleave
+_LARGE_BYTES = 100_000
 _MOST_TURNS = 100_000
 
 
@@ -66,9 +69,10 @@ class Clock:
             self.advance(0)
 
     def installed(self, seed):
-        """Replace the time and the chance that the proxy's modules imported, so that a run can be repeated."""
+        """Replace the time, chance and threads that the proxy's modules imported, so that a run can be repeated."""
         chance = random.Random(seed)
         fakes = {
+            offload: _without_a_thread,
             time.monotonic: lambda: self.running.time(),
             time.time: lambda: self.running.unix_time(),
             time.time_ns: lambda: int(self.running.unix_time() * 1e9),
@@ -166,6 +170,12 @@ class _Handle:
 
     def cancel(self):
         self.callback = self.args = None
+
+
+async def _without_a_thread(size, function, *args):
+    if size > _LARGE_BYTES:
+        await asyncio.sleep(0.01)
+    return function(*args)
 
 
 def _raise(context):

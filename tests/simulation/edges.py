@@ -2,12 +2,14 @@
 
 from math import inf
 
-from tests.simulation.kinds import AtDeadline
 from tests.simulation.news import known_at, stored_at
-from tests.simulation.troubles import Fault
+from tests.simulation.troubles import OF_THE_UPSTREAM, Fault
+from tests.simulation.upstream import HANG_SECONDS
 from tests.simulation.users import WITH_JWTS
 
 _GRACE_SECONDS = 2
+_LISTING_SECONDS = 30 + HANG_SECONDS
+_NO_LISTS = (Fault.REFUSES, Fault.UNAVAILABLE, Fault.THROTTLES, Fault.DROPS, Fault.HANGS, Fault.PAUSED)
 _SILENCE = (Fault.PAUSED, Fault.CUT_OFF, Fault.STORE_DOWN)
 _NO_WRITES = (*_SILENCE, Fault.STORE_FULL, Fault.STORE_UNSURE, Fault.STORE_EMPTIED)
 
@@ -18,27 +20,53 @@ _NO_WRITES = (*_SILENCE, Fault.STORE_FULL, Fault.STORE_UNSURE, Fault.STORE_EMPTI
 def the_answer_was_lost_on_the_wire(first, second):
     """It went into a connection that was dead, but had not shown it."""
     return any(
-        each.stream.left_at <= each.at <= each.stream.closed_at and not each.stream.was_swallowed(each.at)
+        each.stream.missed_its_answer and each.at <= each.stream.closed_at and not each.stream.is_long_dead(each.at)
         for each in _final_answers(first, until=second.started_at)
     )
 
 
 def the_first_request_still_looked_attached(first, second):
     """Its connection was dead, but had not shown it. So the repeat looked like a parallel twin."""
-    asked_at = second.request.sent_at
+    asked_at = max(first.request.sent_at, second.request.sent_at)
     is_young = asked_at - first.started_at < first.request.world.settings.rejoin_after_seconds + 0.5
     return is_young and any(each.left_at <= asked_at < each.closed_at for each in _streams(first.request.intent))
 
 
+def the_news_of_a_timeout_was_held_up(first, second):
+    """The request was still attached. Its cancel had not got through, or a pause made it look younger than it was."""
+    world, asked_at = first.request.world, second.request.sent_at
+    return any(
+        request.timed_out_at <= asked_at < request.streams[-1].left_at + world.settings.reconnect_seconds
+        and (
+            world.troubles.between(request.sent_at - 4, asked_at, _NO_WRITES)
+            or any(
+                asked_at < known_at(second.process, each.process, first.started_at + 0.2) for each in request.cancels
+            )
+        )
+        for request in first.request.intent.requests
+        if request.streams
+    )
+
+
+def a_timeout_crossed_a_result_too_quick_to_be_stored(first, second):
+    """The cancel went to another replica, which never learns of the call."""
+    request = first.request
+    is_quick = not first.has_task and first.reported_at < first.started_at + _GRACE_SECONDS
+    return (
+        is_quick
+        and request.timed_out_at < first.reported_at
+        and any(each.process is not first.process for each in request.cancels)
+    )
+
+
 def the_client_had_silently_given_up(first, second):
-    """The result waits for the retry, but not for one that is held up."""
+    """The result waits for the retry, but not for a retry or a cancel that is held up."""
     world = first.request.world
     return any(
         request.timed_out_at <= answer.at and world.troubles.between(request.timed_out_at - 5, answer.at)
-        for request in first.request.intent.requests
-        if request.client.kind.at_deadline is AtDeadline.KEEPS_READING
+        for request in _alike(first.request)
         for answer in request.written_answers
-        if answer.is_final
+        if answer.is_final and not answer.stream.missed_its_answer
     )
 
 
@@ -54,7 +82,7 @@ def the_caller_has_a_new_opaque_token_and_a_new_session(first, second):
 def the_first_call_could_not_be_known_yet(first, second):
     """A tool's first slow call is stored only after 2 s, and any call only when the store takes it."""
     world = first.request.world
-    slow_since, teacher = world.upstream.first_held(first.request.tool)
+    slow_since, teacher = world.upstream.first_held(first.tool)
     is_known_slow = teacher and known_at(first.process, teacher, slow_since) < first.request.sent_at
     if is_known_slow and world.settings.record_first == "auto":
         if not world.troubles.between(first.request.sent_at - 4, second.started_at, _NO_WRITES):
@@ -66,14 +94,25 @@ def the_first_call_could_not_be_known_yet(first, second):
 
 
 def the_arguments_differ_and_a_process_had_never_got_the_schema(first, second):
-    listed_at = first.request.world.upstream.listed_at
-    is_unknown = any(listed_at.get(each.process, inf) > each.request.sent_at for each in (first, second))
-    return is_unknown and len({str(each.arguments) for each in first.request.intent.requests}) > 1
+    """One spells out a default. A list of the tools that failed is not asked for again at once."""
+    world = first.request.world
+
+    def may_lack_schema(run):
+        return world.troubles.between(run.request.sent_at - _LISTING_SECONDS, run.started_at, _NO_LISTS, run.process)
+
+    def has_never_had_it(run):
+        earlier = [each for each in world.upstream.executions.values() if each.request.sent_at <= run.request.sent_at]
+        return all(may_lack_schema(each) for each in earlier if (each.process, each.tool) == (run.process, run.tool))
+
+    is_respelled = len({str(each.arguments) for each in first.request.intent.requests}) > 1
+    return is_respelled and (has_never_had_it(first) or has_never_had_it(second))
 
 
 DOUBLED = (
     the_answer_was_lost_on_the_wire,
     the_first_request_still_looked_attached,
+    the_news_of_a_timeout_was_held_up,
+    a_timeout_crossed_a_result_too_quick_to_be_stored,
     the_client_had_silently_given_up,
     the_caller_has_a_new_opaque_token_and_a_new_session,
     the_first_call_could_not_be_known_yet,
@@ -110,6 +149,7 @@ def the_upstream_forgot_the_task(request, answer):
         run.forgotten_at < answer.at
         and (
             _has_new_token(run, answer.at)
+            or request.world.troubles.between(run.ended_at - HANG_SECONDS, run.forgotten_at, OF_THE_UPSTREAM)
             or all(
                 known_at(answer.stream.process, poller, at) > answer.at or _was_emptied(request.world, at, answer.at)
                 for at, poller in zip(run.polls, run.pollers, strict=True)
@@ -144,11 +184,13 @@ def its_process_was_silent_for_a_lease_before_the_store_had_the_task(request, an
     )
 
 
-def its_process_stopped_before_the_store_had_the_repeat(request, answer):
-    """The call is not lost, and another repeat joins it. But this one's event ids lead nowhere."""
-    post = request.posts[-1]
-    is_troubled = _store_troubles(request.world, post.opened_at, post.began_at)
-    return is_troubled and post is not answer.stream and stored_at(post.process, post.began_at) == inf
+def the_store_never_got_the_request_that_is_continued(request, answer):
+    """Its process stopped or lost its lease first. The call is not lost, but this event id or state leads nowhere."""
+    return any(
+        _store_troubles(request.world, post.opened_at, post.began_at)
+        and stored_at(post.process, post.began_at) > answer.at
+        for post in [each for each in request.posts if each is not answer.stream][-1:]
+    )
 
 
 def the_store_was_emptied_and_nobody_could_write_it_back(request, answer):
@@ -164,7 +206,7 @@ def the_store_was_emptied_and_nobody_could_write_it_back(request, answer):
 
 
 def the_caller_has_a_new_token_and_there_is_no_task_to_try_it_on(request, answer):
-    return any(_has_new_token(run, answer.at) and not run.has_task for run in _runs(request))
+    return any(_has_new_token(run, answer.at) and not _has_known_task(run) for run in _runs(request))
 
 
 LOST = (
@@ -173,7 +215,7 @@ LOST = (
     its_process_stopped_before_there_was_a_task,
     its_process_stopped_before_the_store_had_the_task,
     its_process_was_silent_for_a_lease_before_the_store_had_the_task,
-    its_process_stopped_before_the_store_had_the_repeat,
+    the_store_never_got_the_request_that_is_continued,
     the_store_was_emptied_and_nobody_could_write_it_back,
     the_caller_has_a_new_token_and_there_is_no_task_to_try_it_on,
 )
@@ -182,17 +224,18 @@ LOST = (
 # A client waits for ever
 
 
-def its_reply_died_with_a_process_that_could_not_store_it(request):
-    """The task waits for an answer that the client believes it has given."""
+def its_reply_died_with_a_process_that_could_not_pass_it_on(request):
+    """The store or the upstream was in trouble. The task waits for an answer that the client believes it has given."""
+    world = request.world
     return any(
-        _store_troubles(request.world, reply.opened_at, reply.began_at)
-        and stored_at(reply.process, reply.began_at) == inf
+        reply.status == 202
+        and reply.process.stopping_at < world.settled_at
+        and world.troubles.between(reply.opened_at - 4, reply.began_at, _NO_WRITES + OF_THE_UPSTREAM)
         for reply in request.replies
-        if reply.status == 202
     )
 
 
-HUNG = (its_reply_died_with_a_process_that_could_not_store_it,)
+HUNG = (its_reply_died_with_a_process_that_could_not_pass_it_on,)
 
 
 # A cancel never reached the upstream
@@ -224,7 +267,13 @@ def it_looked_like_a_timeout(run, request):
     return request.client.kind.user_agent and any(abs(age - each) < 0.1 * each + 0.2 for each in (5, 20, 30, 60))
 
 
+def a_modern_client_left_between_two_streams(run, request):
+    """That is also what a client does that cannot resume, and is about to send the call again."""
+    return request.client.kind.is_modern and request.streams[-1].left_at < request.cancelled_at
+
+
 NOT_CANCELLED = (
+    a_modern_client_left_between_two_streams,
     the_task_was_lost,
     the_credentials_died_with_the_process,
     the_token_expired_first,
@@ -236,11 +285,9 @@ NOT_CANCELLED = (
 
 
 def a_joiner_cancelled_while_the_first_caller_was_away(run):
-    """With no request waiting, nothing tells a second agent from the first one in a new session."""
-    at = run.cancels[0]
+    """After a hand-off or a cut, nothing tells a second agent from the first one in a new session."""
     return any(
-        joiner.cancelled_at <= at
-        and not any(each.sent_at < joiner.sent_at and at < each.ended_at for each in run.request.intent.requests)
+        joiner.cancelled_at <= run.cancels[0] and not _was_attached(run.request.intent, joiner)
         for joiner in _alike(run.request)
     )
 
@@ -256,13 +303,25 @@ def the_board_was_locked(request):
 
 
 def the_upstream_cannot_vouch_for_a_new_token(request):
-    return any(
-        _has_new_token(run, request.sent_at) and (run.forgotten_at < request.sent_at or not run.has_task)
-        for run in _runs(request)
+    is_new = any(_alike(request)[0].sent_at <= each <= request.sent_at for each in request.client.user.refreshes)
+    runs = _runs(request)
+    return is_new and (
+        not runs or any(each.forgotten_at < request.sent_at or not _has_known_task(each) for each in runs)
     )
 
 
 REFUSED = (the_board_was_locked, the_upstream_cannot_vouch_for_a_new_token)
+
+
+def _was_attached(intent, joiner):
+    """By one request all along, which was on a stream when the joiner cancelled, or had just been told to resume."""
+    at = joiner.cancelled_at
+    for request in intent.requests:
+        streams = [each for each in request.streams if each.began_at < at - 1]
+        if streams and request.posts[-1].opened_at < joiner.sent_at and at < request.ended_at:
+            is_heard = not request.world.troubles.between(at - 4, at + 1, (*_NO_WRITES, Fault.KILLED))
+            return is_heard and (at + 1 < streams[-1].left_at or streams[-1].is_rotated)
+    return False
 
 
 def _alike(request):
@@ -297,6 +356,10 @@ def _was_emptied(world, since, until):
 
 def _has_new_token(run, at):
     return any(run.request.sent_at <= each <= at for each in run.request.client.user.refreshes)
+
+
+def _has_known_task(run):
+    return run.has_task and _task_stored_at(run) < inf
 
 
 def _stopped_at(process):

@@ -31,21 +31,25 @@ class Exchange:
         self.opened_at = world.clock.now
         self.began_at = self.left_at = self.closed_at = inf
         """When the first byte came, when the client stopped listening, and when the proxy could know that."""
-        self.complete = self.has_event_id = self.is_stream = False
+        self.complete = self.has_event_id = self.is_stream = self.missed_its_answer = False
         self.retry_seconds = None
         self._clock, self._listener = world.clock, listener
         self._gateway_closes_at = self.opened_at + world.write_timeout
         self._request = {"type": "http.request", "body": json.encode(message) if message else b""}
-        self._closed = None
+        self._taken_at, self._closed = self.opened_at, None
         self._unread = b""
 
     @property
     def is_open(self):
         return self.left_at == inf
 
-    def was_swallowed(self, at):
-        """By a gateway whose write timeout had passed so long before that a keepalive would have shown it."""
-        return at > self._gateway_closes_at + 1
+    @property
+    def is_rotated(self):
+        return self.complete and self.has_event_id and not self.answers and self.left_at <= self._gateway_closes_at
+
+    def is_long_dead(self, at):
+        """Whether the gateway's write timeout had passed so long before that the proxy could have found out."""
+        return at > self._gateway_closes_at + 0.25 and self._taken_at < self.opened_at + 0.1
 
     def leave(self, noticed_after=0):
         if self.is_open:
@@ -58,7 +62,7 @@ class Exchange:
 
     async def receive(self):
         if request := self._request:
-            self._request = None
+            self._request, self._taken_at = None, self._clock.now
             return request
         if self.closed_at == inf:
             self._closed = self.process.loop.create_future()
@@ -104,6 +108,7 @@ class Exchange:
         message = json.decode(data) if data else None
         if message and "method" not in message:
             self.answers.append((self._clock.now, message))
+            self.missed_its_answer = not self.is_open
         if self._listener and self.is_open and (message or event_id):
             self._listener.hear(self, message, event_id, len(data))
 

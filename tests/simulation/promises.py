@@ -11,9 +11,12 @@ from tests.simulation.upstream import HANG_SECONDS
 from tests.simulation.users import SECRET
 
 _ABANDON_SECONDS = 30
+_AFTERMATH_SECONDS = 10
+"""Enough for a process to drain, or for a lease to run out and the store to settle."""
+_HOLD_SHARE = 0.15
 _PARKED_SECONDS = 30
 _PROMPT_SECONDS = 25
-"""Enough for a poll's longest backoff, a client that stays away, and a result that is held for a retry."""
+"""Enough for a poll's longest backoff, and a client that stays away."""
 _HINDRANCES = frozenset(Fault) - {Fault.CLOCK_STEP}
 
 
@@ -67,7 +70,7 @@ def never_stale(world, requests):
     """A call that is made after an outcome arrived does not get that outcome."""
     for earlier, later in pairwise(_intents(requests)):
         last, first = earlier.requests[-1], later.requests[0]
-        if last.answers and last.ended_at <= first.sent_at:
+        if last.answers and last.answers[0].is_final and last.ended_at <= first.sent_at:
             for request in later.requests:
                 if request.answers and (old := request.answers[0].run_names & last.answers[0].run_names):
                     yield "stale", f"{request} got {min(old)}", _edge(edges.STALE, last.answers[0], later)
@@ -94,7 +97,8 @@ def never_hung(world, requests):
             yield "hung", f"{last} got no outcome", _edge(edges.HUNG, last)
         elif last.answers and (runs := [world.upstream.executions[each] for each in last.answers[0].run_names]):
             renewals = [at + _PARKED_SECONDS for at in last.client.user.refreshes if at > runs[0].started_at - 1]
-            due = max(runs[0].ended_at, intent.requests[0].sent_at, *renewals)
+            held_until = runs[0].ended_at + _HOLD_SHARE * (runs[0].ended_at - runs[0].started_at)
+            due = max(intent.requests[0].sent_at, held_until, *renewals)
             if last.ended_at > due + _PROMPT_SECONDS and last.ended_at > _calm_from(world, due) + _PROMPT_SECONDS:
                 yield "late", f"{last} got {runs[0]} {last.ended_at - due:.0f} s after its end"
 
@@ -105,10 +109,12 @@ def cancels_are_true(world, requests):
         last, runs = intent.requests[-1], intent.executions
         for run in runs:
             for at in run.cancels[:1]:
-                if not _was_given_up(intent, at):
+                is_spare = len(runs) > 1 and last.client.kind.is_modern  # it came back for only one of them
+                if not (is_spare or _was_given_up(intent, at)):
                     yield "cancelled unasked", f"{run} got tasks/cancel", _edge(edges.CANCELLED_UNASKED, run)
-            if len(run.cancels) > 1 and not world.troubles.between(run.started_at - 5, run.cancels[1], _HINDRANCES):
-                yield "cancelled twice", f"{run} got tasks/cancel twice, with nothing wrong"
+            is_repeated = len(run.cancellers) > len(set(run.cancellers))
+            if is_repeated and not world.troubles.between(run.started_at - 5, run.cancels[-1], _HINDRANCES):
+                yield "cancelled twice", f"{run} got tasks/cancel twice from one process, with nothing wrong"
         for run in last.executions if last.cancelled_at < inf else ():
             due = max(last.cancelled_at + _ABANDON_SECONDS * last.client.kind.is_modern, run.reported_at)
             is_due = run.has_task and world.settings.on_cancel == "cancel"
@@ -163,14 +169,16 @@ def _is_true(world, request, answer):
         case "cancelled":
             return "cancelled" in statuses or _was_given_up(request.intent, answer.at)
         case "not_started":
-            is_contested = world.settings.lock and len(_intents(world.boards[request.board])) > 1
+            is_contested = world.settings.lock and len(world.boards[request.board]) > 1
             return not request.executions and (is_contested or _was_troubled(world, request, answer.at))
         case "out_of_contact":
             return _was_troubled(world, request, answer.at)
         case "still_running":
-            return True
+            return answer.invites_a_repeat or _was_troubled(world, request, answer.at)
         case "input_unavailable":
-            return world.settings.hold == "json"
+            return world.settings.hold == "json" or (
+                request.refuses_questions and _was_troubled(world, request, answer.at)
+            )
         case "send_again":
             return request.client.kind.name == "google-adk"
     return False
@@ -195,9 +203,9 @@ def _was_given_up(intent, at):
 
 
 def _was_troubled(world, request, at):
-    since = request.intent.requests[0].sent_at
+    since = world.boards[request.board][0].sent_at
     has_new_token = any(since - 1 <= each <= at for each in request.client.user.refreshes)
-    return has_new_token or world.troubles.between(since - 2 * world.database.lease - 2, at, _HINDRANCES)
+    return has_new_token or world.troubles.between(since - _AFTERMATH_SECONDS, at, _HINDRANCES)
 
 
 def _calm_from(world, since):

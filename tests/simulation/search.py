@@ -3,13 +3,13 @@
 import gc
 from collections import Counter
 from dataclasses import dataclass, field
+from math import inf
 from random import Random
 from time import process_time
 
-from tests.simulation import kinds
 from tests.simulation.agents import STORIES, Agent
 from tests.simulation.clients import Client
-from tests.simulation.kinds import AtDeadline
+from tests.simulation.kinds import KNOWN, UNKNOWN, AtDeadline
 from tests.simulation.promises import findings
 from tests.simulation.transcript import transcript
 from tests.simulation.troubles import OF_A_PROCESS, OF_THE_STORE, OF_THE_UPSTREAM, Fault
@@ -20,12 +20,11 @@ AGENTS = 200
 
 _BUSY_SECONDS = 15
 _FAULTS = (*OF_A_PROCESS * 3, *[Fault.KILLED] * 4, *OF_THE_STORE * 2, *OF_THE_UPSTREAM)
-_GATEWAYS = (
+_STRICT = ({"record_first": "always"}, {"lock": ["board"]})
+_HOLDING = (
     *[{}] * 4,
-    {"max_stream_seconds": 6, "write_timeout": 6},
-    {"max_stream_seconds": 6, "write_timeout": 6},
-    {"max_stream_seconds": 6, "write_timeout": 6, "hold": "redirect"},
-    {"write_timeout": 5},
+    *[{"max_stream_seconds": 6}] * 2,
+    {"max_stream_seconds": 6, "hold": "redirect"},
     {"hold": "json"},
 )
 _SECONDS = {
@@ -45,15 +44,21 @@ class Lab:
         self.surroundings = self._draw_surroundings() if surroundings is None else surroundings
         self.is_strict = self.surroundings.get("record_first") == "always" or "lock" in self.surroundings
         """Its callers repeat only as the same caller, and lose nothing that the proxy cannot know they lost."""
-        known = [each for each in kinds.KNOWN if not (self.is_strict and each.at_deadline is AtDeadline.KEEPS_READING)]
-        self.kinds = self.chance.sample(kinds.UNKNOWN, 2) + self.chance.sample(known, 3)
+        known = [each for each in KNOWN if not (self.is_strict and each.at_deadline is AtDeadline.KEEPS_READING)]
+        self.kinds = self.chance.sample(UNKNOWN, 2) + self.chance.sample(known, 3)
         self.world = World(seed=seed, **self.surroundings)
         self._clients = {}
 
     def _draw_surroundings(self):
         one_of = self.one_of
         replicas = one_of(1, 2, 3, 3, 3)
+        recording = one_of({}, {}, {}, {"record_first": "never"}, *_STRICT)
+        holding = one_of(*_HOLDING)
+        has_gateway = recording not in _STRICT and (
+            "max_stream_seconds" in holding or one_of(True, False, False, False)
+        )
         return {
+            "write_timeout": 6 if has_gateway else inf,
             "replicas": replicas,
             "lease": one_of(0, 4) if replicas == 1 else one_of(0, 4, 4, 4, 4),
             "store_latency": one_of(0.001, 0.001, 0.015),
@@ -63,8 +68,8 @@ class Lab:
             "early_polls": one_of(False, False, False, True),
             "client_deadline_seconds": one_of(*[None] * 5, 5),
             **one_of({}, {}, {"rejoin_after_seconds": 4}),
-            **one_of(*_GATEWAYS),
-            **one_of({}, {}, {}, {"record_first": "never"}, {"record_first": "always"}, {"lock": ["board"]}),
+            **holding,
+            **recording,
             **one_of(*[{}] * 9, {"on_cancel": "keep"}),
         }
 
@@ -75,7 +80,8 @@ class Lab:
         """Agents share sessions, as the calls of one program do."""
         return self._clients.setdefault((user, kind), Client(self.world, self.world.users[user], kind))
 
-    def work(self, agents, faults=None, stories=STORIES):
+    def work(self, agents, faults=None, stories=STORIES, kinds=None):
+        self.kinds = kinds or self.kinds
         world, chance = self.world, self.chance
         for fault in chance.choices(_FAULTS, k=self.one_of(0, 1, 2, 2, 3, 3, 4, 5)) if faults is None else faults:
             seconds = chance.choice(_SECONDS.get(fault, (0.3, 3, 6, 10)))

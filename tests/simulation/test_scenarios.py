@@ -1,4 +1,4 @@
-"""Histories that once broke a promise, and timers too long for a real clock. Each ends with all the promises checked."""
+"""Histories that once broke a promise, and timers too long for a real clock. Each ends by checking them all."""
 
 from itertools import pairwise
 from math import inf
@@ -125,6 +125,81 @@ def test_a_client_that_resumes_where_the_store_is_down_has_not_abandoned_its_cal
     check(world)
 
 
+def test_a_task_is_found_to_have_vanished_though_polling_moves_between_replicas(start_world):
+    world = start_world(**REDIS, poll_interval_ms=5000, early_polls=False)
+    request = call(world.client("alice", RESUMING), seconds=1, status="forgotten")
+    for replica in range(1, 6):
+        world.clock.advance(3)
+        if request.is_waiting:
+            request.replica = replica
+            request.resume()
+    assert told(request) == ["vanished"]
+    check(world)
+
+
+def test_a_client_hears_that_its_token_is_refused_though_another_replica_tried_last(start_world):
+    world = start_world(**REDIS, hold="json")
+    first = call(world.client("alice", MODERN))
+    world.clock.advance(1)
+    first.cut(away=inf)
+    second = repeat(first, replica=1)
+    world.clock.advance(2)
+    first.client.user.refresh_token()
+    world.clock.advance(40)
+    assert told(second) == ["out_of_contact"]
+    check(world)
+
+
+def test_a_hop_is_not_told_that_its_call_was_not_started(start_world):
+    world = start_world(**REDIS, hold="redirect", max_stream_seconds=6)
+    request = call(world.client("alice", kinds.OLD), seconds=8)
+    world.clock.advance(1)
+    world.cause(Fault.STORE_DOWN, 10)
+    world.cause(Fault.KILLED, 0.1, replica=1)  # its successor knows no session
+    request.replica = 1
+    world.clock.advance(6)
+    assert told(request) == ["out_of_contact"]
+    check(world)
+
+
+# Hang-ups
+
+
+def test_an_answer_after_a_pause_does_not_go_into_a_gateway_that_has_timed_out(start_world):
+    world = start_world(write_timeout=6)
+    first = call(world.client("alice", kinds.OLD), tool="slow", seconds=1)
+    world.clock.advance(2, until=lambda: statuses(world) == ["completed"])
+    world.cause(Fault.PAUSED, 8)
+    world.clock.advance(9)
+    second = repeat(first)
+    world.clock.advance(2)
+    assert (told(first), told(second), statuses(world)) == ([], ["result"], ["completed"])
+    check(world)
+
+
+def test_a_repeat_that_overtakes_the_hang_up_before_it_joins(start_world):
+    world = start_world()
+    first = call(world.client("alice", MODERN), seconds=5)
+    world.clock.advance(1)
+    first.cut(away=inf)
+    second = repeat(first)
+    world.clock.advance(8)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+def test_a_hang_up_counts_at_once_though_the_response_waits_for_the_store(start_world):
+    world = start_world(store_latency=0.2)
+    first = call(world.client("alice", MODERN), seconds=5)
+    world.clock.advance(0.05)
+    first.cut(away=inf)
+    world.clock.advance(0.05)
+    second = repeat(first)
+    world.clock.advance(10)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
 # Callers
 
 
@@ -172,6 +247,42 @@ def test_an_error_in_reply_to_a_withdrawn_question_is_ignored(start_world):
     request.thinks_for, request.refuses_questions = 8, True
     world.clock.advance(20)
     assert (len(request.replies), told(request)) == (1, ["result"])
+    check(world)
+
+
+def test_a_poll_that_is_older_than_a_question_does_not_withdraw_it(start_world):
+    world = start_world(**REDIS, early_polls=False)
+    request = call(world.client("alice", RESUMING), seconds=3, asks_after=2.5)
+    world.clock.advance(1.9)
+    world.cause(Fault.SLOW_POLLS, 0.5)
+    world.clock.advance(0.7)
+    request.replica = 1
+    request.resume()
+    request.replica = 0
+    world.clock.advance(12)
+    assert (len(request.replies), told(request)) == (1, ["result"])
+    check(world)
+
+
+def test_a_reply_waits_at_a_replica_that_has_not_heard_of_its_question(start_world):
+    world = start_world(**REDIS)
+    request = call(world.client("alice", RESUMING), seconds=3, asks_after=0.5)
+    request.replica, request.thinks_for = 1, 0.01
+    world.clock.advance(0.3)
+    world.cause(Fault.STORE_FULL, 3)
+    world.clock.advance(15)
+    assert (len(request.replies), told(request)) == (1, ["result"])
+    check(world)
+
+
+def test_a_question_is_asked_again_if_its_answer_was_dropped_while_the_sender_seemed_dead(start_world):
+    world = start_world(**REDIS)
+    request = call(world.client("alice", RESUMING), tool="flash_if_confirmed", seconds=1)
+    request.replica = 1
+    world.clock.advance(0.3)
+    world.cause(Fault.PAUSED, 6)
+    world.clock.advance(20)
+    assert (told(request), statuses(world)) == (["result"], ["completed"])
     check(world)
 
 
@@ -256,6 +367,16 @@ def test_a_result_just_past_a_silent_deadline_waits_for_the_retry(start_world, k
     assert (statuses(world), first.written_answers) == (["completed"], [])
     second = repeat(first)
     world.clock.advance(1)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+def test_a_retry_that_comes_as_the_hold_ends_joins_at_another_replica(start_world):
+    world = start_world(**REDIS, poll_interval_ms=100)
+    first = call(world.client("alice", kinds.OPENAI_AGENTS), seconds=5.1)
+    world.clock.advance(5.7)
+    second = repeat(first, replica=1)
+    world.clock.advance(2)
     assert (told(second), statuses(world)) == (["result"], ["completed"])
     check(world)
 

@@ -57,10 +57,15 @@ class Execution:
     polls: list = field(default_factory=list)
     pollers: list = field(default_factory=list)
     cancels: list = field(default_factory=list)
+    cancellers: list = field(default_factory=list)
     waiter: asyncio.Future | None = None
 
     def __repr__(self):
         return self.name
+
+    @property
+    def tool(self):
+        return self.request.tool
 
     @property
     def plan(self):
@@ -113,8 +118,6 @@ class Server:
         self.executions = {}
         self.users = {}
         """Whose each token is, while it is valid."""
-        self.listed_at = {}
-        """When each process first got the tools' schemas."""
         self.clock, self.troubles = world.clock, world.troubles
         self._world, self._poll_interval_ms = world, poll_interval_ms
 
@@ -135,7 +138,7 @@ class Server:
 
     def first_held(self, tool):
         """When a call of this tool first showed that it is slow, and to which process."""
-        runs = [each for each in self.executions.values() if each.request.tool == tool]
+        runs = [each for each in self.executions.values() if each.tool == tool]
         posts = [each.request.posts[-1] for each in runs]
         held = [(each.began_at, each.process) for each in posts if len(each.writes) > 1]
         return min(held, key=lambda each: each[0], default=(inf, None))
@@ -160,8 +163,6 @@ class Server:
                 await asyncio.sleep(3)
         else:
             body = self._describe(method)
-            if method == "tools/list" and Fault.DROPS not in faults:
-                self.listed_at.setdefault(process, self.clock.now)
         return self.respond(message, body), execution
 
     def respond(self, message, body, headers=()):
@@ -236,6 +237,7 @@ class Server:
             return {"result": execution.task}
         if method == "tasks/cancel":
             execution.cancels.append(now)
+            execution.cancellers.append(process)
             self.clock.later(3, self.end, execution, "cancelled")  # long enough for a second cancel to be sent
         for key, answer in params.get("inputResponses", {}).items():
             if answer["content"] != {"to": key, "from": user}:
