@@ -4,6 +4,7 @@ import json
 import os
 import re
 import resource
+import signal
 import stat
 import subprocess
 from pathlib import Path
@@ -131,6 +132,28 @@ def test_every_refusal_is_a_line_and_a_count_but_few_are_logged(start_audited, u
     assert sum(message.startswith("refused") for message in caplog.messages) == 20
 
 
+def test_named_callers_are_named_also_when_they_are_refused(start_proxy, upstream, connect, audit):
+    allowed = {"firmware": "lab", "tests": "lab/echo", "web": "other"}
+    proxy = start_proxy(
+        upstreams={name: {"url": upstream.url} for name in ("lab", "other")},
+        callers={name: {"tokens": [f"the-token-of-{name}-team"], "allow": [each]} for name, each in allowed.items()},
+        audit_file=audit,
+        show_arguments=["board"],
+    )
+    upstream.tool("flash", lambda request: "flashed")
+    for name in allowed:
+        client = connect(proxy.url_of("lab"), MODERN, token=f"the-token-of-{name}-team")
+        client.call("flash", {"board": 7}).response.wait_for_end()
+    proxy.stop()
+    assert [(row["caller"], row["event"]) for row in who_flashed_board_7(audit)] == [
+        ("firmware", "sent"),
+        ("firmware", "ended"),
+        ("tests", "refused"),
+        ("web", "refused"),
+    ]
+    assert "token" not in audit.read_text()
+
+
 def test_a_cancel_says_whose_it_was(start_audited, upstream, connect, audit):
     call, _ = start_flash(connect(start_audited()), upstream)
     call.cancel()
@@ -234,6 +257,34 @@ def test_a_path_that_cannot_be_opened_stops_the_start_and_fails_check(launch, up
     assert problem in capsys.readouterr().out
 
 
+def test_sighup_reopens_a_rotated_file(spawn_proxy, upstream, connect, audit):
+    proxy = spawn_proxy(upstream, audit_file=audit)
+    call, task = start_flash(connect(proxy), upstream)
+    audit_lines(audit, 2)
+    rotated = audit.rename(audit.with_suffix(".1"))
+    os.kill(proxy.pid, signal.SIGHUP)
+    wait_until(lambda: "reloaded" in proxy.log, "the reload")
+    task.complete()
+    call.result()
+    assert (audit_story(rotated), audit_story(audit, 1)) == ([SENT, ACCEPTED], [COMPLETED])
+
+
+def test_a_reload_starts_moves_and_stops_the_audit_and_a_bad_path_changes_nothing(
+    spawn_proxy, upstream, connect, audit
+):
+    proxy, moved = spawn_proxy(upstream), audit.with_suffix(".moved")
+    config, client = proxy.config_file.read_text(), connect(proxy, MODERN)
+    for count, path in enumerate([audit, audit.parent / "no-such-folder/audit", moved, None], 1):
+        proxy.config_file.write_text(config + (f'audit_file = "{path}"' if path else ""))
+        os.kill(proxy.pid, signal.SIGHUP)
+        wait_until(lambda count=count: len(re.findall("reloaded|reload failed", proxy.log)) == count, "the reload")
+        client.call("echo").result()
+        audit_lines(audit, min(2 * count, 4))
+    assert proxy.stop() == 0
+    assert (len(audit_lines(audit)), len(audit_lines(moved))) == (4, 2)
+    assert "cannot open audit_file" in proxy.log
+
+
 def test_lines_that_a_full_file_refuses_are_written_whole_later(spawn_proxy, upstream, connect, audit):
     """The limit on a file's size stands in for a full disk. It is above what the store and the log need."""
     size = 8 * 1024 * 1024
@@ -267,9 +318,11 @@ def test_a_blocked_file_stalls_no_call_and_its_queue_is_bounded(start_audited, c
         wait_until(lambda: metric(proxy, "audit_file_up") == 0, "the stall to show")
         lost, received = metric(proxy, "audit_lines_lost_total"), bytearray()
         assert 10 <= lost < 20
-        assert "cannot write the audit file" in caplog.text
+        client.call("echo").result()
+        lost += 2
+        assert (caplog.text.count("cannot write the audit file"), caplog.text.count("losing audit lines")) == (1, 1)
 
-        wait_until(lambda: received.extend(pipe.read() or b"") or received.count(b"\n") == 20 - lost, "the rest")
+        wait_until(lambda: received.extend(pipe.read() or b"") or received.count(b"\n") == 22 - lost, "the rest")
         wait_until(lambda: metric(proxy, "audit_file_up") == 1, "the file to be back")
 
 

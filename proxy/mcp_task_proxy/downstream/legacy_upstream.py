@@ -127,13 +127,14 @@ class LegacyUpstream:
         return await exchange.forward(self._context.legacy, outgoing, ticket)
 
     def _is_held(self, caller: Caller, request: jsonrpc.Request) -> bool:
-        """A client that asks for a task follows it by itself. Only a lock or a refusal is the proxy's business."""
+        """A client that asks for a task follows it by itself. The proxy steps in to lock, refuse or audit."""
         if request.method != TOOL_CALL:
             return False
         tool = text(request.params.get("name")) or ""
         upstream = self._context.upstream
         is_refused = upstream.retired or not caller.may_call(tool)
-        return not _asks_for_task(request) or is_refused or bool(upstream.route.policy(tool).lock)
+        is_watched = upstream.route.policy(tool).lock or self._context.service.repository.settings.audit_file
+        return not _asks_for_task(request) or is_refused or bool(is_watched)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
         """Relaying one that is not found yet does no harm: upstream, a held call has an id of the proxy's."""

@@ -6,13 +6,16 @@ from logging import WARNING
 from typing import NoReturn
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.core.operation import Operation, describe
 from mcp_task_proxy.core.record import TOOL_CALL
 from mcp_task_proxy.downstream.exchange import Exchange
 from mcp_task_proxy.downstream.intake import HttpError
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.offload import offload
+from mcp_task_proxy.translate.defaults import NO_DEFAULTS
 from mcp_task_proxy.upstream.driver import Outgoing
+from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.values import Json, encode, is_array, is_object, items, members, parse, text
 
@@ -38,7 +41,8 @@ async def _refuse_upstream(exchange: Exchange, body: bytes) -> NoReturn:
     _log_refusal(WARNING, "request refused", upstream=context.upstream.route.name, reason=reason)
     with suppress(Malformed):
         for request in await offload(len(body), _tool_calls, body):
-            context.service.report_refusal(context.modern, Outgoing(request), caller, reason)
+            asked = await offload(len(body), _describe, context.upstream, request)
+            context.service.report_refusal(context.modern, Outgoing(request), caller, reason, asked)
     raise HttpError(403, f"Forbidden: {reason}.")
 
 
@@ -46,6 +50,12 @@ def _tool_calls(body: bytes) -> list[jsonrpc.Request]:
     whole = parse(body)
     messages = map(jsonrpc.read_message, items(whole)[: limits.BATCH_LENGTH] or [whole])
     return [each for each in messages if isinstance(each, jsonrpc.Request) and each.method == TOOL_CALL]
+
+
+def _describe(upstream: Upstream, request: jsonrpc.Request) -> Operation:
+    """For its `show_arguments`. The upstream is not asked for the tool's defaults on this caller's behalf."""
+    tool, arguments = text(request.params.get("name")) or "", request.params.get("arguments")
+    return describe(upstream.id, tool, "", arguments, NO_DEFAULTS, upstream.route.policy(tool))
 
 
 def _unambiguous(body: bytes) -> bytes:

@@ -30,7 +30,7 @@ class Audit:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._file: AuditFile | None = None
-        metrics.audit_file_up.set_function(lambda: not (self._file and self._file.problem))
+        metrics.audit_file_up.set_function(lambda: self._file.healthy if self._file else True)
 
     def open(self, path: Path | None) -> None:
         """Write to `path` from now on. Raises `StartupError`, and then nothing has changed."""

@@ -46,29 +46,31 @@ class AuditFile:
         self._torn = 0
         """How much of the first line a full disk has taken."""
         self._writing_since = inf
-        self._error = ""
-        self._warn = ThrottledLog(lines=1)
+        self._failing = False
+        self._log_error, self._log_stall, self._log_loss = (ThrottledLog(lines=1) for _ in range(3))
         self._has_work, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="audit_file", daemon=True)
         self._thread.start()
 
     @property
-    def problem(self) -> str:
-        """Why lines are not getting through, if they are not."""
-        is_stalled = monotonic() > self._writing_since + STALL_SECONDS
-        return f"a write has been blocked for over {STALL_SECONDS} s" if is_stalled else self._error
+    def healthy(self) -> bool:
+        return not (self._failing or self._stalled)
+
+    @property
+    def _stalled(self) -> bool:
+        return monotonic() > self._writing_since + STALL_SECONDS
 
     def append(self, line: bytes) -> None:
+        if self._stalled:
+            self._log_stall(ERROR, "cannot write the audit file", path=self._path, reason="a write does not return")
         if self._queued - self._written + len(line) > QUEUE_BYTES:
             self._metrics.audit_lines_lost.inc()
-            self._complain(self.problem or "it is too slow", lines="lost")
+            self._log_loss(ERROR, "losing audit lines", path=self._path, reason="too many wait to be written")
             return
         self._queued += len(line)
         self._lines.append(line)
         if not self._has_work.is_set():
             self._has_work.set()
-        elif problem := self.problem:
-            self._complain(problem)
 
     def reopen(self, path: Path) -> None:
         """Raises `StartupError`, and then keeps the file that it has."""
@@ -92,7 +94,7 @@ class AuditFile:
             self._has_work.wait()
             self._has_work.clear()
             self._flush()
-            self._closing.wait(_RETRY_SECONDS if self._error else _GATHER_SECONDS)
+            self._closing.wait(_RETRY_SECONDS if self._failing else _GATHER_SECONDS)
         self._flush()
         os.close(self._descriptor)
 
@@ -102,13 +104,13 @@ class AuditFile:
                 self._writing_since = monotonic()
                 self._write_some()
         except OSError as error:
-            self._error = error.strerror or str(error)
-            self._complain(self._error)
+            self._log_error(ERROR, "cannot write the audit file", path=self._path, reason=error.strerror)
+            self._failing = True
             self._has_work.set()
         else:
-            if self._error:
+            if self._failing:
                 log(INFO, "audit file is back", path=self._path)
-            self._error = ""
+            self._failing = False
         self._writing_since = inf
 
     def _write_some(self) -> None:
@@ -121,6 +123,3 @@ class AuditFile:
             size = len(lines.popleft())
             taken, self._written = taken - size, self._written + size
         self._torn = taken
-
-    def _complain(self, reason: str, lines: str = "kept in memory") -> None:
-        self._warn(ERROR, "cannot write the audit file", path=self._path, reason=reason, lines=lines)
