@@ -17,7 +17,7 @@ from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.tools import TaskSupport, Traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
-from mcp_task_proxy.upstream.failures import HttpAnswer, Unanswered, UpstreamFailure
+from mcp_task_proxy.upstream.failures import Unanswered, UpstreamFailure
 from mcp_task_proxy.upstream.legacy_session import LegacySession, is_session_gone, own_session, request_id
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
@@ -204,12 +204,7 @@ async def _about_task(method: str, link: Link, session: LegacySession) -> Object
     """The result, or None if the upstream refuses the parameters."""
     answer = await session.request(method, {"taskId": link.call.task_id})
     link.keep_cookies(answer.cookies)
-    if "result" in answer.body:
-        return answer.result
-    if answer.error_code == INVALID_PARAMS:
-        return None
-    problem = f"{method} failed: {jsonrpc.error_message(answer.body)}"
-    raise Unanswered(problem, HttpAnswer(answer.status, answer.headers))
+    return answer.about_task(method)
 
 
 async def _pass_on(link: Link, message: jsonrpc.Request) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, PROTOCOL_VERSION_META_KEY
-from mcp_types.jsonrpc import HEADER_MISMATCH, INVALID_PARAMS
+from mcp_types.jsonrpc import HEADER_MISMATCH
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core.access import Caller
@@ -12,10 +12,9 @@ from mcp_task_proxy.errors import Malformed, Refused, TooManyRounds
 from mcp_task_proxy.translate.tools import Traits, traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
-from mcp_task_proxy.upstream.failures import HttpAnswer, Unanswered
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
-from mcp_task_proxy.wire import jsonrpc, tasks
+from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.tasks import Task
 from mcp_task_proxy.wire.values import Json, Object, detached, is_null, members, without
@@ -119,12 +118,7 @@ class ModernDriver:
         about = {"taskId": link.call.task_id, "_meta": link.call.envelope}
         answer = await self.upstream.request(method, about | (params or {}), link.headers)
         link.keep_cookies(answer.cookies)
-        if "result" in answer.body:
-            return answer.result
-        if answer.error_code == INVALID_PARAMS:
-            return None
-        problem = f"{method} failed: {jsonrpc.error_message(answer.body)}"
-        raise Unanswered(problem, HttpAnswer(answer.status, answer.headers))
+        return answer.about_task(method)
 
 
 def _asks_nothing(result: Object) -> bool:

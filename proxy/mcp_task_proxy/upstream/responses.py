@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeAlias
 
+from mcp_types.jsonrpc import INVALID_PARAMS
+
 from mcp_task_proxy.budget import SMALL_BYTES
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.offload import offload
-from mcp_task_proxy.upstream.failures import Oversized, Unanswered, UpstreamFailure
+from mcp_task_proxy.upstream.failures import HttpAnswer, Oversized, Unanswered, UpstreamFailure
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Headers
@@ -36,6 +38,14 @@ class Answer(NamedTuple):
     @property
     def error_code(self) -> float | None:
         return jsonrpc.error_code(self.body)
+
+    def about_task(self, method: str) -> Object | None:
+        """The result, or None if the upstream refuses the task's id. Any other error says nothing of the task."""
+        if "result" in self.body:
+            return self.result
+        if self.error_code == INVALID_PARAMS:
+            return None
+        raise Unanswered(f"{method} failed: {jsonrpc.error_message(self.body)}", HttpAnswer(self.status, self.headers))
 
 
 def answer_to(request_id: int | str, message: jsonrpc.Request | jsonrpc.Response) -> Object:
