@@ -1,6 +1,5 @@
 """Callers that behave as agents do: they resume, time out and repeat, at whichever replica they are routed to."""
 
-import itertools
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,8 @@ from tests.support.raw_client import RawClient
 
 REVISIONS = ("2025-11-25", "2025-11-25", MODERN, OLD_REVISION)
 HUNG_SECONDS = 45  # far longer than an operation and a fault together
+# No proxy can tell whether an answer that crosses a hang-up on the wire was read, so agents read it.
+CROSSING_SECONDS = 0.1
 CALL_AGAIN = ("still_running", "out_of_contact", "not_started")
 
 
@@ -42,16 +43,16 @@ class Agent:
             self._client.initialize()
 
     def run(self, until, on_unknown):
-        for number in itertools.count():
-            if time.monotonic() > until:
-                return
-            image = f"{self.name}/{number}"
-            board = self._random.choice(self._boards) if self._boards else image
-            seconds = self._random.uniform(0.2, 1.5 if self._boards else 6)
-            self.operations.append(operation := Operation({"board": board, "image": image, "seconds": seconds}))
-            verdict = self._perform(operation, until)
+        while time.monotonic() < until:
+            operation, verdict = self.flash(self._boards and self._random.choice(self._boards), until)
             if operation.ending == "unknown":
-                on_unknown(board, verdict["callId"])
+                on_unknown(operation.arguments["board"], verdict["callId"])
+
+    def flash(self, board, until):
+        """A new operation, on a board of its own if none is given."""
+        image, seconds = f"{self.name}/{len(self.operations)}", self._random.uniform(0.2, 1.5 if board else 6)
+        self.operations.append(operation := Operation({"board": board or image, "image": image, "seconds": seconds}))
+        return operation, self._perform(operation, until)
 
     def _perform(self, operation, until):
         """Call until there is an answer that does not ask for another call."""
@@ -85,9 +86,9 @@ class Agent:
             with suppress(TimeoutError):
                 wait_until(lambda: call.response.ending, timeout=deadline - time.monotonic(), interval=0.05)
             timed_out = not call.response.ending
-            call.cut()
+            call.response.cut_after_reading(CROSSING_SECONDS)
             if call.answered:
-                operation.note("answer", "" if "result" in call.answer() else call.answer())
+                operation.note("crossed" if timed_out else "answer", "" if "result" in call.answer() else call.answer())
                 return call.answer().get("result")
             if timed_out or time.monotonic() > deadline:
                 operation.note("timeout", call.last_event_id)

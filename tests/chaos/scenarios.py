@@ -62,6 +62,7 @@ class Run:
                 self._inject_faults(until)
             for each in running:
                 each.result()
+            self.last = [agents[0].flash(board, time.monotonic() + SETTLE_SECONDS)[0] for board in self.scenario.boards]
         self.operations = [operation for agent in agents for operation in agent.operations]
 
     def summary(self):
@@ -71,13 +72,15 @@ class Run:
         return (
             f"  faults: {_counted(Counter(kind for kind, *_ in self.faults))}\n"
             f"  {len(self.operations)} operations: {_counted(endings)}\n"
-            f"  {steps['call']} calls, {steps['resume']} resumes, {steps['timeout']} timeouts\n"
+            f"  {steps['call']} calls, {steps['resume']} resumes, {steps['timeout']} timeouts,"
+            f" {steps['crossed']} answers that crossed a hang-up\n"
             f"  the server ran {self.lab.executions}, {doubled} of them again"
         )
 
     def violations(self):
         if self.scenario.boards:
             yield from self.lab.overlaps
+            yield from (f"{each.arguments['board']} stayed locked" for each in self.last if each.ending != "completed")
         if not any(each.ending == "completed" and each.started_at > self.faults[0][1] for each in self.operations):
             yield "nothing was completed after the first fault"
         for operation in self.operations:
@@ -133,7 +136,7 @@ class Run:
             command = [PROXY_COMMAND, "calls", "release", call_id]
             env = child_environment({"MCP_TASK_PROXY_STORE_URL": self.redis.url})
             wait_until(lambda: not self.lab.is_busy(board), f"{board} to be idle")
-            wait_until(lambda: subprocess.call(command, env=env, stdout=subprocess.DEVNULL) == 0, "a release")
+            wait_until(lambda: not subprocess.run(command, env=env, capture_output=True).returncode, "a release")
 
     def _spawn(self, cleanup, kind, name, **options):
         (folder := self.folder / name).mkdir(parents=True)

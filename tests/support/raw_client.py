@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import socket
 import threading
 import time
+from contextlib import suppress
 
 import httpx
 
@@ -88,6 +90,14 @@ class Response:
         if self._socket:
             hang_up(self._socket)
         self.wait_for_end()
+
+    def cut_after_reading(self, seconds):
+        """Hang up, but still take what the server sends before it can know."""
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+                self.wait_for_end(seconds)
+        self.cut()
 
     def _wait_for_head(self):
         wait_until(lambda: self._head or self.ending, "response headers")
