@@ -10,6 +10,8 @@ REQUEST_SECONDS: float = 25
 SLOWEST_BYTES_PER_SECOND = 500
 """A body must keep up this rate, so that a trickle cannot hold a connection."""
 STALLED_READER_SECONDS: float = 60
+STALLED_READER_HASTE = 6
+"""How many times as fast that time runs while other results wait for memory."""
 REQUEST_BYTES = 32 * MIB
 UPSTREAM_MESSAGE_BYTES = 64 * MIB
 """After decompression."""

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from mcp_task_proxy.wire.values import MOST_OPENED
+from tests.proxy.test_connections import PreparedProxy
 from tests.proxy.test_storage import locked
 from tests.support import text_result, wait_until
 from tests.support.calls import (
@@ -61,13 +62,29 @@ def test_a_store_that_fails_does_not_hold_up_results(upstream, proxy, client):
             assert call.text() == LARGE
 
 
-def test_a_reader_that_has_stopped_holds_up_only_large_results_and_keeps_its_own(upstream, proxy, client):
-    other, other_task = start_flash(client, upstream, {"board": 1})
-    sent = other.response.request
-    body = sent.content.replace(b'"board": 1', b'"board": 2').replace(b'"board":1', b'"board":2')
+def call_and_never_read(proxy, like, board):
+    sent = like.response.request
+    body = sent.content.replace(b"first", board)
     head = "".join(f"{name}: {value}\r\n" for name, value in sent.headers.items())
-    with closing(socket.create_connection((LOOPBACK, proxy.port))) as stopped:
-        stopped.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body)
+    connection = socket.create_connection((LOOPBACK, proxy.port))
+    connection.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body)
+    return closing(connection)
+
+
+def test_a_reader_that_has_stopped_is_dropped_early_for_a_result_that_waits(upstream, launch, connect):
+    hasty = "limits.REQUEST_SECONDS, limits.STALLED_READER_HASTE = 1, 1000"
+    proxy = launch(PreparedProxy, hasty, upstream_url=upstream.url, max_buffered_mib=1).wait_until_ready()
+    call, task = start_flash(connect(proxy), upstream, {"board": "first"})
+    with call_and_never_read(proxy, call, b"other"):
+        upstream.wait_for_task(1).complete(BEYOND_SOCKET_BUFFERS)
+        wait_for_ending(proxy)
+        task.complete(LARGE)
+        assert call.text() == LARGE
+
+
+def test_a_reader_that_has_stopped_holds_up_only_large_results_and_keeps_its_own(upstream, proxy, client):
+    other, other_task = start_flash(client, upstream, {"board": "first"})
+    with call_and_never_read(proxy, other, b"other"):
         upstream.wait_for_task(1).complete(BEYOND_SOCKET_BUFFERS)
         wait_for_ending(proxy)
         other_task.complete(LARGE)
@@ -78,8 +95,16 @@ def test_a_reader_that_has_stopped_holds_up_only_large_results_and_keeps_its_own
         assert not other.answered
     assert other.text() == LARGE
     wait_until(lambda: metric(proxy, "cuts_total"), "the proxy to notice the cut")
-    assert rejoined_text(client.call("flash", {"board": 2})) == BEYOND_SOCKET_BUFFERS
+    assert rejoined_text(client.call("flash", {"board": "other"})) == BEYOND_SOCKET_BUFFERS
     assert len(upstream.tasks) == 3
+
+
+def test_the_results_in_one_json_batch_do_not_wait_for_each_other(upstream, proxy, connect):
+    upstream.tool("dump", lambda request: LARGE)
+    calls = [{"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": {"name": "dump"}} for n in (101, 102, 103)]
+    response = connect(proxy, "2025-03-26").post(json.dumps(calls).encode(), headers={"accept": "application/json"})
+    response.wait_for_end()
+    assert [answer["result"]["content"][0]["text"] for answer in json.loads(response.body)] == [LARGE] * 3
 
 
 def test_a_large_request_is_not_started_while_another_has_the_room(upstream, client):

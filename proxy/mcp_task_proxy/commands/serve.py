@@ -8,6 +8,7 @@ import resource
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from logging import INFO, WARNING
 from typing import Any
 
@@ -40,7 +41,8 @@ def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> i
 
 
 async def _run(proxy: Proxy, reread: Callable[[], Settings], listener: socket.socket) -> None:
-    config = server_config(proxy.app, http=Connection, backlog=_BACKLOG, timeout_keep_alive=_IDLE_CONNECTION_SECONDS)
+    connection = partial(Connection, proxy.budget.results)
+    config = server_config(proxy.app, http=connection, backlog=_BACKLOG, timeout_keep_alive=_IDLE_CONNECTION_SECONDS)
     asyncio.get_running_loop().set_exception_handler(_report)
     announce = _Announcer(proxy, listener)
     reloader = Reloader(proxy, reread, on_change=announce)

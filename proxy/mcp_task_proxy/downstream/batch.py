@@ -96,6 +96,10 @@ class _Part(Reply):
     def takes_status(self) -> bool:
         return False
 
+    @property
+    def ends_with_others(self) -> bool:
+        return not self._shared.reply.streaming
+
     async def begin(self, *, stream: bool, headers: Headers | None = None) -> None:
         self.started, self.streaming = True, self._shared.reply.streaming
 

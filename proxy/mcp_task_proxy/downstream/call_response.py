@@ -125,6 +125,9 @@ class CallResponse:
         if not can_carry(call, ticket, self._stream, len(data), reply.clock.now()):
             self._stream.answer_bytes, self._stream.may_resend = len(data), self._may_resend()
             return
+        if reply.ends_with_others:  # whose results may be waiting for this one's room
+            share.release()
+            self._service.results.stop_counting(live)
         await self._answer(
             data,
             status=http.status if http and keeps_status and call.outcome is Outcome.ERROR else 200,

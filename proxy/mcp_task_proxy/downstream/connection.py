@@ -5,11 +5,13 @@ Each wait is a budget of seconds that one slow timer runs down, so a request rea
 
 import asyncio
 from logging import INFO, WARNING
+from typing import Any
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.budget import Pool
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.logs import ThrottledLog
 
@@ -19,7 +21,11 @@ _log_stalled_reader = ThrottledLog()
 
 
 class Connection(HttpToolsProtocol):
-    __slots__ = ("_head_room", "_read_wait", "_refused", "_timer", "_write_wait")
+    __slots__ = ("_head_room", "_read_wait", "_refused", "_results", "_timer", "_write_wait")
+
+    def __init__(self, results: Pool, **options: Any) -> None:
+        super().__init__(**options)
+        self._results = results
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -155,7 +161,7 @@ class Connection(HttpToolsProtocol):
             else:
                 self.transport.close()
         if self._write_wait is not None:
-            self._write_wait -= seconds
+            self._write_wait -= seconds * (limits.STALLED_READER_HASTE if self._results.is_contended else 1)
             if self._write_wait > 0:
                 self._schedule_check()
             else:

@@ -41,6 +41,11 @@ class Reply:
         return not self.started
 
     @property
+    def ends_with_others(self) -> bool:
+        """Its answer is not complete until those of other calls have been written too."""
+        return False
+
+    @property
     def survived(self) -> float:
         """The response's age at the last write that is known to have got through."""
         outlived = self.clock.now() > self._unconfirmed_at + _HANG_UP_SECONDS

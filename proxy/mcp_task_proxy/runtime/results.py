@@ -35,6 +35,10 @@ class Results:
             self._shares[live] = self.pool.share()
             self._shares[live].take_over(live.call.result_bytes)
 
+    def stop_counting(self, live: LiveCall) -> None:
+        if share := self._shares.get(live):
+            share.release()
+
     def save(self, live: LiveCall, retention_seconds: float) -> None:
         if live.payload is None or live.payload_saved is not None:
             return
