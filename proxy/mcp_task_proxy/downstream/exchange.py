@@ -59,7 +59,7 @@ class RouteContext:
     """Of every route, for a stopping proxy to wake."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Exchange:
     context: RouteContext
     reply: Reply

@@ -22,7 +22,7 @@ from mcp_task_proxy.upstream.driver import Driver
 Observer = Callable[[LiveCall, on.Event], None]
 
 _ATTACHED_CANDIDATES = 8  # the oldest few stand for a crowd of twins
-_NOTICES = (on.Refused, on.AccessDenied, on.PollFailed, on.LargeEventSent, on.Expired, on.InternalError)
+_NOTICES = {on.Refused, on.AccessDenied, on.PollFailed, on.LargeEventSent, on.Expired, on.InternalError}
 
 
 class _Index:
@@ -103,8 +103,10 @@ class Repository:
         """The calls that a request with these tags could be a repeat of."""
         found: dict[LiveCall, None] = {}
         for tag in tags:
-            found.update(dict.fromkeys(self._index.get(tag)))
-            found.update(dict.fromkeys(islice(self._attached.get(tag), _ATTACHED_CANDIDATES)))
+            if away := self._index.get(tag):
+                found.update(dict.fromkeys(away))
+            if attached := self._attached.get(tag):
+                found.update(dict.fromkeys(islice(attached, _ATTACHED_CANDIDATES)))
         return list(found)
 
     async def get(self, call_id: str) -> LiveCall | None:
@@ -126,7 +128,7 @@ class Repository:
     # Changing
 
     def _apply(self, live: LiveCall, event: on.Event) -> None:
-        if isinstance(event, _NOTICES):
+        if type(event) in _NOTICES:
             self._observe(live, event)
             return
         live.phase_before = live.call.phase

@@ -57,7 +57,7 @@ def from_pairs(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:
         name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
         headers[name] = headers[name] + _SEPARATORS.get(name, ", ") + value if name in headers else value
     for name in SINGLE_VALUED:
-        if "," in headers.get(name, "") and len(values := distinct_values(name, headers[name])) == 1:
+        if name in headers and "," in headers[name] and len(values := distinct_values(name, headers[name])) == 1:
             headers[name] = values[0]
     return headers
 

@@ -52,7 +52,7 @@ def decode(data: bytes | bytearray) -> Request | Response:
 def read_message(value: Json) -> Request | Response:
     fields = members(value)
     given_id = fields.get("id")
-    valid_id = text(given_id) is not None or number(given_id) is not None
+    valid_id = number(given_id) is not None or text(given_id) is not None
     message_id = detached(given_id) if valid_id else None
     if text(fields.get("jsonrpc")) != "2.0":
         raise Malformed('a message must be an object with "jsonrpc": "2.0"', request_id=message_id)
@@ -63,11 +63,11 @@ def read_message(value: Json) -> Request | Response:
         raise Malformed('"method" must be a non-empty string', request_id=message_id)
     if "id" in fields and not valid_id:
         raise Malformed('"id" must be a string or a number')
-    if not is_null(params) and not is_object(params):
+    if not (is_object(params) or is_null(params)):
         raise Malformed('"params" must be an object', INVALID_PARAMS, request_id=message_id)
     params = members(params)
     meta = params.get("_meta")
-    if not is_null(meta) and not is_object(meta):
+    if not (is_object(meta) or is_null(meta)):
         raise Malformed('"_meta" must be an object', INVALID_PARAMS, request_id=message_id)
     return Request(message_id, method, params, members(meta), fields, size(value))
 

@@ -116,7 +116,11 @@ def canonical(value: Json) -> str:
 
     It opens the whole value, so it is for small ones.
     """
-    return _sorted(_open_all(_encode(value).decode())).decode()
+    return _canonical(value).decode()
+
+
+def _canonical(value: Json) -> bytes:
+    return _sorted(_open_all(_encode(value).decode().lstrip())[0])
 
 
 def _bare(numeral: str) -> Raw:
@@ -125,7 +129,7 @@ def _bare(numeral: str) -> Raw:
     return Raw(numeral.rstrip("0").rstrip(".") if plain_fraction else numeral)
 
 
-_open_all = json.JSONDecoder(parse_int=_bare, parse_float=_bare).decode
+_open_all = json.JSONDecoder(parse_int=_bare, parse_float=_bare).raw_decode
 
 
 def fingerprint(value: Json) -> str:
@@ -145,7 +149,7 @@ def fingerprint(value: Json) -> str:
 
 
 def _digest(raw: Raw) -> str:
-    return blake2b(canonical(raw).encode() if len(raw) <= _CANONICAL_BYTES else raw, digest_size=16).hexdigest()
+    return blake2b(_canonical(raw) if len(raw) <= _CANONICAL_BYTES else raw, digest_size=16).hexdigest()
 
 
 def _read(value: Json, open_raw: Callable[[Raw], _T], *kinds: type) -> _T | None:
