@@ -1,12 +1,10 @@
 """Measure the proxy against its targets. Exits with 1 if a "must" fails or an answer is wrong."""
 
-import sys
 from argparse import Namespace
-from pathlib import Path
 
 from bench import flood, heads, held, large, neighbour, quick, replicas, twins
-from bench.program import Program, argument_parser, program
-from bench.servers import NGINX, ROOT, STORES
+from bench.program import PAGE, Program, argument_parser, program
+from bench.servers import NGINX, STORES
 
 PARTS = ["quick", "held", "large", "flood", "heads", "neighbour", "replicas", "twins"]
 RELEASED = "2470b66"
@@ -14,19 +12,17 @@ RELEASED = "2470b66"
 
 def main() -> None:
     options = _options()
-    with program(options.keep) as bench:
+    with program(options) as bench:
         for part in options.only:
             _run(bench, part, options)
-        if options.plot and not bench.errors:
+        if options.record and {"quick", "held"} <= set(options.only) and not bench.errors:
             from bench.plot import draw  # matplotlib is needed for nothing else
 
-            draw(bench.rows, options.plot)
+            draw(bench.rows, PAGE.with_suffix(".png"))
 
 
 def _options() -> Namespace:
     installed = [name for name in quick.PEERS if name != "nginx" or NGINX]
-    # Only a run with the default sizes may replace the picture in the docs.
-    plot = None if sys.argv[1:] else ROOT / "docs/performance.png"
     parser = argument_parser("bench", __doc__, list(STORES))
     add = parser.add_argument
     add("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
@@ -42,7 +38,6 @@ def _options() -> Namespace:
     add("--stalled", type=int, default=150, help="neighbour: polls that are never answered")
     add("--waiting", type=int, default=500, help="replicas: streams, and then calls")
     add("--twins", type=int, default=1000, help="twins: identical calls")
-    add("--plot", type=Path, default=plot, help="where to draw; with no flags, docs/performance.png")
     return parser.parse_args()
 
 

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import resource
 import sys
-from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +12,10 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 
 from bench.contract import Wrong
-from bench.report import Row, print_report
-from bench.servers import STORES
+from bench.report import Row, print_report, record
+from bench.servers import ROOT, STORES
+
+PAGE = ROOT / "docs/performance.md"
 
 _SPARE_SECONDS = 300
 
@@ -24,6 +26,7 @@ def argument_parser(name: str, description: str, stores: list[str]) -> ArgumentP
     parser.add_argument("--ramp", type=float, default=300, help="new held calls a second")
     parser.add_argument("--store", nargs="+", choices=STORES, default=stores, help="the stores to run on")
     parser.add_argument("--keep", type=Path, help="a folder to keep logs and stores in, and proxy.pid for a profiler")
+    parser.add_argument("--record", action="store_true", help="put the figures in docs/performance.md")
     return parser
 
 
@@ -48,12 +51,14 @@ class Program:
 
 
 @contextmanager
-def program(keep: Path | None) -> Iterator[Program]:
+def program(options: Namespace) -> Iterator[Program]:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     gc.set_threshold(100_000, 50, 100)  # a pause here would look like the proxy's silence
     with TemporaryDirectory(prefix="bench-") as temporary:
-        folder = (keep or Path(temporary)).resolve()
+        folder = (options.keep or Path(temporary)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         yield (running := Program(folder))
+    if options.record:
+        record(running.rows, PAGE)
     running.finish()

@@ -52,13 +52,24 @@ def ratio(amount: float, base: float) -> float:
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
     if rows := list(rows):
-        print("\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows]), end="\n\n")
+        print("\n".join(map(_line, [header, ["---"] * len(header), *rows])), end="\n\n")
+
+
+def _line(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def print_report(rows: list[Row]) -> None:
     print_table(["Target", "Figure", "Must", "Aim", "Verdict"], (row.cells() for row in rows if row.must is not None))
     print_table(["Detail", "Figure"], (row.cells()[:2] for row in rows if row.must is None))
     print(hardware())
+
+
+def record(rows: list[Row], page: Path) -> None:
+    """Renew each line of the page's tables that has a row's name, and the line on the hardware."""
+    lines = {row.name: _line(row.cells() if row.must is not None else row.cells()[:2]) for row in rows}
+    text = re.sub(r"(?m)^\| (.*?) \|.*", lambda line: lines.get(line[1], line[0]), page.read_text())
+    page.write_text(re.sub(r"(?m)^Hardware: .*", lambda _: hardware(), text))
 
 
 def hardware() -> str:

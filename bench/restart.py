@@ -49,7 +49,7 @@ async def _resume(call: Call) -> None:
 
 def main() -> None:
     options = argument_parser("bench.restart", __doc__, ["sqlite"]).parse_args()
-    with program(options.keep) as bench:
+    with program(options) as bench:
         for store in options.store:
             part = measure(bench.folder, store, options.tasks, options.ramp)
             bench.run(f"restart on {store}", part, options.tasks / options.ramp)

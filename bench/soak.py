@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=40, help="new clients a second")
     parser.add_argument("--no-restart", action="store_true", help="stop after the soak")
     options = parser.parse_args()
-    with program(options.keep) as bench:
+    with program(options) as bench:
         for store in options.store:
             bench.run(f"soak on {store}", measure(bench.folder, store, options.seconds, options.rate), options.seconds)
             if not options.no_restart:

@@ -9,7 +9,7 @@ import pytest
 
 from bench.client import Client
 from bench.contract import QUICK_TOOL, Wrong
-from bench.report import Row
+from bench.report import Row, record
 from bench.servers import Upstream
 from tests.support import ROOT, child_environment, require
 
@@ -65,6 +65,12 @@ def test_a_wrong_answer_and_a_second_run_are_noticed(tmp_path):
                 await upstream.check_ran_once([call.key])
 
     asyncio.run(scenario())
+
+
+def test_recording_renews_the_lines_that_were_measured(tmp_path):
+    (page := tmp_path / "page.md").write_text("| cost | 9 | ≤ 7 |  | FAIL |\n| wait | 1 s |\n| other | 2 |\nwait\n")
+    record([Row("cost", 3, must=7), Row("wait", 4, " s"), Row("unlisted", 5)], page)
+    assert page.read_text() == "| cost | 3 | ≤ 7 |  | pass |\n| wait | 4 s |\n| other | 2 |\nwait\n"
 
 
 @pytest.mark.parametrize(
