@@ -47,6 +47,7 @@ class Agent:
         if self.chance.random() < 0.1:
             plan.status = self.one_of("failed", "cancelled", "forgotten") if TOOLS[self.tool] < inf else "failed"
         plan.forgets_after = self.one_of(*[inf] * 9, 9)
+        plan.reports_progress = self.chance.random() < 0.3
         plan.padding = MIB * (self.chance.random() < 0.02 and self.client.kind.largest_event < inf)
         return plan
 

@@ -189,7 +189,8 @@ def _is_fair_status(world, request, stream):
         return any(request.intent.requests[0].sent_at <= at <= stream.began_at for at in request.client.user.refreshes)
     if stream.status == 307:
         return world.settings.hold == "redirect" and request.client.kind.redirects
-    return stream.status in (404, 503) and world.troubles.between(0, stream.began_at, _HINDRANCES)
+    relayed = (429,) if world.legacy else ()
+    return stream.status in (404, 503, *relayed) and world.troubles.between(0, stream.began_at, _HINDRANCES)
 
 
 def _was_given_up(intent, at):

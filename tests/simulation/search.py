@@ -46,6 +46,8 @@ class Lab:
         """Its callers repeat only as the same caller, and lose nothing that the proxy cannot know they lost."""
         known = [each for each in KNOWN if not (self.is_strict and each.at_deadline is AtDeadline.KEEPS_READING)]
         self.kinds = self.chance.sample(UNKNOWN, 2) + self.chance.sample(known, 3)
+        if self.surroundings.get("legacy"):
+            self.kinds = [each for each in self.kinds if not each.is_modern]
         self.world = World(seed=seed, **self.surroundings)
         self._clients = {}
 
@@ -70,6 +72,7 @@ class Lab:
             **one_of({}, {}, {"rejoin_after_seconds": 4}),
             **holding,
             **recording,
+            "legacy": one_of(None, None, None, None, "with tasks", "without tasks"),
             **one_of(*[{}] * 9, {"on_cancel": "keep"}),
         }
 

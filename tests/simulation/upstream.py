@@ -18,10 +18,10 @@ TOOLS = {"flash": 0, "flash_after_a_while": 3, "flash_if_confirmed": 0, "slow": 
 
 HANG_SECONDS = 15
 
-_SCHEMA = {"type": "object", "properties": {"board": {"type": "string"}, "verify": {"default": True}}}
+SCHEMA = {"type": "object", "properties": {"board": {"type": "string"}, "verify": {"default": True}}}
 _LATENCY = 0.005
 _STATE = "asked"
-_NO_SUCH_TASK = {"error": {"code": -32602, "message": "no such task"}}
+NO_SUCH_TASK = {"error": {"code": -32602, "message": "no such task"}}
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Plan:
     """Counted from the question."""
     forgets_after: float = inf
     """Counted from its end."""
+    reports_progress: bool = False
+    """If there is no task."""
     padding: int = 0
 
 
@@ -58,10 +60,15 @@ class Execution:
     pollers: list = field(default_factory=list)
     cancels: list = field(default_factory=list)
     cancellers: list = field(default_factory=list)
-    waiter: asyncio.Future | None = None
+    waiters: list = field(default_factory=list)
 
     def __repr__(self):
         return self.name
+
+    def wake(self):
+        while self.waiters:
+            if not (waiter := self.waiters.pop()).done():
+                waiter.set_result(None)
 
     @property
     def tool(self):
@@ -107,6 +114,7 @@ class Transport(httpx.AsyncBaseTransport):
         response, execution = await self._server.serve(request, self._process, faults)
         await asyncio.sleep(_LATENCY)
         if Fault.DROPS in faults:
+            await response.aclose()
             raise httpx.ReadError("dropped")
         if execution:
             execution.reported_at = self._server.clock.now
@@ -119,22 +127,52 @@ class Server:
         self.users = {}
         """Whose each token is, while it is valid."""
         self.clock, self.troubles = world.clock, world.troubles
-        self._world, self._poll_interval_ms = world, poll_interval_ms
+        self.world, self._poll_interval_ms = world, poll_interval_ms
+
+    def start(self, request, process, *, has_task):
+        name = f"run#{len(self.executions)}"
+        execution = Execution(name, request, process, self.clock.now, has_task, self._poll_interval_ms)
+        self.executions[name] = execution
+        request.executions.append(execution)
+        if execution.plan.asks_after < inf:
+            self.clock.later(execution.plan.asks_after, self.ask, execution)
+        if execution.plan.seconds < inf:
+            self.clock.later(execution.plan.seconds, self._finish, execution)
+        return execution
 
     def end(self, execution, status):
         if execution.status == "working":
             execution.status, execution.ended_at = status, self.clock.now
             execution.forgotten_at = self.clock.now + (0 if status == "forgotten" else execution.plan.forgets_after)
-            if execution.waiter and not execution.waiter.done():
-                execution.waiter.set_result(None)
+            execution.wake()
 
     def ask(self, execution):
         execution.question = f"question of {execution.name}"
+        execution.wake()
         if execution.plan.withdraws_after < inf:
             self.clock.later(execution.plan.withdraws_after, self.withdraw, execution)
 
     def withdraw(self, execution):
         execution.question, execution.withdrawn_at = None, self.clock.now
+        execution.wake()
+
+    def take_answer(self, execution, key, answer, user):
+        if answer["content"] != {"to": key, "from": user}:
+            self.world.crashes.append(f"{key} got the answer {answer}")
+        if key == execution.question:
+            execution.question = None
+
+    def cancel(self, execution, process):
+        execution.cancels.append(self.clock.now)
+        execution.cancellers.append(process)
+        self.clock.later(3, self.end, execution, "cancelled")  # long enough for a second cancel to be sent
+
+    def shows(self, execution, user):
+        return self.clock.now < execution.forgotten_at and execution.request.client.user.name == user
+
+    def note_poll(self, execution, process):
+        execution.polls.append(self.clock.now)
+        execution.pollers.append(process)
 
     def first_held(self, tool):
         """When a call of this tool first showed that it is slow, and to which process."""
@@ -146,24 +184,31 @@ class Server:
     def leave_unanswered(self, request):
         message = json.decode(request.content or b"{}")
         if message.get("method") == "tools/call":
-            self._world.requests[message["params"]["_meta"][MARK]].was_unanswered = True
+            self.world.requests[message["params"]["_meta"][MARK]].was_unanswered = True
 
     async def serve(self, request, process, faults):
         """The response, and the execution that it is the first to tell of."""
         user = self._user_of(request.headers)
         if user is None:
             return httpx.Response(401, headers={"www-authenticate": "Bearer"}), None
-        message, execution = json.decode(request.content), None
+        return await self.answer(request, user, process, faults)
+
+    async def answer(self, request, user, process, faults):
+        message = json.decode(request.content)
         method, params = message["method"], message.get("params", {})
         if method == "tools/call":
-            body, execution = await self._call(params, process)
-        elif method.startswith("tasks/"):
-            body = _NO_SUCH_TASK if Fault.LAGS in faults else self._serve_task(method, params, user, process)
-            if Fault.SLOW_POLLS in faults:
-                await asyncio.sleep(3)
-        else:
-            body = self._describe(method)
-        return self.respond(message, body), execution
+            return await self._call(message, process)
+        if not method.startswith("tasks/"):
+            return self.respond(message, self._describe(method)), None
+        body = NO_SUCH_TASK if Fault.LAGS in faults else self._serve_task(method, params, user, process)
+        if Fault.SLOW_POLLS in faults:
+            await asyncio.sleep(3)
+        return self.respond(message, body), None
+
+    def stream(self, message, execution, process):
+        """A response that tells of an execution until it ends."""
+        events = self._events(message, execution, process)
+        return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=events)
 
     def respond(self, message, body, headers=()):
         content = httpx.ByteStream(json.encode({"jsonrpc": "2.0", "id": message.get("id")} | body))
@@ -179,69 +224,75 @@ class Server:
             capabilities = {"tools": {}, "extensions": {TASKS: {}}}
             return {"result": {"supportedVersions": [MODERN], "capabilities": capabilities}}
         if method == "tools/list":
-            return {"result": {"tools": [{"name": name, "inputSchema": _SCHEMA} for name in TOOLS]}}
+            return {"result": {"tools": [{"name": name, "inputSchema": SCHEMA} for name in TOOLS]}}
         return {"error": {"code": -32601, "message": "no such method"}}
 
-    async def _call(self, params, process):
-        tool, request = params["name"], self._world.requests[params["_meta"][MARK]]
+    async def _call(self, message, process):
+        params = message["params"]
+        tool, request = params["name"], self.world.requests[params["_meta"][MARK]]
         request.times_sent += 1
         if tool == "stammer":
-            return {"result": {"resultType": "input_required"}}, None
+            return self.respond(message, {"result": {"resultType": "input_required"}}), None
         if tool == "flash_if_confirmed" and "requestState" not in params:
             asking = {"inputRequests": {"sure?": elicitation("sure?")}, "requestState": _STATE}
-            return {"result": {"resultType": "input_required", **asking}}, None
+            return self.respond(message, {"result": {"resultType": "input_required", **asking}}), None
         if params.get("requestState", _STATE) != _STATE:
-            self._world.crashes.append(f"{request} went upstream with the proxy's own requestState")
+            self.world.crashes.append(f"{request} went upstream with the proxy's own requestState")
         execution = self.start(request, process, has_task=TOOLS[tool] < inf)
-        if not execution.has_task:
-            await self.wait_for(execution, process)
-            return execution.ending, execution
-        if TOOLS[tool]:
+        if execution.has_task:
             await asyncio.sleep(TOOLS[tool])
-        task = {"taskId": execution.name, "status": "working", "pollIntervalMs": execution.poll_interval_ms}
-        return {"result": {"resultType": "task", **task}}, execution
+            task = {"taskId": execution.name, "status": "working", "pollIntervalMs": execution.poll_interval_ms}
+            return self.respond(message, {"result": {"resultType": "task", **task}}), execution
+        if execution.plan.reports_progress:
+            return self.stream(message, execution, process), None
+        while execution.status == "working":
+            await self._news_of(execution, process)
+        return self.respond(message, execution.ending), execution
 
-    def start(self, request, process, *, has_task):
-        name = f"run#{len(self.executions)}"
-        execution = Execution(name, request, process, self.clock.now, has_task, self._poll_interval_ms)
-        self.executions[name] = execution
-        request.executions.append(execution)
-        if execution.plan.asks_after < inf and has_task:
-            self.clock.later(execution.plan.asks_after, self.ask, execution)
-        if execution.plan.seconds < inf:
-            self.clock.later(execution.plan.seconds, self._finish, execution)
-        return execution
+    async def _events(self, message, execution, process):
+        def event(fields):
+            return b"data: " + json.encode({"jsonrpc": "2.0"} | fields) + b"\n\n"
 
-    async def wait_for(self, execution, process):
-        if execution.status == "working":
-            execution.waiter = process.loop.create_future()
-            try:
-                await execution.waiter
-            except asyncio.CancelledError:
-                execution.hung_up_at = inf if process.gone else self.clock.now
-                raise
+        if execution.plan.reports_progress and not execution.has_task:
+            progress = {"progressToken": message["params"]["_meta"]["progressToken"], "progress": 1}
+            yield event({"method": "notifications/progress", "params": progress})
+        asked = None
+        while execution.status == "working":
+            if execution.question and not asked:
+                yield event({"id": (asked := execution.question)} | elicitation(asked))
+            elif asked and execution.withdrawn_at < inf:
+                yield event({"method": "notifications/cancelled", "params": {"requestId": asked}})
+                asked = None
+            else:
+                await self._news_of(execution, process)
+        if not execution.has_task:
+            execution.reported_at = self.clock.now
+        yield event({"id": message["id"]} | execution.ending)
+
+    async def _news_of(self, execution, process):
+        execution.waiters.append(waiter := process.loop.create_future())
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            execution.hung_up_at = inf if process.gone else self.clock.now
+            raise
 
     def _finish(self, execution):
         if execution.question and execution.status == "working":
             self.clock.later(1, self._finish, execution)
         else:
-            self.end(execution, execution.plan.status)
+            is_possible = execution.has_task or execution.plan.status == "completed"
+            self.end(execution, execution.plan.status if is_possible else "failed")
 
     def _serve_task(self, method, params, user, process):
-        execution, now = self.executions[params["taskId"]], self.clock.now
-        if execution.forgotten_at <= now or execution.request.client.user.name != user:
-            return _NO_SUCH_TASK
+        execution = self.executions[params["taskId"]]
+        if not self.shows(execution, user):
+            return NO_SUCH_TASK
         if method == "tasks/get":
-            execution.polls.append(now)
-            execution.pollers.append(process)
+            self.note_poll(execution, process)
             return {"result": execution.task}
         if method == "tasks/cancel":
-            execution.cancels.append(now)
-            execution.cancellers.append(process)
-            self.clock.later(3, self.end, execution, "cancelled")  # long enough for a second cancel to be sent
+            self.cancel(execution, process)
         for key, answer in params.get("inputResponses", {}).items():
-            if answer["content"] != {"to": key, "from": user}:
-                self._world.crashes.append(f"{key} got the answer {answer}")
-            if key == execution.question:
-                execution.question = None
+            self.take_answer(execution, key, answer, user)
         return {"result": {}}

@@ -5,6 +5,7 @@ import logging
 import traceback
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from math import inf
 from random import Random
 from unittest.mock import patch
@@ -12,6 +13,7 @@ from unittest.mock import patch
 from mcp_task_proxy.settings import Settings
 from tests.simulation.clients import Client
 from tests.simulation.clock import Clock
+from tests.simulation.legacy_upstream import LegacyServer
 from tests.simulation.process import Process
 from tests.simulation.store import Database
 from tests.simulation.transcript import transcript
@@ -34,9 +36,13 @@ class World(logging.Handler):
         poll_interval_ms=2000,
         write_timeout=inf,
         stamps_requests=False,
+        legacy=None,
         **settings,
     ):
-        """`skew` bounds the error of each wall clock. A gateway has the `write_timeout`, and `stamps_requests`."""
+        """`skew` bounds the error of each wall clock. A gateway has the `write_timeout`, and `stamps_requests`.
+
+        A `legacy` upstream is "with tasks" or "without tasks".
+        """
         super().__init__()
         self.settings = Settings(upstream_url="http://upstream.invalid/mcp", **settings)
         self.write_timeout, self.stamps_requests = write_timeout, stamps_requests
@@ -46,7 +52,9 @@ class World(logging.Handler):
         self.clock = Clock()
         self.troubles = Troubles(self.clock)
         self.database = Database(self.clock, self.troubles, latency=store_latency, lease=lease)
-        self.upstream = Server(self, poll_interval_ms)
+        self.legacy = legacy
+        server = partial(LegacyServer, offers_tasks=legacy == "with tasks") if legacy else Server
+        self.upstream = server(self, poll_interval_ms)
         self.users = {name: User(self, name) for name in NAMES}
         self.settled_at = inf
         self._chance, self._skew = Random(seed), skew
