@@ -112,6 +112,6 @@ def _may_change(call: Call, repeat: Repeat, view: View, now: float) -> bool:
     """Whether a moment's wait could show that the call has a client of its own after all."""
     ticket = call.newest
     if ticket.closing not in (None, Closing.ROUND):
-        return bool(view.expects_news and call.outcome)  # a repeat on another replica may have just taken it
+        return view.expects_news  # a repeat on another replica may have just taken it
     returning = ticket.sent_away and not ticket.replica and now < ticket.left_at + repeat.due_back_after
     return view.expects_news or (returning and now - call.started_at < repeat.rejoin_after)

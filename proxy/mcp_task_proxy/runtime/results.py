@@ -19,6 +19,7 @@ from mcp_task_proxy.upstream.failures import UpstreamFailure
 from mcp_task_proxy.wire.values import Object, encode
 
 _ON_ITS_WAY_SECONDS = 30
+_FETCH_SECONDS = 5
 _TURN_SECONDS = 3  # the response that waits for room has keepalives to send
 
 
@@ -89,11 +90,14 @@ class Results:
             trouble = error
         share.release()  # the upstream's answer takes its own
         try:
-            if live.call.task_id and (task := await live.driver.watch(CallLink(live))) and task.body:
+            # The store may be back sooner than an upstream that hangs.
+            async with asyncio.timeout(_FETCH_SECONDS if trouble and not live.call.result_bytes else None):
+                task = await live.driver.watch(CallLink(live)) if live.call.task_id else None
+            if task and task.body:
                 share.take_over(live.call.result_bytes)
                 return task.body
-        except UpstreamFailure as error:
-            trouble = error
+        except (UpstreamFailure, TimeoutError) as error:
+            trouble = trouble or error
         call = live.call
         may_be_written = not call.task_id or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
         if trouble or (call.poller in self._membership.peers and may_be_written):
