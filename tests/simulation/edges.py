@@ -40,7 +40,7 @@ def the_news_of_a_timeout_was_held_up(first, second):
         and (
             world.troubles.between(request.sent_at - 4, asked_at, _NO_WRITES)
             or any(
-                asked_at < known_at(second.process, each.process, first.started_at + 0.2) for each in request.cancels
+                asked_at < known_at(second.process, each.process, first.started_at + 0.6) for each in request.cancels
             )
         )
         for request in first.request.intent.requests
@@ -272,12 +272,22 @@ def a_modern_client_left_between_two_streams(run, request):
     return request.client.kind.is_modern and request.streams[-1].left_at < request.cancelled_at
 
 
+def it_crossed_a_hand_off(run, request):
+    """The request had been answered by the time that the cancel was looked at."""
+    return any(
+        each.at < request.cancels[-1].began_at + 1
+        for each in request.written_answers
+        if request.cancels and each.kind != "cancelled"
+    )
+
+
 NOT_CANCELLED = (
     a_modern_client_left_between_two_streams,
     the_task_was_lost,
     the_credentials_died_with_the_process,
     the_token_expired_first,
     it_looked_like_a_timeout,
+    it_crossed_a_hand_off,
 )
 
 

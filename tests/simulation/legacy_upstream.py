@@ -1,7 +1,6 @@
 """The server as one of a revision with `initialize`: it has sessions, pushes its questions, and may offer tasks."""
 
 import asyncio
-from math import inf
 
 import httpx
 from msgspec import json
@@ -19,7 +18,9 @@ class LegacyServer(Server):
         self._offers_tasks = offers_tasks
         self._sessions = {}
         """Whose each is."""
-        self._calls, self._session_of = {}, {}
+        self._calls = {}
+        self._streams = set()
+        """Each execution, with each session in which it can ask a question."""
 
     async def answer(self, request, user, process, faults):
         session = request.headers.get("mcp-session-id")
@@ -53,8 +54,10 @@ class LegacyServer(Server):
         if message.get("method") == "notifications/cancelled":
             if execution := self._calls.get((session, message["params"]["requestId"])):
                 self.cancel(execution, process)
-        elif "result" in message and self._session_of.get(message["id"]) == session:
-            self.take_answer(self.executions[message["id"].split()[-1]], message["id"], message["result"], user)
+        elif (
+            "result" in message and (execution := self.executions[message["id"].split()[-1]], session) in self._streams
+        ):
+            self.take_answer(execution, message["id"], message["result"], user)
 
     async def _call_in_session(self, message, session, process):
         params = message["params"]
@@ -83,8 +86,7 @@ class LegacyServer(Server):
         return response
 
     def _stream_in(self, session, message, execution, process):
-        if execution.plan.asks_after < inf:
-            self._session_of[f"question of {execution.name}"] = session
+        self._streams.add((execution, session))
         return self.stream(message, execution, process)
 
 

@@ -162,6 +162,31 @@ def test_a_hop_is_not_told_that_its_call_was_not_started(start_world):
     check(world)
 
 
+def test_a_new_call_runs_though_its_replica_has_yet_to_hear_that_a_repeat_took_the_result(start_world):
+    world = start_world(**REDIS, client_deadline_seconds=5, poll_interval_ms=60_000, early_polls=False)
+    first = call(world.client("alice", RESUMING), seconds=1)
+    world.clock.advance(5)
+    world.cause(Fault.STORE_FULL, 1)
+    second = repeat(first, replica=1)
+    world.clock.advance(5, until=lambda: second.answers)
+    third = call(first.client, replica=2, seconds=1)
+    world.clock.advance(5)
+    assert (told(first), told(second), len(third.executions)) == (["still_running"], ["result"], 1)
+
+
+def test_a_result_comes_when_the_store_is_back_though_the_upstream_hangs(start_world):
+    world = start_world()
+    request = call(world.client("alice", RESUMING), seconds=1)
+    world.clock.advance(0.5)
+    request.cut(away=4)
+    world.clock.advance(3)
+    world.cause(Fault.STORE_DOWN, 2)
+    world.cause(Fault.HANGS, 20)
+    world.clock.advance(9)
+    assert told(request) == ["result"]
+    check(world)
+
+
 # Hang-ups
 
 
@@ -388,4 +413,44 @@ def test_a_client_with_a_longer_deadline_gets_that_result_a_little_late(start_wo
     world.clock.advance(1.15 * kind.deadline + 0.2)
     assert told(request) == ["result"]
     assert request.ended_at - request.sent_at == pytest.approx(1.15 * kind.deadline, abs=0.2)
+    check(world)
+
+
+def test_a_task_whose_status_does_not_change_for_a_week_is_kept(start_world, monkeypatch):
+    monkeypatch.setattr("mcp_task_proxy.runtime.replicas.TICK_SECONDS", 600)  # or else millions of heartbeats
+    world = start_world(poll_interval_ms=3_600_000)
+    first = call(world.client("nobody", RESUMING))
+    world.clock.advance(1)
+    first.cut(away=inf)
+    world.clock.advance(8 * 24 * 3600)
+    world.cause(Fault.KILLED, 1)
+    world.upstream.end(*first.executions, "completed")
+    world.clock.advance(2)
+    second = repeat(first, client=world.client("nobody", RESUMING))
+    world.clock.advance(5)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+@pytest.mark.parametrize(("after", "runs"), [(55, 1), (65, 2)])
+def test_an_undelivered_result_is_kept_for_the_retention(start_world, after, runs):
+    world = start_world(**REDIS, retention_seconds=60)
+    first = call(world.client("alice", RESUMING), seconds=1)
+    world.clock.advance(0.5)
+    first.cut(away=inf)
+    world.clock.advance(after)
+    second = repeat(first, replica=1)
+    world.clock.advance(5)
+    assert (told(second), statuses(world)) == (["result"], ["completed"] * runs)
+
+
+def test_a_repeat_starts_the_polls_again_after_contact_was_lost(start_world):
+    world = start_world(upstream_outage_seconds=20)
+    first = call(world.client("alice", RESUMING), seconds=5)
+    world.clock.advance(1)
+    world.cause(Fault.REFUSES, 30)
+    world.clock.advance(35)
+    second = repeat(first)
+    world.clock.advance(1)
+    assert (told(first), told(second), statuses(world)) == (["out_of_contact"], ["result"], ["completed"])
     check(world)
