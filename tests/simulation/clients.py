@@ -211,8 +211,8 @@ class Request:
                 self.world.spawn(self._reply(message))
 
     def ended(self, stream):
-        if stream.status == 404 and self.client.session == self.session:
-            self.client.session = None
+        if stream.status == 404:
+            self._forget_session()
         if stream.retry_seconds is not None:
             self._retry_seconds = stream.retry_seconds
         if stream.status == 307 and stream.complete and self._hops < self.client.kind.redirects:
@@ -278,7 +278,14 @@ class Request:
         await self.world.sleep(self.thinks_for)
         refusal = {"error": {"code": -32603, "message": "nobody is there"}}
         reply = {"id": question["id"]} | (refusal if self.refuses_questions else {"result": self._consent(question)})
-        await self.client.insist(self.replica, reply, {"mcp-session-id": self.session}, self.replies)
+        exchange = await self.client.insist(self.replica, reply, {"mcp-session-id": self.session}, self.replies)
+        if exchange.status == 404:  # that ends its session, and the request with it
+            self._forget_session()
+            self._give_up()
+
+    def _forget_session(self):
+        if self.client.session == self.session:
+            self.client.session = None
 
     def _consent(self, question):
         return {"action": "accept", "content": {"to": question["params"]["message"], "from": self.client.user.name}}

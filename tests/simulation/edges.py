@@ -281,7 +281,13 @@ def it_crossed_a_hand_off(run, request):
     )
 
 
+def the_replica_did_not_know_the_session(run, request):
+    cancel = request.cancels and request.cancels[-1]
+    return cancel and cancel.status == 404 and _store_troubles(request.world, 0, cancel.began_at)
+
+
 NOT_CANCELLED = (
+    the_replica_did_not_know_the_session,
     a_modern_client_left_between_two_streams,
     the_task_was_lost,
     the_credentials_died_with_the_process,
