@@ -4,7 +4,7 @@
     python -m tests.packaging.surface --record CHECKOUT    take that checkout's as the released ones
 
 They are read from the running program. Log events, many of which take a fault to provoke, are those that
-docs/operations.md lists and the source spells out.
+the manual lists and the source spells out.
 """
 
 import ast
@@ -138,7 +138,8 @@ def _metrics(page):
 
 def _logging(checkout):
     """The events, and the fields that are passed beside one."""
-    section = re.search(r"^## Logs$(.*?)^## ", (checkout / "docs/operations.md").read_text(), re.DOTALL | re.MULTILINE)
+    manual = "".join(page.read_text() for page in sorted((checkout / "docs").glob("*.md")))
+    section = re.search(r"^## Logs$(.*?)^## ", manual, re.DOTALL | re.MULTILINE)
     table = "".join(re.sub(r"\(.*?\)", "", line) for line in section[1].splitlines() if line.startswith("|"))
     listed = set(re.findall(r"`(.*?)`", table))
     nodes = [node for file in (checkout / "proxy").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
