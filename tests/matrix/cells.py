@@ -13,7 +13,7 @@ from .scenarios import Scenario
 from .servers import expected_text
 
 ATTEMPTS = 8
-SPARE_SECONDS = 60
+SPARE_SECONDS = 90
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,6 @@ CANNOT_RESUME = ("mcp-1.16", "typescript-1.23", "ai-sdk-1", "ai-sdk-2", "java", 
 ON_MCP_1 = ("adk-2.7", "adk-2.17-mcp-1", "mcp-1.16", "mcp-1.30", "openai-agents-mcp-1", "crewai", "crewai-url")
 SEND_NO_CANCEL = (*ON_MCP_1, "ai-sdk-1", "java")
 STOP_AT_5_SECONDS = ("openai-agents-mcp-1", "openai-agents")
-# They refuse a large event, and cannot be brought back for plain JSON without their caller.
-CALL_AGAIN_FOR_A_LARGE_RESULT = ("mcp-2", "openai-agents")
 
 
 def without(*groups):
@@ -69,7 +67,8 @@ DELIVERY = (
         settings={"hold": "redirect"},
         in_one_call=without(STOP_AT_5_SECONDS, ["ai-sdk-1", "java"]),
     ),
-    Scenario("large", "3 MB result", seconds=3, size=3 * MB, in_one_call=without(CALL_AGAIN_FOR_A_LARGE_RESULT)),
+    # Legacy mcp 2.x refuses a large event, and only its caller can bring it back for plain JSON.
+    Scenario("large", "3 MB result", seconds=3, size=3 * MB, in_one_call=without(STOP_AT_5_SECONDS, ["mcp-2"])),
 )
 
 TWICE = {"operations": ("finished", "finished"), "results": 2}

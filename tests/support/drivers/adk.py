@@ -58,6 +58,8 @@ async def connect(job):
         return shown
 
     async with InMemoryRunner(agent) as runner:
+        if not job.issuer:
+            await agent.tools[0].get_tools()
         yield call
 
 

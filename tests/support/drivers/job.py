@@ -7,12 +7,15 @@ import asyncio
 import json
 import os
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 FOLDER = Path(sys.argv[1])
-STAGGER_SECONDS = 0.15
 LINGER_SECONDS = 2
+
+# Connecting takes CPU, and some clients allow it only 5 s.
+connecting = asyncio.Lock()
 
 
 class Job(SimpleNamespace):
@@ -73,12 +76,13 @@ async def use(job, call):
 async def perform(connect, job, index):
     async def connect_and_use():
         try:
-            async with connect(job) as call:
+            async with AsyncExitStack() as stack:
+                async with connecting:
+                    call = await stack.enter_async_context(connect(job))
                 await use(job, call)
         except Exception as error:
             job.record_error(error)
 
-    await asyncio.sleep(index * STAGGER_SECONDS)
     _, hung = await asyncio.wait([asyncio.create_task(connect_and_use())], timeout=job.limit)
     if hung:
         job.record_error(TimeoutError(f"still waiting after {job.limit} s"))
