@@ -13,6 +13,7 @@ from tests.support.calls import (
     start_flash,
     wait_for_ending,
 )
+from tests.support.legacy_task_server import LegacyTaskServer
 
 REFUSED = ("not_started", "safe")
 SEVEN = {"board": "7"}
@@ -134,3 +135,22 @@ def test_a_task_whose_handle_the_client_takes_is_followed_for_its_lock(upstream,
     task.complete()
     wait_for_ending(proxy)
     assert client.call("erase", SEVEN).result()["resultType"] == "task"
+
+
+@pytest.mark.parametrize("setting", ["lock", "audit_file"])
+def test_no_spelling_takes_a_call_past_a_lock_or_the_audit(running, start_proxy, connect, tmp_path, setting):
+    upstream, audit = running(LegacyTaskServer()), tmp_path / "audit.jsonl"
+    guarded = {"tools": {"slow": {"lock": ["board"]}}} if setting == "lock" else {}
+    proxy = start_proxy(
+        None, upstreams={"default": {"url": upstream.url, **guarded}}, **({} if guarded else {"audit_file": audit})
+    )
+    client = connect(proxy.origin + "/default/mcp", "2025-03-26")
+    call = '"jsonrpc":"2.0","method":"tools/call","params":{"name":"slow","arguments":{"board":7}}'
+    miscased = call.replace("arguments", "Arguments")
+    for body in ("{" + call + "}", "[{" + call + "}]", '{"id":1,' + miscased + "}"):
+        assert client.post(body.encode()).status == 400
+    client.post(b'{"id":1,%b,"method":"ping"}' % call.encode()).wait_for_end()
+
+    assert [request for request in upstream.requests if b"tools/call" in request.body] == []
+    if not guarded:
+        wait_until(lambda: audit.read_text().count('"refused"') == 3, "a line for each refusal")

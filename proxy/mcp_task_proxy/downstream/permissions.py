@@ -1,9 +1,8 @@
-"""Keeping a named caller to its tools. `CallService.submit` refuses a call; this sees that none goes around it."""
+"""`CallService.submit` applies `allow`, locks and the audit to a tool call. This sees that none goes around it."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 from logging import WARNING
-from typing import NoReturn
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core.operation import Operation, describe
@@ -19,31 +18,33 @@ from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.values import Json, encode, is_array, is_object, items, members, parse, text
 
-_DECISIVE_KEYS = ("method", "params", "name", "id")
+_DECISIVE_KEYS = ("method", "params", "name", "id", "arguments", "task")
 _log_refusal = ThrottledLog()
 
 
 async def screen(exchange: Exchange, body: bytes) -> bytes:
     """The body to go on with. Raises `HttpError`."""
-    if not exchange.caller.allows_upstream:
-        await _refuse_upstream(exchange, body)
-    if not exchange.caller.allows_tool:
+    context, caller = exchange.context, exchange.caller
+    if not caller.allows_upstream:
+        reason = f"the caller {caller.name} may not use this upstream (callers.{caller.name}.allow)"
+        await _report(exchange, body, reason)
+        raise HttpError(403, f"Forbidden: {reason}.")
+    if not (caller.allows_tool or context.upstream.route.has_lock or context.service.repository.settings.audit_file):
         return body
     try:
         return await offload(len(body), _unambiguous, body)
     except Malformed as error:
+        await _report(exchange, body, str(error))
         raise HttpError(400, f"Bad request: {error}.") from error
 
 
-async def _refuse_upstream(exchange: Exchange, body: bytes) -> NoReturn:
+async def _report(exchange: Exchange, body: bytes, reason: str) -> None:
     context, caller = exchange.context, exchange.caller
-    reason = f"the caller {caller.name} may not use this upstream (callers.{caller.name}.allow)"
     _log_refusal(WARNING, "request refused", upstream=context.upstream.route.name, reason=reason)
     with suppress(Malformed):
         for request in await offload(len(body), _tool_calls, body):
             asked = await offload(len(body), _describe, context.upstream, request)
             context.service.report_refusal(context.modern, Outgoing(request), caller, reason, asked)
-    raise HttpError(403, f"Forbidden: {reason}.")
 
 
 def _tool_calls(body: bytes) -> list[jsonrpc.Request]:

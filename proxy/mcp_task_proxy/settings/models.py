@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import urlsplit
@@ -107,6 +108,10 @@ class Route:
     """Those of `headers` that came from files."""
     forward_proxy: str | None = field(default=None, repr=False)
     """A URL, which may hold a password, or `env`. None to connect directly."""
+
+    @cached_property
+    def has_lock(self) -> bool:
+        return any(policy.lock for policy in (self.default_policy, *self.tool_policies.values()))
 
     def policy(self, tool: str) -> Policy:
         return self.tool_policies.get(fold(tool), self.default_policy) if self.tool_policies else self.default_policy
