@@ -177,7 +177,8 @@ def test_a_repeat_is_asked_only_what_is_open_and_its_reply_goes_to_the_first_ses
 
     second = connect(proxy)
     repeat = join(second, proxy, "manual")
-    second.reply(repeat.wait_for("elicitation/create"), CONFIRMED)
+    accepted = second.reply(repeat.wait_for("elicitation/create"), CONFIRMED)
+    assert "mcp-session-id" not in accepted.headers  # the TypeScript SDK would move to that session
     assert [(each.id, each.headers["mcp-session-id"]) for each in upstream.replies] == [
         (0, client.session_id),
         (2, client.session_id),

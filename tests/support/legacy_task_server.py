@@ -59,6 +59,8 @@ class LegacyTaskServer(TaskServer):
             if request.caller is None:
                 return request.respond(401, headers={"WWW-Authenticate": self.challenge})
         session = request.headers.get("mcp-session-id")
+        if session in self.sessions:  # as the Python SDK does
+            request.response_headers["Mcp-Session-Id"] = session
         if not (self._stateless or session in self.sessions or request.method == "initialize"):
             error = {"code": -32600, "message": "Session not found" if session else "Missing session ID"}
             return request.send(

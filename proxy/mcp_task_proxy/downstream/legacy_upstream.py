@@ -153,10 +153,8 @@ class LegacyUpstream:
         if not asking:
             return self._relay(exchange).run("POST", body)
         live = max(asking, key=lambda each: each.call.tickets[0].session == name)
-        if live.session_id:
-            exchange = dataclasses.replace(exchange, protocol=exchange.protocol | {SESSION: live.session_id})
-        elif live.call.tickets[0].session != name:  # only another replica has that id, so the request stays open
-            return self._relay(exchange).run("POST", body)
+        if not live.session_id and live.call.tickets[0].session != name:
+            return self._relay(exchange).run("POST", body)  # only another replica has that id: the request stays open
         return self._relay(exchange, answered=(live, key)).run("POST", body)
 
     def _has_running_call(self, name: str) -> bool:
@@ -224,7 +222,10 @@ class LegacyUpstream:
                 context.upstream.in_background(context.sessions.delete(exchange.caller.session))
 
         on_result = partial(self._on_result, exchange, in_doubt)
-        return Relay(exchange, exchange.protocol, requests, is_batch=is_batch, on_status=on_status, on_result=on_result)
+        protocol = exchange.protocol
+        if answered and answered[0].session_id:
+            protocol = protocol | {SESSION: answered[0].session_id}
+        return Relay(exchange, protocol, requests, is_batch=is_batch, on_status=on_status, on_result=on_result)
 
     async def _on_result(
         self, exchange: Exchange, in_doubt: bool, request: jsonrpc.Request, result: Json, headers: Headers

@@ -25,7 +25,7 @@ from mcp_task_proxy.upstream.failures import (
 )
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.headers import Headers
+from mcp_task_proxy.wire.headers import SESSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, canonical, encode, is_array, items, parse, without
 
 OnResult: TypeAlias = Callable[[jsonrpc.Request, Json, Headers], Awaitable[Object | None]]
@@ -50,6 +50,7 @@ class Relay:
         self._deadlines = exchange.context.service.deadlines
         self._headers = exchange.caller.headers | without(protocol, HOP_PARAMETER)
         self._allows_tool = exchange.caller.allows_tool
+        self._in_other_session = protocol.get(SESSION) != exchange.protocol.get(SESSION)
         self._on_status = on_status
         self._on_result = on_result
         self._owed = {canonical(request.id): request for request in requests}
@@ -112,6 +113,8 @@ class Relay:
     async def _exchange(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
         try:
+            if self._in_other_session:  # that id is not this client's to learn
+                incoming.headers.pop(SESSION, None)
             self._on_status(incoming.status)
             await (self._pass_events if incoming.is_stream and incoming.status == 200 else self._pass_body)(incoming)
         finally:
