@@ -329,6 +329,21 @@ async def test_plain_http_passes_a_forward_proxy_that_makes_no_tunnels(reach, ru
         await fetch(reach(f"https://127.0.0.1:{free_port()}/mcp", forward_proxy=forward.url("me:pass")))
 
 
+async def test_a_forward_proxys_password_never_goes_through_a_tunnel(reach, running, upstream):
+    upstream.routes["/mcp"] = echo
+    forward = running(ForwardProxy(credentials="me:pass"))
+    connection = reach(upstream.url, forward_proxy=forward.url("me:pass"))
+    tunnelled = await connection.open("POST", {}, b"{}")
+    forward.tunnels = False
+    await fetch(connection)
+    await tunnelled.read()
+    await tunnelled.close()
+    await fetch(connection)
+
+    assert len(forward.requests) == 3  # the last request took the tunnel again
+    assert ["proxy-authorization" in request.headers for request in upstream.requests] == [False] * 3
+
+
 @pytest.mark.parametrize(
     ("settings", "no_proxy", "used"),
     [

@@ -16,7 +16,7 @@ class ForwardProxy(ThreadedServer):
         super().__init__()
         self.requests = []
         self._authorization = credentials and b"Basic " + b64encode(credentials.encode())
-        self._tunnels, self._tls = tunnels, tls
+        self.tunnels, self._tls = tunnels, tls
 
     def url(self, credentials=None):
         return f"{'https' if self._tls else 'http'}://{credentials + '@' if credentials else ''}{LOOPBACK}:{self.port}"
@@ -33,7 +33,7 @@ class ForwardProxy(ThreadedServer):
             received += chunk
         method, target = received.decode("latin-1").split()[:2]
         self.requests.append(f"{method} {target}")
-        if method == "CONNECT" and not self._tunnels:
+        if method == "CONNECT" and not self.tunnels:
             return self._refuse(client, 403)
         if self._authorization and self._authorization not in received:
             return self._refuse(client, 407)

@@ -31,6 +31,8 @@ class Channel(asyncio.Protocol):
     """A connection. It carries one exchange at a time, and goes to `on_idle` when it can carry another."""
 
     transport: asyncio.Transport
+    forward_proxy: httpx.URL | None = None
+    """If that is who reads its requests. Through a tunnel, the server does."""
 
     def __init__(self, on_idle: Callable[["Channel"], None], on_lost: Callable[["Channel"], None]) -> None:
         self._on_idle, self._on_lost = on_idle, on_lost

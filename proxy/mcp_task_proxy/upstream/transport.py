@@ -56,8 +56,7 @@ class Pool(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         channel = self._reuse() or await self._connect()
         target, headers = request.url.raw_path, request.headers.raw
-        forwarded_by = None if self._tunnels else self._proxy
-        if forwarded_by:
+        if forwarded_by := channel.forward_proxy:
             target, headers = b"http://" + self._origin.netloc + target, headers + authorization(forwarded_by)
         try:
             head = request_head(request.method, target, headers)
@@ -116,6 +115,7 @@ class Pool(httpx.AsyncBaseTransport):
         _, channel = await asyncio.get_running_loop().create_connection(
             self._new_channel, sock=sock, ssl=tls, server_hostname=_host(peer) if tls else None
         )
+        channel.forward_proxy = self._proxy
         return channel
 
     def _new_channel(self) -> Channel:
