@@ -1,6 +1,8 @@
 """List changes and resource updates: a legacy client's GET stream, and a modern client's own listening."""
 
 import asyncio
+import zlib
+from base64 import urlsafe_b64encode
 
 import pytest
 from mcp import Client
@@ -189,6 +191,13 @@ def test_an_event_id_does_not_lead_another_caller_to_a_subscription(start_upstre
     stream = listen(connect(proxy, MODERN, token="a"))
     stream.response.wait_for_end()
     assert connect(proxy, MODERN, token="b").get(stream.last_event_id).status == 401
+
+
+def test_an_event_id_brings_nothing_but_a_subscription_upstream(connect, proxy, upstream):
+    packed = urlsafe_b64encode(zlib.compress(b'{"id":1,"params":{},"method":"","Method":"tools/call"}')).decode()
+    connect(proxy, MODERN).get(f"subscription.{'0' * 16}.1.1.{packed}")
+    [request] = wait_until(lambda: upstream.received("subscriptions/listen"))
+    assert request.message.keys() == {"jsonrpc", "id", "method", "params"}
 
 
 def test_a_modern_client_that_cannot_resume_is_not_told_that_all_is_well(connect, start_proxy, upstream):

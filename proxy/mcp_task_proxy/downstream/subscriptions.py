@@ -57,7 +57,8 @@ class SubscriptionId(NamedTuple):
         if found := _FORM.fullmatch(header):
             with suppress(ValueError, zlib.error, Malformed):
                 kept = zlib.decompressobj().decompress(urlsafe_b64decode(found[4]), limits.HANDSHAKE_BYTES)
-                request = jsonrpc.read_message(members(parse(kept)) | {"jsonrpc": "2.0", "method": LISTEN})
+                fields = {key: value for key, value in members(parse(kept)).items() if key in ("id", "params")}
+                request = jsonrpc.read_message(fields | {"jsonrpc": "2.0", "method": LISTEN})
                 if jsonrpc.wants_answer(request):
                     return cls(found[1], int(found[2]), found[3] == "1", found[4]), request
         return None
