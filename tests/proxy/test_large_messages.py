@@ -62,6 +62,15 @@ def test_a_store_that_fails_does_not_hold_up_results(upstream, proxy, client):
             assert call.text() == LARGE
 
 
+def test_large_notifications_do_not_pile_up_for_an_upstream_that_hangs(upstream, client):
+    upstream.routes["/mcp"] = lambda request: None
+    for number, padding in enumerate((LARGE, LARGE, "")):
+        message = {"jsonrpc": "2.0", "method": "notifications/odd", "params": {"n": number, "padding": padding}}
+        assert client.post(message).status == 202
+    wait_until(lambda: {0, 2} <= {each.params["n"] for each in upstream.received("notifications/odd")})
+    assert len(upstream.received("notifications/odd")) == 2
+
+
 def call_and_never_read(proxy, like, board):
     sent = like.response.request
     body = sent.content.replace(b"first", board)

@@ -39,7 +39,7 @@ from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import JSON, Headers
-from mcp_task_proxy.wire.values import Object, encode, items, members, text
+from mcp_task_proxy.wire.values import Object, encode, items, members, size, text
 
 READ_TIMEOUT_SECONDS = 15
 """How long the proxy's own requests, such as polls, may stay silent. A client's request has no limit."""
@@ -123,9 +123,10 @@ class Upstream:
 
     async def notify(self, method: str, params: Object, headers: Headers) -> None:
         """A notification has no answer, so nobody hears that one was lost."""
-        with suppress(UpstreamFailure):
-            message = jsonrpc.notification(method, params)
-            await (await self._post(message, headers, READ_TIMEOUT_SECONDS)).close()
+        with suppress(UpstreamFailure), self.budget.sending.share() as share:
+            if share.try_cover(size(params)):
+                message = jsonrpc.notification(method, params)
+                await (await self._post(message, headers, READ_TIMEOUT_SECONDS)).close()
 
     async def discover(self, envelope: Object, headers: Headers) -> Answer | None:
         """Ask `server/discover`. None means that the server looks legacy. An answer that proves nothing raises.
