@@ -69,6 +69,18 @@ def test_a_tool_that_legacy_clients_will_not_see_is_named(check, upstream):
     assert_says(check(upstream_url=upstream.url), 0, "The tool odd is hidden")
 
 
+def test_a_name_that_protects_or_shows_nothing_is_pointed_out(check, upstream):
+    upstream.tool("erase", None, inputSchema={"properties": {"board": {}}})
+    tools = {"erase": {"show_arguments": ["board", "slot"]}, "echo": {"hold": "json"}, "flsh": {}}
+    report = check(upstreams={"lab": {"url": upstream.url, "tools": tools}}, lock=["board", "baord"])
+
+    assert [line.strip() for line in report.text.splitlines() if "misspelt" in line] == [
+        "upstreams.lab.tools.flsh matches no tool that the server lists. Is it misspelt?",
+        "lock names baord, which is no argument of any tool that the server lists. Is it misspelt?",
+        "show_arguments names slot, which is no argument of the tool erase. Is it misspelt?",
+    ]
+
+
 @pytest.mark.parametrize("sse", [False, True])
 def test_a_legacy_server_is_confirmed_by_a_session_that_is_then_ended(check, running, sse):
     upstream = running(LegacyTaskServer(sse=sse))

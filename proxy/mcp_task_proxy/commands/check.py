@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -24,7 +24,7 @@ from mcp_task_proxy.translate.tools import TaskSupport, traits
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import text
+from mcp_task_proxy.wire.values import Object, member, members, text
 
 _PROBE_SECONDS = 30
 _LONGEST_LINE = 500
@@ -92,7 +92,7 @@ def _client_headers(lines: Sequence[str], routes: list[Route], settings: Setting
     if routes[0].headers:
         raise StartupError(f"{setting(routes[0], 'headers')} replaces the clients' credentials: leave out --header")
     if settings.requires_token and "authorization" in given:
-        raise StartupError("with auth_tokens, a client's Authorization is not forwarded: leave out that --header")
+        raise StartupError("with auth_tokens or callers, Authorization is not forwarded: leave out that --header")
     return {name: value.get_secret_value() for name, value in given.items()}
 
 
@@ -162,10 +162,27 @@ def _describe(profile: Profile, route: Route) -> Finding:
     for tool in profile.tools if profile.modern else ():
         if reason := traits(tool).invalid:
             notes.append(f"The tool {text(tool.get('name'))} is hidden from legacy clients: {reason}.")
-    listed = {fold(text(tool.get("name")) or "") for tool in profile.tools}
-    for name in sorted(route.tool_policies.keys() - listed):
-        notes.append(f"{setting(route, f'tools.{name}')} matches no tool that the server lists. Is it misspelt?")
+    notes += [f"{problem}. Is it misspelt?" for problem in _unmatched_names(profile.tools, route)]
     return Finding(Verdict.NOTE if notes else Verdict.OK, [f"{key}: {each}" for key, each in facts.items()] + notes)
+
+
+def _unmatched_names(tools: list[Object], route: Route) -> Iterator[str]:
+    """A tool's or an argument's name that matches nothing is no error to `serve`, and protects nothing."""
+    arguments = {
+        fold(text(tool.get("name")) or ""): members(member(tool.get("inputSchema"), "properties")) for tool in tools
+    }
+    for tool in sorted(route.tool_policies.keys() - arguments.keys()):
+        yield f"{setting(route, f'tools.{tool}')} matches no tool that the server lists"
+    for key in ("lock", "show_arguments"):
+        shared = getattr(route.default_policy, key)
+        for name in shared:
+            if not any(name in each for each in arguments.values()):
+                yield f"{key} names {name}, which is no argument of any tool that the server lists"
+        for tool in sorted(route.tool_policies.keys() & arguments.keys()):
+            own = getattr(route.tool_policies[tool], key)
+            for name in own if own != shared else ():
+                if name not in arguments[tool]:
+                    yield f"{key} names {name}, which is no argument of the tool {tool}"
 
 
 def _explain_challenge(status: int, route: Route, credential_shown: bool, settings: Settings) -> Finding:
@@ -175,7 +192,8 @@ def _explain_challenge(status: int, route: Route, credential_shown: bool, settin
         problem = f"It refused the credential in --header (HTTP {status})."
         return Finding(Verdict.FAILED, [problem, "Use a valid one. A value is the whole header, as in 'Bearer TOKEN'."])
     if settings.requires_token:
-        problem = f"It wants a credential (HTTP {status}), and with auth_tokens no client's Authorization reaches it."
+        tokens = "auth_tokens" if settings.auth_tokens else "callers"
+        problem = f"It wants a credential (HTTP {status}), and with {tokens} no client's Authorization reaches it."
         return Finding(
             Verdict.FAILED, [problem, f"Either {own_credential}, or pass the clients' other header with --header."]
         )
