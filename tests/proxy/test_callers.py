@@ -185,3 +185,13 @@ def test_the_quota_is_shared_by_a_callers_tokens_and_by_nobody_else(proxy, upstr
     assert connect(proxy, token="rd").call("echo").text() == "echo"
     task.complete()
     assert (first.text(), client.call("echo").text()) == ("done", "echo")
+
+
+def test_a_named_caller_cannot_list_the_tasks_of_others(proxy, upstream, connect):
+    make_legacy(upstream)
+    client = connect(proxy, BATCHING, token="rd")
+    for body in (message("tasks/list", id=1), [message("tasks/list", id=2)]):
+        response = client.post(body)
+        response.wait_for_end()
+        assert [each["error"]["code"] for each in response.messages] == [-32601]
+    assert mentions(upstream, "tasks/list") == []

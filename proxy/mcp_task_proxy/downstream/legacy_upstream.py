@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from mcp_types import CLIENT_INFO_META_KEY
+from mcp_types.jsonrpc import METHOD_NOT_FOUND
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -83,9 +84,10 @@ class LegacyUpstream:
         session, messages = await self._session(exchange), list(map(jsonrpc.read_message, values))
         requests = list(filter(jsonrpc.wants_answer, messages))
         has_calls = any(self._context.service.repository.of_session(exchange.caller.session))
-        if not (
-            any(map(partial(self._is_held, exchange.caller), requests)) or (has_calls and len(requests) < len(messages))
-        ):
+        steps_in = any(
+            self._is_held(exchange.caller, each) or _is_forbidden(exchange.caller, each) for each in requests
+        )
+        if not (steps_in or (has_calls and len(requests) < len(messages))):
             return self._relay(exchange, requests, is_batch=True).run("POST", body)
 
         async def take_in(message: jsonrpc.Request | jsonrpc.Response, value: Json) -> None:
@@ -116,6 +118,9 @@ class LegacyUpstream:
         return exchange.reply.whole(200)
 
     async def _request(self, exchange: Exchange, session: Session, request: jsonrpc.Request, body: bytes) -> Responder:
+        if _is_forbidden(exchange.caller, request):
+            words = "tasks/list is not available to a named caller, since it may show the tasks of others"
+            return exchange.answer(request.id, jsonrpc.error(METHOD_NOT_FOUND, words))
         if not self._is_held(exchange.caller, request):
             return self._relay(exchange, [request]).run("POST", body)
         revision = LEGACY.get(exchange.protocol.get(VERSION, session.revision), LATEST_LEGACY)
@@ -240,6 +245,11 @@ class LegacyUpstream:
 
 def _asks_for_task(request: jsonrpc.Request) -> bool:
     return is_object(request.params.get("task"))
+
+
+def _is_forbidden(caller: Caller, request: jsonrpc.Request) -> bool:
+    """The server cannot tell named callers apart, and a task's id is all that it takes to read or cancel it."""
+    return bool(caller.name) and request.method == "tasks/list"
 
 
 def _version(exchange: Exchange) -> Headers:
