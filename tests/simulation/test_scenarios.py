@@ -323,6 +323,18 @@ def test_a_joiners_cancel_leaves_the_task_to_the_first_client(start_world):
     check(world)
 
 
+def test_a_cancelled_task_that_the_upstream_only_denies_keeps_its_lock(start_world):
+    world = start_world(lock=["board"])
+    first = call(world.client("alice", RESUMING), seconds=60)
+    world.clock.advance(1)
+    world.cause(Fault.LAGS, 15)
+    first.cancel()
+    world.clock.advance(16)
+    second = call(world.client("fay", RESUMING), seconds=1)
+    world.clock.advance(5)
+    assert (told(second), statuses(world)) == (["not_started"], ["working"])
+
+
 def test_a_cancel_that_overtakes_its_request_is_passed_on(start_world):
     world = start_world()
     first = call(world.client("alice", RESUMING))

@@ -15,6 +15,7 @@ MODERN_DRIVER = "modern"
 
 INTERRUPTED = "the proxy stopped before the upstream had answered"
 HUNG_UP = "the proxy hung up on the upstream"
+FORGOTTEN = "the upstream has forgotten the task, without confirming that it stopped"
 
 _TICKETS_KEPT = 16
 _BETWEEN_STREAMS_SECONDS = 10
@@ -252,7 +253,7 @@ class Call(Struct, omit_defaults=True):
     @property
     def holds_lock(self) -> bool:
         """Until the upstream is known to be done."""
-        in_doubt = self.outcome in (None, Outcome.UNKNOWN, Outcome.VANISHED) or self.detail == HUNG_UP
+        in_doubt = self.outcome in (None, Outcome.UNKNOWN, Outcome.VANISHED) or self.detail in (HUNG_UP, FORGOTTEN)
         return bool(self.lock) and in_doubt and not self.released
 
     @property

@@ -6,7 +6,7 @@ from random import uniform
 
 from mcp_task_proxy.budget import SMALL_BYTES
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.record import TOOL_CALL, Outcome
+from mcp_task_proxy.core.record import FORGOTTEN, HUNG_UP, TOOL_CALL, Outcome
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.link import CallLink, answers_by_key
@@ -41,7 +41,9 @@ def complete(live: LiveCall, outcome: Outcome, payload: Object | None) -> None:
 
 def end_if_over(live: LiveCall, task: Task, *, polled: bool) -> None:
     """At creation, an ending that lacks its details waits for a poll."""
-    if task.status == "cancelled":
+    if task.status == "cancelled" and live.call.taskless:  # only a task can confirm a cancel
+        live.apply(on.Ended(Outcome.CANCELLED, HUNG_UP))
+    elif task.status == "cancelled":
         complete(live, Outcome.CANCELLED, None)
     elif task.status == "completed" and "result" in task.body:
         complete(live, Outcome.COMPLETED, {"result": task.body["result"]})
@@ -192,7 +194,7 @@ class Poller:
         elif not call.missing_since:
             live.apply(on.Missed())
         elif now >= call.missing_since + max(VANISH_SECONDS, self._hint()):
-            live.apply(on.Ended(Outcome.CANCELLED if call.cancel_sent else Outcome.VANISHED))
+            live.apply(on.Ended(Outcome.CANCELLED, FORGOTTEN) if call.cancel_sent else on.Ended(Outcome.VANISHED))
 
     def _park(self) -> None:
         self._live.refused = True
