@@ -150,6 +150,19 @@ def test_a_client_hears_that_its_token_is_refused_though_another_replica_tried_l
     check(world)
 
 
+@pytest.mark.parametrize(("outage", "outcome"), [(15, "result"), (40, "out_of_contact")])
+def test_a_client_is_not_left_waiting_when_another_replica_loses_contact(start_world, outage, outcome):
+    world = start_world(**REDIS, upstream_outage_seconds=10)
+    first = call(world.client("alice", RESUMING), seconds=70)
+    world.clock.advance(35)
+    joiner = call(world.client("alice", RESUMING), replica=1)
+    world.clock.advance(3)
+    world.cause(Fault.REFUSES, outage)
+    world.clock.advance(45)
+    assert (told(first), told(joiner)) == ([outcome], ["out_of_contact"])
+    check(world)
+
+
 def test_a_hop_is_not_told_that_its_call_was_not_started(start_world):
     world = start_world(**REDIS, hold="redirect", max_stream_seconds=6)
     request = call(world.client("alice", kinds.OLD), seconds=8)

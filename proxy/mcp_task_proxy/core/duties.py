@@ -42,7 +42,9 @@ def claims(call: Call, here: Standing) -> bool:
 
 def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     """When, and what."""
-    if call.phase is Phase.PARKED and here.has_credentials:
+    # A poller that has lost contact tells only its own clients. One that waits here must not be left hanging.
+    is_stranded = call.phase is Phase.UNREACHABLE and here.has_client and call.poller != here.replica
+    if is_stranded or (call.phase is Phase.PARKED and here.has_credentials):
         return 0, on.Claimed(here.replica)
     if call.poller != here.replica or call.phase is Phase.FINISHED:
         return inf, None
