@@ -124,6 +124,7 @@ def transcript(
                     script.then(on.Held())
                 case Do.BEGIN_EVENTS | Do.BEGIN_JSON:
                     http.started, http.streaming, http.written_at = True, step is Do.BEGIN_EVENTS, script.now
+                    stream.primed_at = script.now
                 case Do.KEEP_ALIVE:
                     http.written_at = script.now
                 case Do.PROBE:

@@ -203,9 +203,10 @@ def test_a_result_comes_when_the_store_is_back_though_the_upstream_hangs(start_w
 # Hang-ups
 
 
-def test_an_answer_after_a_pause_does_not_go_into_a_gateway_that_has_timed_out(start_world):
+@pytest.mark.parametrize("kind", [kinds.OLD, kinds.ADK_2_7], ids=["cannot resume", "has no event id yet"])
+def test_an_answer_after_a_pause_does_not_go_into_a_gateway_that_has_timed_out(start_world, kind):
     world = start_world(write_timeout=6)
-    first = call(world.client("alice", kinds.OLD), tool="slow", seconds=1)
+    first = call(world.client("alice", kind), tool="slow", seconds=1)
     world.clock.advance(2, until=lambda: statuses(world) == ["completed"])
     world.cause(Fault.PAUSED, 8)
     world.clock.advance(9)

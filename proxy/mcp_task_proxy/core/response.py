@@ -61,6 +61,7 @@ class Stream:
     shown: tuple[str, str] | None = None
     """The status and message that it was last shown."""
     has_notifications: bool = False
+    primed_at: float = -inf
     probed_at: float = -inf
     retry_at: float = 0
     """The outcome could not be fetched, and is not tried again before this."""
@@ -265,7 +266,8 @@ def _should_probe(call: Call, ticket: Ticket, stream: Stream, now: float) -> boo
     http = stream.http
     if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, stream.probed_at + 1):
         return False
-    comes_back = http.streaming and (stream.resumed or ticket.client.resumes)
+    has_event_id = now >= stream.primed_at + PROBE_SECONDS  # the gateway may have swallowed the first write too
+    comes_back = http.streaming and (stream.resumed or (ticket.client.resumes and has_event_id))
     return not (comes_back or ticket.closing) and abs(_end_at(call, ticket, stream) - now) > 2 * PROBE_SECONDS
 
 

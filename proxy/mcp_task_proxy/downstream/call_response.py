@@ -75,6 +75,7 @@ class CallResponse:
             case Do.BEGIN_EVENTS | Do.BEGIN_JSON:
                 await reply.begin(stream=step is Do.BEGIN_EVENTS)
                 await events.prime()
+                self._stream.primed_at = reply.written_at
             case Do.KEEP_ALIVE:
                 await reply.keep_alive()
             case Do.PROBE:
