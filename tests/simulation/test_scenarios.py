@@ -163,6 +163,19 @@ def test_a_client_is_not_left_waiting_when_another_replica_loses_contact(start_w
     check(world)
 
 
+def test_a_client_does_not_wait_for_ever_for_a_result_that_cannot_be_fetched(start_world):
+    world = start_world(**REDIS, upstream_outage_seconds=20)
+    first = call(world.client("alice", kinds.OLD), tool="slow", seconds=5, padding=2_000_000)
+    world.clock.advance(3)
+    first.cut(away=inf)
+    world.clock.advance(5)
+    world.cause(Fault.STORE_EMPTIED)
+    world.clock.advance(10)
+    second = repeat(first, replica=1)
+    world.clock.advance(25)
+    assert (told(second), statuses(world)) == (["out_of_contact"], ["completed"])
+
+
 def test_a_hop_is_not_told_that_its_call_was_not_started(start_world):
     world = start_world(**REDIS, hold="redirect", max_stream_seconds=6)
     request = call(world.client("alice", kinds.OLD), seconds=8)

@@ -89,8 +89,10 @@ def _why_closed(call: Call, ticket: Ticket) -> tuple[str, str]:
         case Closing.UNANSWERABLE:
             return "input_unavailable", f"{_because('The server asked for input and got none', ticket.reason)}. {fate}"
         case Closing.OUT_OF_CONTACT:
-            words = "The operation may still be running, but its outcome is unknown for now"
-            return "out_of_contact", _because(words, ticket.reason)
+            state = "has ended" if call.outcome else "may still be running"
+            return "out_of_contact", _because(
+                f"The operation {state}, but its outcome is unknown for now", ticket.reason
+            )
         case _ if call.phase is Phase.FINISHED:
             words = "The operation has just ended, and its outcome is being kept"
             return "still_running", _because(words, ticket.reason)

@@ -19,6 +19,7 @@ class Deadlines:
         self.reconnect = settings.reconnect_seconds
         self.stream_life = short_of(settings.max_stream_seconds, by=1)
         self.client_deadline = settings.client_deadline_seconds
+        self.outage = settings.upstream_outage_seconds
         self.grace = min(IMMEDIATE_SECONDS, self.keepalive, self.stream_life / 2)
         """How long a response waits for its answer before it begins without it."""
 

@@ -300,6 +300,8 @@ def _closing(call: Call, ticket: Ticket, stream: Stream, *, is_due: bool, now: f
         closing, reason = Closing.OUT_OF_CONTACT, call.detail
     elif call.phase is Phase.PARKED and now >= max(call.refused_at, ticket.asked_at) + _PARKED_WAIT_SECONDS:
         closing, reason = Closing.OUT_OF_CONTACT, "the upstream refuses the client's credentials"
+    elif stream.retry_at > now >= max(call.since, stream.http.began_at) + stream.deadlines.outage:
+        closing, reason = Closing.OUT_OF_CONTACT, "its result cannot be fetched"
     elif not (is_due or too_large):
         return None
     elif _continues(call, ticket, stream):
