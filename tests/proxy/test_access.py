@@ -243,11 +243,12 @@ def test_a_client_that_resumes_with_its_expired_token_is_challenged(upstream, pr
     assert (call.text(), upstream.executions) == ("flashed", 1)
 
 
-def test_a_newcomer_is_neither_admitted_nor_run_while_the_upstream_cannot_vouch_for_it(upstream, proxy, alice):
+@pytest.mark.parametrize("poll", [lambda request: request.respond(503), lambda request: {}], ids=["503", "no status"])
+def test_a_newcomer_is_neither_admitted_nor_run_while_the_upstream_cannot_vouch_for_it(upstream, proxy, alice, poll):
     call, task = start_flash(alice, upstream)
     disconnect(call, proxy)
     serve_polls = upstream.methods["tasks/get"]
-    upstream.methods["tasks/get"] = lambda request: request.respond(503)
+    upstream.methods["tasks/get"] = poll
     alice.token = "alice-2"
 
     assert outcome_and_repeat(alice.call("flash")) == ("not_started", "safe")

@@ -1,10 +1,12 @@
 """Why a request got no JSON-RPC answer, named by what that proves about the request."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from time import time
 from typing import ClassVar, NamedTuple
 
+from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.headers import Headers
 
 
@@ -65,3 +67,12 @@ class Unanswered(UpstreamFailure):
 
 class Oversized(Unanswered):
     """The answer is past a limit, so asking again is no use."""
+
+
+@contextmanager
+def reading_answer() -> Iterator[None]:
+    """An answer that makes no sense is none. Further out, `Malformed` would be blamed on the client."""
+    try:
+        yield
+    except Malformed as error:
+        raise Unanswered(str(error)) from error

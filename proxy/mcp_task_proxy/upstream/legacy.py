@@ -12,12 +12,11 @@ from mcp_types.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.duties import PARKED_SECONDS
 from mcp_task_proxy.core.record import TOOL_CALL
-from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.tools import TaskSupport, Traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
-from mcp_task_proxy.upstream.failures import Unanswered, UpstreamFailure
+from mcp_task_proxy.upstream.failures import UpstreamFailure, reading_answer
 from mcp_task_proxy.upstream.legacy_session import LegacySession, is_session_gone, own_session, request_id
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
@@ -72,7 +71,8 @@ class LegacyDriver:
         )
 
     async def watch(self, link: Link) -> Task | None:
-        return await (self._watch_stream(link) if link.call.taskless else self._in_session(link, self._poll))
+        with reading_answer():
+            return await (self._watch_stream(link) if link.call.taskless else self._in_session(link, self._poll))
 
     async def answer(self, link: Link, answers: Object) -> bool:
         """There are none: a client's reply to a pushed request is relayed."""
@@ -123,11 +123,9 @@ class LegacyDriver:
         except UpstreamFailure as failure:
             if not (is_session_gone(failure) and SESSION in link.headers):
                 raise
-        try:
+        with reading_answer():
             async with own_session(self.upstream, link.headers) as (session, _):
                 return await work(link, session)
-        except Malformed as error:
-            raise Unanswered(str(error)) from error
 
     async def _poll(self, link: Link, session: LegacySession) -> Task | None:
         call, report = link.call, await _about_task("tasks/get", link, session)

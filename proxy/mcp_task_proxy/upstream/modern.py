@@ -12,6 +12,7 @@ from mcp_task_proxy.errors import Malformed, Refused, TooManyRounds
 from mcp_task_proxy.translate.tools import Traits, traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
+from mcp_task_proxy.upstream.failures import reading_answer
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import tasks
@@ -57,8 +58,9 @@ class ModernDriver:
         raise TooManyRounds(f"the upstream asked for input more than the limit of {limits.INPUT_ROUNDS} times")
 
     async def watch(self, link: Link) -> Task | None:
-        result = await self._about_task(link, "tasks/get")
-        return None if result is None else tasks.read_report(result, link.call.task_id)
+        with reading_answer():
+            result = await self._about_task(link, "tasks/get")
+            return None if result is None else tasks.read_report(result, link.call.task_id)
 
     async def answer(self, link: Link, answers: Object) -> bool:
         return await self._about_task(link, "tasks/update", {"inputResponses": answers}) is not None
