@@ -2,8 +2,10 @@
 
 import pytest
 
+from mcp_task_proxy.core import answers
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.clients import Client
+from mcp_task_proxy.core.record import Closing
 from tests.core.script import COMPLETED, MODERN, OLD, RESUMING, Script, known_as, task, ticket, transcript
 
 PYTHON_1 = known_as("mcp", "python-httpx/0.29.0", RESUMING)
@@ -83,6 +85,13 @@ def test_an_event_that_the_client_would_refuse_is_not_sent(client, may_resend, e
 
     script.attach("repeat", **client, joined=True)
     assert transcript(script, ticket_id="repeat", size=LARGE) == ["0 s: deliver"]
+
+
+@pytest.mark.parametrize(("findable", "kind"), [(True, "error"), (False, "result")])
+def test_a_client_is_made_to_send_again_only_if_that_will_join(findable, kind):
+    script = Script(**ADK).with_task()
+    script.then(COMPLETED, on.Closed("first", Closing.RESEND))
+    assert list(answers.closing(script.call, script.call.newest, findable=findable)) == [kind]
 
 
 @pytest.mark.parametrize(("ready", "sent"), [(4, 4), (4.9, 5.75), (5.5, 5.75), (6, 6), (30.1, 34.5), (301, 345)])

@@ -74,7 +74,7 @@ def closing(call: Call, ticket: Ticket, *, findable: bool) -> Object:
         return {"result": {"resultType": "input_required", **requests, "requestState": state}}
     repeat = Repeat.JOINS if findable and will_join(call, ticket) else Repeat.RUNS_AGAIN
     kind, words = _why_closed(call, ticket)
-    if ticket.closing is Closing.RESEND and ticket.client.resend_code is not None:
+    if ticket.closing is Closing.RESEND and ticket.client.resend_code is not None and repeat is Repeat.JOINS:
         meta = {"outcome": kind, "repeat": repeat.name.lower()} | _facts(call)
         return jsonrpc.error(ticket.client.resend_code, f"{words}. {repeat.value}", {META_KEY: meta})
     return _about(call, ticket, kind, words, repeat)
