@@ -154,3 +154,14 @@ def test_no_spelling_takes_a_call_past_a_lock_or_the_audit(running, start_proxy,
     assert [request for request in upstream.requests if b"tools/call" in request.body] == []
     if not guarded:
         wait_until(lambda: audit.read_text().count('"refused"') == 3, "a line for each refusal")
+
+
+def test_a_handles_lock_is_freed_after_a_restart_though_only_its_client_has_a_token(upstream, proxy, connect):
+    client = connect(proxy, MODERN, tasks=True, token="alice-1")
+    handle, task = client.call("flash", SEVEN).result(), upstream.wait_for_task()
+    proxy.restart()
+    task.complete()
+
+    assert client.request("tasks/get", {"taskId": handle["taskId"]}).result()["status"] == "completed"
+    wait_for_ending(proxy)
+    assert client.call("erase", SEVEN).result()["resultType"] == "task"

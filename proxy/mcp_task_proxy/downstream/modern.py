@@ -12,6 +12,7 @@ from mcp_task_proxy.core.record import Ticket
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.relay import Relay
 from mcp_task_proxy.downstream.subscriptions import LISTEN, Subscriptions
+from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment
 from mcp_task_proxy.translate import questions
@@ -48,6 +49,8 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes, subs
     state = text(request.params.get("requestState")) or ""
     if state.startswith(answers.STATE_PREFIX):
         return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
+    if request.method.startswith("tasks/") and (task_id := text(request.params.get("taskId"))):
+        client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, task_id)
     takes_tasks = tasks.declares_tasks(capabilities) or request.method.startswith("tasks/")
     if not takes_tasks:
         request.meta[CLIENT_CAPABILITIES_META_KEY] = tasks.with_tasks(capabilities)

@@ -1,4 +1,4 @@
-"""What a legacy client sends about a call outside its stream: a cancel, an answer, or only a renewed token."""
+"""What a client sends about a call outside its stream: a cancel, an answer, or only a renewed token."""
 
 import asyncio
 import re
@@ -154,6 +154,18 @@ async def renew_credentials(service: CallService, caller: Caller) -> None:
     for live in list(service.repository.of_session(caller.session)):
         call = live.call
         is_needed = call.poller == service.replica or call.phase is Phase.PARKED or live.caller
-        with suppress(Challenged):
-            if is_needed and call.task_id and not call.outcome and await admit(live, caller) is Access.GRANTED:
-                service.present(live, caller)
+        if is_needed and call.task_id and not call.outcome:
+            await _present_if_admitted(service, live, caller)
+
+
+def lend_credentials(service: CallService, upstream: Upstream, caller: Caller, task_id: str) -> None:
+    """A client that took a handle never comes back to its call, so only its own polls bring credentials."""
+    for live in service.repository.parked_with_handle(task_id):
+        if live.call.upstream == upstream.id:
+            upstream.in_background(_present_if_admitted(service, live, caller))
+
+
+async def _present_if_admitted(service: CallService, live: LiveCall, caller: Caller) -> None:
+    with suppress(Challenged):
+        if await admit(live, caller) is Access.GRANTED:
+            service.present(live, caller)
