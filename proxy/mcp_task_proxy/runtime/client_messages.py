@@ -21,7 +21,7 @@ from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.values import Json, canonical, detached, text
 
-_RETRY_SECONDS = (0.5, 2, 4, 8, 16)
+_RETRY_SECONDS = (0.5, 0.5, 0.5, 0.5, 0.5, 4, 8, 16)  # often, until a call that is not quick has been stored
 _SEND_SECONDS = 2
 _UNKNOWN_SECONDS = 60
 _TIMED_OUT = re.compile(r"time[ds]?[ _-]?out|deadline", re.IGNORECASE)
@@ -70,7 +70,7 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, reque
         with suppress(Challenged):
             if (access := await admit(live, caller)) is Access.GRANTED:
                 closing = Closing.TIMED_OUT if wanted.is_timeout(ticket) else Closing.WITHDRAWN
-                live.apply(on.Closed(ticket.id, closing, alive=service.membership.heard))
+                live.apply(on.Closed(ticket.id, closing, alive=service.membership.alive))
                 service.present(live, caller)
                 await _see_it_through(service, live)
             return access is not Access.UNSURE
