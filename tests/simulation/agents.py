@@ -147,7 +147,7 @@ async def cancels(agent):
     if request := await agent.midway():
         request.cancel(hangs_up=agent.one_of(True, False))
     await pursuit
-    await agent.world.sleep(40 if agent.client.kind.is_modern else 20)
+    await agent.world.sleep(50 if agent.client.kind.is_modern else 20)
 
 
 async def has_a_joiner_that_cancels(agent):

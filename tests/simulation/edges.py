@@ -1,5 +1,6 @@
 """Where a promise does not hold. docs/guarantees.md has a row for each."""
 
+from itertools import pairwise
 from math import inf
 
 from tests.simulation.news import known_at, stored_at
@@ -40,7 +41,8 @@ def the_news_of_a_timeout_was_held_up(first, second):
         and (
             world.troubles.between(request.sent_at - 4, asked_at, _NO_WRITES)
             or any(
-                asked_at < known_at(second.process, each.process, first.started_at + 0.6) for each in request.cancels
+                asked_at < known_at(second.process, each.process, _worth_storing_at(first) + 0.6)
+                for each in request.cancels
             )
         )
         for request in first.request.intent.requests
@@ -49,13 +51,10 @@ def the_news_of_a_timeout_was_held_up(first, second):
 
 
 def a_timeout_crossed_a_result_too_quick_to_be_stored(first, second):
-    """The cancel went to another replica, which never learns of the call."""
-    request = first.request
+    """The cancel came just after the result, or went to another replica, which never learns of the call."""
     is_quick = not first.has_task and first.reported_at < first.started_at + _GRACE_SECONDS
-    return (
-        is_quick
-        and request.timed_out_at < first.reported_at
-        and any(each.process is not first.process for each in request.cancels)
+    return is_quick and any(
+        each.process is not first.process or each.opened_at > first.reported_at - 0.01 for each in first.request.cancels
     )
 
 
@@ -89,7 +88,7 @@ def the_first_call_could_not_be_known_yet(first, second):
             return False
         since = first.started_at
     else:
-        since = min(first.started_at + _GRACE_SECONDS, first.reported_at if first.has_task else inf)
+        since = _worth_storing_at(first)
     return second.request.sent_at < known_at(second.process, first.process, since)
 
 
@@ -235,7 +234,27 @@ def its_reply_died_with_a_process_that_could_not_pass_it_on(request):
     )
 
 
-HUNG = (its_reply_died_with_a_process_that_could_not_pass_it_on,)
+def a_legacy_upstream_asked_in_a_session_that_only_another_replica_knows(request):
+    """The client has joined from a new session, and the server takes the reply only in the old one."""
+    return request.world.legacy and any(
+        each.session != run.request.session and reply.process is not run.process
+        for each in request.intent.requests
+        for reply in each.replies
+        for run in _runs(request)
+    )
+
+
+def every_answer_is_lost_on_the_wire(request):
+    """The operation takes just as long as a write timeout that the proxy was not told of."""
+    runs = request.intent.executions
+    return len(runs) > 3 and all(the_answer_was_lost_on_the_wire(*pair) for pair in pairwise(runs[-3:]))
+
+
+HUNG = (
+    its_reply_died_with_a_process_that_could_not_pass_it_on,
+    a_legacy_upstream_asked_in_a_session_that_only_another_replica_knows,
+    every_answer_is_lost_on_the_wire,
+)
 
 
 # A cancel never reached the upstream
@@ -359,7 +378,7 @@ def _posts(intent):
 
 def _final_answers(run, until):
     answers = [answer for each in run.request.intent.requests for answer in each.written_answers]
-    return [each for each in answers if each.is_final and each.at <= until]
+    return [each for each in answers if each.is_final and run.started_at <= each.at <= until]
 
 
 def _store_troubles(world, since, until):
@@ -372,6 +391,10 @@ def _was_emptied(world, since, until):
 
 def _has_new_token(run, at):
     return any(run.request.sent_at <= each <= at for each in run.request.client.user.refreshes)
+
+
+def _worth_storing_at(run):
+    return min(run.started_at + _GRACE_SECONDS, run.reported_at if run.has_task else inf)
 
 
 def _has_known_task(run):

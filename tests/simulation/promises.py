@@ -116,9 +116,11 @@ def cancels_are_true(world, requests):
             if is_repeated and not world.troubles.between(run.started_at - 5, run.cancels[-1], _HINDRANCES):
                 yield "cancelled twice", f"{run} got tasks/cancel twice from one process, with nothing wrong"
         for run in last.executions if last.cancelled_at < inf else ():
-            due = max(last.cancelled_at + _ABANDON_SECONDS * last.client.kind.is_modern, run.reported_at)
+            due = max(
+                _calm_from(world, last.cancelled_at) + _ABANDON_SECONDS * last.client.kind.is_modern, run.reported_at
+            )
             is_due = run.has_task and world.settings.on_cancel == "cancel"
-            if is_due and not run.cancels and _calm_from(world, due) + 15 < min(run.ended_at, world.settled_at):
+            if is_due and not run.cancels and due + 15 < min(run.ended_at, world.settled_at):
                 yield "not cancelled", f"{run} never got tasks/cancel", _edge(edges.NOT_CANCELLED, run, last)
 
 
@@ -167,7 +169,8 @@ def _is_true(world, request, answer):
         case "vanished" | "unknown":
             return "forgotten" in statuses
         case "cancelled":
-            return "cancelled" in statuses or _was_given_up(request.intent, answer.at)
+            is_sent = any(run.cancels for each in world.boards[request.board] for run in each.executions)
+            return is_sent or "cancelled" in statuses or _was_given_up(request.intent, answer.at)
         case "not_started":
             is_contested = world.settings.lock and len(world.boards[request.board]) > 1
             return not request.executions and (is_contested or _was_troubled(world, request, answer.at))

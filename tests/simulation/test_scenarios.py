@@ -362,6 +362,33 @@ def test_a_cancelled_task_that_the_upstream_only_denies_keeps_its_lock(start_wor
     assert (told(second), statuses(world)) == (["not_started"], ["working"])
 
 
+def test_a_joiners_cancel_spares_a_first_client_whose_replica_is_silent(start_world):
+    world = start_world(**REDIS, rejoin_after_seconds=1)
+    first = call(world.client("alice", RESUMING), seconds=15)
+    world.clock.advance(2)
+    joiner = call(world.client("alice", RESUMING), replica=1)
+    world.clock.advance(2)
+    world.cause(Fault.PAUSED, 3)
+    world.clock.advance(2.5)
+    joiner.cancel()
+    world.clock.advance(15)
+    assert (told(first), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+def test_a_timeout_that_reaches_another_replica_before_the_call_does_is_heeded_soon_after(start_world):
+    world = start_world(**REDIS, record_first="never")
+    first = call(world.client("alice", RESUMING), tool="slow", seconds=8)
+    world.clock.advance(1.4)
+    first.replica = 1
+    first.cancel(timed_out=True, hangs_up=False)
+    world.clock.advance(1.4)
+    second = repeat(first)
+    world.clock.advance(10)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
 def test_a_cancel_that_overtakes_its_request_is_passed_on(start_world):
     world = start_world()
     first = call(world.client("alice", RESUMING))
