@@ -12,7 +12,6 @@ from tests.simulation.upstream import MARK, Plan
 from tests.support.calls import OWN_META
 from tests.support.protocol import CLIENT_CAPABILITIES, CLIENT_INFO, PROTOCOL_VERSION
 
-_CAPABILITIES = {"elicitation": {}}
 _RETRY_SECONDS = 1
 _MOST_FAILED_RESUMES = 2
 
@@ -21,6 +20,7 @@ class Client:
     def __init__(self, world, user, kind):
         self.world, self.user, self.kind = world, user, kind
         self.info = {"name": kind.name, "version": "0.1.0"}
+        self.capabilities = {"elicitation": {}} if kind.takes_questions else {}
         self.session = None
         self.last_id = 0
         self._opening = None
@@ -67,7 +67,7 @@ class Client:
             await self.world.sleep(_RETRY_SECONDS)
 
     async def _initialize(self):
-        params = {"protocolVersion": self.kind.revision, "capabilities": _CAPABILITIES, "clientInfo": self.info}
+        params = {"protocolVersion": self.kind.revision, "capabilities": self.capabilities, "clientInfo": self.info}
         while not self.session:
             exchange = await self.insist(None, {"id": 0, "method": "initialize", "params": params})
             self.session = exchange.headers.get("mcp-session-id")
@@ -231,7 +231,11 @@ class Request:
         self.event_ids, self._hops, self._headers = [], 0, {}
         meta = {MARK: self.number, "progressToken": self.id}
         if kind.is_modern:
-            meta |= {PROTOCOL_VERSION: kind.revision, CLIENT_CAPABILITIES: _CAPABILITIES, CLIENT_INFO: client.info}
+            meta |= {
+                PROTOCOL_VERSION: kind.revision,
+                CLIENT_CAPABILITIES: client.capabilities,
+                CLIENT_INFO: client.info,
+            }
             self._headers = {"mcp-method": "tools/call", "mcp-name": self.tool}
         if kind.deadline < inf:
             self._deadline = self.world.clock.later(kind.deadline, self._time_out)

@@ -27,6 +27,7 @@ class Kind(NamedTuple):
     """How many `input_required` results it continues from."""
     redirects: int = 20
     largest_event: float = inf
+    takes_questions: bool = True
     renews_session: bool = False
     """Whether it opens a new session to try again."""
 

@@ -13,9 +13,12 @@ _TASK_SUPPORT = {"flash": "required", "flash_after_a_while": "optional", "flash_
 
 
 class LegacyServer(Server):
-    def __init__(self, world, poll_interval_ms, *, offers_tasks):
+    def __init__(self, world, poll_interval_ms):
         super().__init__(world, poll_interval_ms)
-        self._offers_tasks = offers_tasks
+        self._offers_tasks, self.issues_event_ids = (
+            world.legacy == "with tasks",
+            world.legacy == "with resumable streams",
+        )
         self._sessions = {}
         """Whose each is."""
         self._calls = {}
@@ -30,6 +33,8 @@ class LegacyServer(Server):
             return self._initialize(message, user), None
         if self._sessions.get(session) != user:
             return httpx.Response(404 if session else 400), None
+        if request.method == "GET":
+            return self._resume(request.headers["last-event-id"], session, process), None
         if not (method and "id" in message):
             self._take_in(message, session, user, process)
             return httpx.Response(202), None
@@ -84,6 +89,13 @@ class LegacyServer(Server):
         if Fault.SLOW_POLLS in faults:
             await asyncio.sleep(3)
         return response
+
+    def _resume(self, event_id, session, process):
+        execution = self.executions[event_id]
+        for (own_session, request_id), each in self._calls.items():
+            if each is execution and own_session == session and self.clock.now < execution.forgotten_at:
+                return self._stream_in(session, {"id": request_id}, execution, process)
+        return httpx.Response(400)
 
     def _stream_in(self, session, message, execution, process):
         self._streams.add((execution, session))

@@ -72,7 +72,7 @@ class Lab:
             **one_of({}, {}, {"rejoin_after_seconds": 4}),
             **holding,
             **recording,
-            "legacy": one_of(None, None, None, None, "with tasks", "without tasks"),
+            "legacy": one_of(None, None, None, None, "with tasks", "with resumable streams", "plain"),
             **one_of(*[{}] * 9, {"on_cancel": "keep"}),
         }
 

@@ -2,13 +2,17 @@
 
 from itertools import pairwise
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 
+from mcp_task_proxy.core import events
+from mcp_task_proxy.runtime.records import apply_in_store
 from tests.simulation import kinds
 from tests.simulation.clients import Intent, Request
 from tests.simulation.kinds import MODERN, RESUMING
 from tests.simulation.promises import check
+from tests.simulation.store import Connection
 from tests.simulation.troubles import Fault
 from tests.simulation.upstream import Plan
 
@@ -412,6 +416,98 @@ def test_a_request_for_input_that_names_none_is_not_sent_again(start_world):
     assert request.times_sent == 1
     assert answer.message["result"]["isError"]
     assert "input" in answer.message["result"]["content"][0]["text"]
+
+
+def test_a_client_that_cannot_be_asked_has_its_task_cancelled(start_world):
+    world = start_world()
+    request = call(world.client("alice", RESUMING._replace(takes_questions=False)), asks_after=0.1)
+    world.clock.advance(5)
+    assert (told(request), statuses(world)) == (["input_unavailable"], ["cancelled"])
+
+
+def test_a_cancel_after_contact_was_lost_is_sent_when_the_upstream_is_back(start_world):
+    world = start_world(upstream_outage_seconds=10)
+    call(world.client("nobody", RESUMING))
+    world.clock.advance(1)
+    world.cause(Fault.REFUSES, 15)
+    world.clock.advance(20)
+    as_operator(world, events.CancelOrdered())
+    world.clock.advance(5)
+    assert statuses(world) == ["cancelled"]
+
+
+# Operators and limits
+
+
+def as_operator(world, event):
+    """As `calls` does: through the store, from a process that serves nothing."""
+    [key] = (each for each in world.database.entries if each.startswith("call:"))
+    store = Connection(world.database, SimpleNamespace(name="operator", gone=False))
+    world.spawn(apply_in_store(store, key.removeprefix("call:"), event))
+
+
+def test_an_operators_cancel_outlasts_the_death_of_the_poller(start_world):
+    world = start_world(**REDIS)
+    request = call(world.client("alice", RESUMING))
+    world.clock.advance(1)
+    world.cause(Fault.KILLED, 20)
+    as_operator(world, events.CancelOrdered())
+    world.clock.advance(12)
+    assert (told(request), statuses(world)) == (["cancelled"], ["cancelled"])
+    assert "An operator cancelled" in request.answers[0].message["result"]["content"][0]["text"]
+
+
+def test_a_board_whose_outcome_is_unknown_stays_locked_on_every_replica_until_it_is_released(start_world):
+    world = start_world(**REDIS, lock=["board"])
+    first = call(world.client("alice", RESUMING), tool="slow", seconds=5)
+    rival = world.client("bob", RESUMING)
+    world.clock.advance(3)
+    world.cause(Fault.KILLED, 1)
+    world.clock.advance(12)
+    refused = [call(rival, replica=replica) for replica in range(3)]
+    world.clock.advance(1)
+    as_operator(world, events.Released())
+    world.clock.advance(1)
+    admitted = call(rival, seconds=1)
+    world.clock.advance(3)
+    assert [told(each) for each in (first, *refused, admitted)] == [["unknown"], *[["not_started"]] * 3, ["result"]]
+
+
+def test_a_callers_quota_counts_its_calls_on_every_replica(start_world):
+    world = start_world(**REDIS, callers={"team": {"tokens": ["secret-alice-0"], "allow": ["*"], "max_held_calls": 1}})
+    client = world.client("alice", RESUMING)
+    call(client, tool="slow", board="one")
+    world.clock.advance(3)
+    second = call(client, replica=1, board="two")
+    world.clock.advance(1)
+    assert (told(second), statuses(world)) == (["not_started"], ["working"])
+
+
+def test_a_client_that_renews_its_token_only_when_it_is_refused_gets_its_result(start_world):
+    world = start_world(**REDIS)
+    request = call(world.client("alice", kinds.TYPESCRIPT), seconds=5)
+    world.clock.advance(1)
+    request.client.user.expire_token()
+    world.clock.advance(20, until=lambda: request.streams[-1].status == 401)
+    assert not request.answers
+    request.client.user.refresh_token()
+    world.clock.advance(5)
+    assert (401 in [each.status for each in request.streams], told(request)) == (True, ["result"])
+
+
+# Legacy upstreams
+
+
+@pytest.mark.parametrize(
+    ("legacy", "outcome"), [("with tasks", "result"), ("with resumable streams", "result"), ("plain", "unknown")]
+)
+def test_a_legacy_upstreams_call_outlasts_a_kill_if_the_upstream_can_be_asked_again(start_world, legacy, outcome):
+    world = start_world(**REDIS, legacy=legacy)
+    request = call(world.client("alice", RESUMING), seconds=10)
+    world.clock.advance(3)
+    world.cause(Fault.KILLED, 20)
+    world.clock.advance(20)
+    assert (told(request), statuses(world)) == ([outcome], ["completed"])
 
 
 # Timers

@@ -122,6 +122,8 @@ class Transport(httpx.AsyncBaseTransport):
 
 
 class Server:
+    issues_event_ids = False
+
     def __init__(self, world, poll_interval_ms):
         self.executions = {}
         self.users = {}
@@ -253,7 +255,9 @@ class Server:
         def event(fields):
             return b"data: " + json.encode({"jsonrpc": "2.0"} | fields) + b"\n\n"
 
-        if execution.plan.reports_progress and not execution.has_task:
+        if self.issues_event_ids:
+            yield f"id: {execution.name}\ndata:\n\n".encode()
+        if execution.plan.reports_progress and not execution.has_task and "params" in message:
             progress = {"progressToken": message["params"]["_meta"]["progressToken"], "progress": 1}
             yield event({"method": "notifications/progress", "params": progress})
         asked = None
@@ -266,7 +270,7 @@ class Server:
             else:
                 await self._news_of(execution, process)
         if not execution.has_task:
-            execution.reported_at = self.clock.now
+            execution.reported_at = min(execution.reported_at, self.clock.now)
         yield event({"id": message["id"]} | execution.ending)
 
     async def _news_of(self, execution, process):

@@ -24,6 +24,9 @@ class User:
     def __repr__(self):
         return self.name
 
+    def expire_token(self):
+        self._world.upstream.users[self.headers["authorization"]] = None
+
     def refresh_token(self):
         self.refreshes.append(self._world.clock.now)
         self._world.clock.later(_OVERLAP_SECONDS, self._world.upstream.users.pop, self.headers["authorization"])

@@ -5,7 +5,6 @@ import logging
 import traceback
 from collections import defaultdict
 from contextlib import ExitStack
-from functools import partial
 from math import inf
 from random import Random
 from unittest.mock import patch
@@ -41,7 +40,7 @@ class World(logging.Handler):
     ):
         """`skew` bounds the error of each wall clock. A gateway has the `write_timeout`, and `stamps_requests`.
 
-        A `legacy` upstream is "with tasks" or "without tasks".
+        A `legacy` upstream is "with tasks", "with resumable streams" or "plain".
         """
         super().__init__()
         self.settings = Settings(upstream_url="http://upstream.invalid/mcp", **settings)
@@ -53,8 +52,7 @@ class World(logging.Handler):
         self.troubles = Troubles(self.clock)
         self.database = Database(self.clock, self.troubles, latency=store_latency, lease=lease)
         self.legacy = legacy
-        server = partial(LegacyServer, offers_tasks=legacy == "with tasks") if legacy else Server
-        self.upstream = server(self, poll_interval_ms)
+        self.upstream = (LegacyServer if legacy else Server)(self, poll_interval_ms)
         self.users = {name: User(self, name) for name in NAMES}
         self.settled_at = inf
         self._chance, self._skew = Random(seed), skew
