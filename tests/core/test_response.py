@@ -17,6 +17,7 @@ JAVA = known_as("app", "Java-http-client/21", RESUMING)
 
 BEGIN = "0 s: hold, commit, begin events"
 LARGE = 3_000_000
+LIMITED = {"max_stream_seconds": 600}
 
 
 def test_a_quick_answer_is_plain_and_never_stored():
@@ -27,17 +28,25 @@ def test_a_task_is_stored_before_the_first_byte():
     assert transcript(Script(**PYTHON_2), {0.1: on.TaskCreated(task()), 12: COMPLETED}) == [
         "0.1 s: hold, commit, begin events",
         "10.1 s: keep alive",
-        "12 s: deliver",
+        "12 s: probe",
+        "12.1 s: deliver",
     ]
 
 
 def test_a_slow_call_with_no_task_begins_after_the_grace():
-    assert transcript(Script(**PYTHON_2), {3: COMPLETED}) == ["2 s: hold, commit, begin events", "3 s: deliver"]
+    lines = transcript(Script(**PYTHON_2), {3: COMPLETED}, **LIMITED)
+    assert lines == ["2 s: hold, commit, begin events", "3 s: deliver"]
 
 
-@pytest.mark.parametrize(("client", "settings"), [({"revision": OLD}, {}), ({}, {}), (PYTHON_2, {"hold": "json"})])
-def test_the_line_is_checked_unless_the_client_is_known_to_come_back(client, settings):
+@pytest.mark.parametrize(
+    ("client", "settings"), [({"revision": OLD}, {}), ({}, {}), (PYTHON_2, {}), (PYTHON_2, {"hold": "json"})]
+)
+def test_the_line_is_checked_before_an_answer(client, settings):
     assert transcript(Script(**client).with_task(), {4: COMPLETED}, **settings)[1:] == ["4 s: probe", "4.1 s: deliver"]
+
+
+def test_a_resuming_client_inside_a_known_limit_needs_no_check():
+    assert transcript(Script(**PYTHON_2).with_task(), {4: COMPLETED}, **LIMITED) == [BEGIN, "4 s: deliver"]
 
 
 def test_a_young_response_needs_no_check():
@@ -80,7 +89,8 @@ def test_the_operators_deadline_for_a_client_beats_the_general_one():
 )
 def test_an_event_that_the_client_would_refuse_is_not_sent(client, may_resend, ending):
     script = Script(**client).with_task()
-    assert transcript(script, {3: COMPLETED}, size=LARGE, may_resend=may_resend) == [BEGIN, f"3 s: {ending}"]
+    lines = transcript(script, {3: COMPLETED}, size=LARGE, may_resend=may_resend, **LIMITED)
+    assert lines == [BEGIN, f"3 s: {ending}"]
     assert script.call.awaited
 
     script.attach("repeat", **client, joined=True)
@@ -96,16 +106,16 @@ def test_a_client_is_made_to_send_again_only_if_that_will_join(findable, kind):
 
 @pytest.mark.parametrize(("ready", "sent"), [(4, 4), (4.9, 5.75), (5.5, 5.75), (6, 6), (30.1, 34.5), (301, 345)])
 def test_a_result_just_past_a_silent_deadline_waits_for_the_retry(ready, sent):
-    assert transcript(Script(**PYTHON_1).with_task(), {ready: COMPLETED})[-1] == f"{sent} s: deliver"
+    assert transcript(Script(**PYTHON_1).with_task(), {ready: COMPLETED}, **LIMITED)[-1] == f"{sent} s: deliver"
 
 
 def test_the_wait_ends_when_the_retry_joins():
     retry = on.Attached(ticket("retry", **PYTHON_1), 1, "a")
-    assert transcript(Script(**PYTHON_1).with_task(), {30.1: COMPLETED, 31: retry})[-1] == "31 s: deliver"
+    assert transcript(Script(**PYTHON_1).with_task(), {30.1: COMPLETED, 31: retry}, **LIMITED)[-1] == "31 s: deliver"
 
 
 def test_a_stated_deadline_switches_the_wait_off():
-    lines = transcript(Script(**PYTHON_1).with_task(), {5.2: COMPLETED}, client_deadline_seconds=300)
+    lines = transcript(Script(**PYTHON_1).with_task(), {5.2: COMPLETED}, client_deadline_seconds=300, **LIMITED)
     assert lines[-1] == "5.2 s: deliver"
 
 
@@ -114,6 +124,11 @@ REDIRECT = {"hold": "redirect", "max_stream_seconds": 30}
 
 def test_a_hop_waits_in_silence():
     assert transcript(Script(revision=OLD), **REDIRECT) == ["2 s: hold", "29 s: hold, commit, redirect"]
+
+
+def test_a_modern_client_that_may_not_resume_gets_hops():
+    go = known_as("app", "Go-http-client/1.1", MODERN)
+    assert transcript(Script(**go).with_task(), **REDIRECT) == ["29 s: hold, commit, redirect"]
 
 
 def test_a_hop_answers_plainly():

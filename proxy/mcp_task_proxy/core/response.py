@@ -181,6 +181,11 @@ def _resumes(ticket: Ticket) -> bool:
     return ticket.client.can_resume(REVISIONS[ticket.revision])
 
 
+def _surely_resumes(ticket: Ticket) -> bool:
+    """A modern client need not, although most do."""
+    return bool(ticket.client.resumes) if REVISIONS[ticket.revision].modern else _resumes(ticket)
+
+
 def _continues(call: Call, ticket: Ticket, stream: Stream) -> bool:
     rounds_left = REVISIONS[ticket.revision].modern and ticket.round < ticket.client.rounds
     return rounds_left and call.method in _METHODS_WITH_ROUNDS and not stream.deadlines.draining
@@ -194,7 +199,7 @@ def _redirects(call: Call, ticket: Ticket, stream: Stream) -> bool:
         and stream.http.takes_status
         and stream.http.accepts.json
         and stream.number <= ticket.client.redirects
-        and not (stream.resumed or stream.deadlines.draining or _resumes(ticket))
+        and not (stream.resumed or stream.deadlines.draining or _surely_resumes(ticket))
         and not (_continues(call, ticket, stream) or _must_push_question(call, ticket))
     )
 
@@ -262,13 +267,15 @@ def _ready_at(call: Call, ticket: Ticket, stream: Stream, now: float) -> float:
 
 
 def _should_probe(call: Call, ticket: Ticket, stream: Stream, now: float) -> bool:
-    """An answer that a gateway swallows is lost, unless the client is known to come back for it."""
+    """An answer that a gateway swallows is lost. Even a client that resumes may reach its deadline first."""
     http = stream.http
     if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, stream.probed_at + 1):
         return False
+    end_at = _end_at(call, ticket, stream)
     has_event_id = now >= stream.primed_at + PROBE_SECONDS  # the gateway may have swallowed the first write too
     comes_back = http.streaming and (stream.resumed or (ticket.client.resumes and has_event_id))
-    return not (comes_back or ticket.closing) and abs(_end_at(call, ticket, stream) - now) > 2 * PROBE_SECONDS
+    is_safe = comes_back and now < end_at < inf
+    return not (is_safe or ticket.closing) and abs(end_at - now) > 2 * PROBE_SECONDS
 
 
 def _end_at(call: Call, ticket: Ticket, stream: Stream) -> float:
