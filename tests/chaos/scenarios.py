@@ -20,7 +20,7 @@ AGENTS = 24
 FAULTS = ("kill", "pause", "store outage", "kill", "pause")
 PAUSE_SECONDS = 6  # longer than a lease
 SETTLE_SECONDS = 5
-SENDING_SECONDS = 2
+SENDING_SECONDS = 1  # for a task id to get from the server to the store
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,9 @@ class Run:
         if operation.ending == "not_started":
             return runs and "ran, but was said not to have started"
         if operation.ending == "unknown":  # true only of a call that was being sent when its replica stopped
-            sent = [at for at, step, _ in operation.history if step == "call"]
+            sent_by = runs[0] + SENDING_SECONDS if runs else operation.history[-1][0]
             stops = [began for kind, began, *_ in self.faults if kind != "store outage"]
-            return not any(0 < stop - at < SENDING_SECONDS for at in sent for stop in stops) and "was lost"
+            return not any(operation.started_at < stop < sent_by for stop in stops) and "was lost"
         return operation.ending != "completed" and f"ended as {operation.ending}"
 
     def _without_store(self, at):
