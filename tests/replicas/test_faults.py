@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import OLD_REVISION, wait_until
 from tests.support.calls import disconnect, rejoined_text, repeat_flash, start_flash
 
 
@@ -97,3 +97,23 @@ def test_every_cancel_is_sent_after_a_replica_dies(upstream, redis, spawn_proxy,
     wait_until(lambda: len(redis.leases()) == 2, "the lease to run out")
     cancel(flashes[4:])
     wait_until(lambda: all(task.status == "cancelled" for _, task in flashes), "every cancel")
+
+
+def test_an_answer_is_not_delivered_to_a_client_that_left_during_a_stall(upstream, spawn_proxy, connect):
+    proxy = spawn_proxy(upstream)
+    client = connect(proxy, OLD_REVISION, token="alice")
+    call, task = start_flash(client, upstream)
+    task.wait_for_poll(25)  # only a response that is a second old is probed
+    keepalives = len(call.response.comments)
+    task.complete("flashed")
+    wait_until(lambda: len(call.response.comments) > keepalives, "the probe before the answer", interval=0.001)
+    with proxy.paused():
+        call.cut()
+        time.sleep(0.2)  # the proxy wakes to find both that the answer is due and that the client has gone
+    if call.answered:
+        pytest.skip("The pause came too late")
+    repeat = client.call("flash")
+    wait_until(lambda: repeat.answered or upstream.executions > 1, "the repeat to join or run")
+
+    assert upstream.executions == 1
+    assert rejoined_text(repeat) == "flashed"

@@ -4,6 +4,7 @@ Each wait is a budget of seconds that one slow timer runs down, so a request rea
 """
 
 import asyncio
+import socket
 from logging import INFO, WARNING
 from typing import Any
 
@@ -12,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Pool
+from mcp_task_proxy.downstream.reply import HAS_HUNG_UP
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.logs import ThrottledLog
 
@@ -66,6 +68,7 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._expect_request()
         super().on_message_begin()
+        self.scope["state"][HAS_HUNG_UP] = self._has_hung_up
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == limits.REQUEST_HEADERS:
@@ -135,6 +138,16 @@ class Connection(HttpToolsProtocol):
         return self.flow.read_paused or cycle.waiting_for_100_continue or not cycle.more_body
 
     # Writing
+
+    def _has_hung_up(self) -> bool:
+        """Asks the socket. A disconnect takes three turns of the loop to reach the app, which may be a long time."""
+        if self.transport.is_closing():
+            return True
+        try:
+            with self.transport.get_extra_info("socket").dup() as connection:
+                return not connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:  # usually that there is nothing to read
+            return isinstance(error, ConnectionError)
 
     def pause_writing(self) -> None:
         super().pause_writing()

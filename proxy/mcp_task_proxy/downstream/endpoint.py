@@ -15,7 +15,7 @@ from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
 from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, read_headers, unknown_session
 from mcp_task_proxy.downstream.legacy_upstream import LegacyUpstream, with_session
 from mcp_task_proxy.downstream.listening import EVENT_ID_PREFIX, Listeners
-from mcp_task_proxy.downstream.reply import Reply
+from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, Reply
 from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.downstream.subscriptions import SubscriptionId, Subscriptions
@@ -62,7 +62,7 @@ class Endpoint:
         if http.method not in ("POST", "GET", "DELETE"):
             raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
         body = await read_body(http, received, share) if http.method == "POST" else b""
-        reply.watch(http.receive)
+        reply.watch(http.receive, http.scope.get("state", {}).get(HAS_HUNG_UP))
         body = await permissions.screen(exchange, body)
         if http.method == "POST":
             try:

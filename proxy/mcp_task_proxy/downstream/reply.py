@@ -13,6 +13,9 @@ from mcp_task_proxy.wire import sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Accepts, Headers
 from mcp_task_proxy.wire.values import Json, encode
 
+HAS_HUNG_UP = "mcp_task_proxy.has_hung_up"
+"""In a request's ASGI state, under our own server: a function that tells at once."""
+
 _SLICE_BYTES = 256 * 1024  # the server waits for the socket between slices, so a slow reader costs little
 _HANG_UP_SECONDS = 0.25  # a gateway that swallows a write has hung up by then
 _UNBUFFERED = {"cache-control": "no-cache, no-transform", "x-accel-buffering": "no"}
@@ -35,6 +38,7 @@ class Reply:
         self.send = send
         self.writes_under_way = 0
         self._watcher: asyncio.Task[None] | None = None
+        self._has_hung_up: Callable[[], bool] | None = None
 
     @property
     def takes_status(self) -> bool:
@@ -55,8 +59,9 @@ class Reply:
         """Or until there is news."""
         return self.waker.sleep(until - self.clock.now())
 
-    def watch(self, receive: Receive) -> None:
+    def watch(self, receive: Receive, has_hung_up: Callable[[], bool] | None) -> None:
         """Notice a disconnect, which writing does not reveal. Call it once the request is read."""
+        self._has_hung_up = has_hung_up
         self._watcher = asyncio.create_task(self._watch(receive))
 
     async def _watch(self, receive: Receive) -> None:
@@ -117,11 +122,15 @@ class Reply:
         if sum(map(len, pieces)) <= _SLICE_BYTES:
             rest = b"".join(pieces)
         else:
-            rest = b""
+            rest = b""  # the last slice stays behind, or a client that has it all and hangs up would seem to have left
             for piece in pieces:
                 for start in range(0, len(piece), _SLICE_BYTES):
-                    await self._body(bytes(piece[start : start + _SLICE_BYTES]), more=True)
-                    await asyncio.sleep(0)
+                    if rest:
+                        await self._body(rest, more=True)
+                        await asyncio.sleep(0)
+                    rest = bytes(piece[start : start + _SLICE_BYTES])
+        if last and self._has_hung_up and self._has_hung_up():
+            self.gone = True
         self.complete = last and not self.gone
         await self._body(rest, more=not last)
         self.writes_under_way -= 1
