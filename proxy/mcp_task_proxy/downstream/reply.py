@@ -122,13 +122,13 @@ class Reply:
         if sum(map(len, pieces)) <= _SLICE_BYTES:
             rest = b"".join(pieces)
         else:
-            rest = b""  # the last slice stays behind, or a client that has it all and hangs up would seem to have left
-            for piece in pieces:
+            # One byte stays behind, or a client that has it all and hangs up would seem to have left.
+            rest = bytes(pieces[-1][-1:])
+            for piece in (*pieces[:-1], memoryview(pieces[-1])[:-1]):
                 for start in range(0, len(piece), _SLICE_BYTES):
-                    if rest:
-                        await self._body(rest, more=True)
-                        await asyncio.sleep(0)
-                    rest = bytes(piece[start : start + _SLICE_BYTES])
+                    await self._body(bytes(piece[start : start + _SLICE_BYTES]), more=True)
+                    await asyncio.sleep(0)
+            await self._body(b"", more=True)  # returns once the socket has taken the last slice
         if last and self._has_hung_up and self._has_hung_up():
             self.gone = True
         self.complete = last and not self.gone
