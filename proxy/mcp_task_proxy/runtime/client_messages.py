@@ -160,8 +160,8 @@ async def renew_credentials(service: CallService, caller: Caller) -> None:
 
 def lend_credentials(service: CallService, upstream: Upstream, caller: Caller, task_id: str) -> None:
     """A client that took a handle never comes back to its call, so only its own polls bring credentials."""
-    for live in service.repository.parked_with_handle(task_id):
-        if live.call.upstream == upstream.id:
+    for live in service.repository.with_handle(task_id):
+        if live.call.upstream == upstream.id and (live.caller is None or live.refused):
             upstream.in_background(_present_if_admitted(service, live, caller))
 
 

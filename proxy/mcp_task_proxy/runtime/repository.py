@@ -9,7 +9,7 @@ from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import context, principal
 from mcp_task_proxy.core.call import Effect, apply
 from mcp_task_proxy.core.merge import merge
-from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase
+from mcp_task_proxy.core.record import TOOL_CALL, Call
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
@@ -93,7 +93,7 @@ class Repository:
     def holding(self, lock: str) -> Iterable[LiveCall]:
         return self._index.get(lock)
 
-    def parked_with_handle(self, task_id: str) -> Iterable[LiveCall]:
+    def with_handle(self, task_id: str) -> Iterable[LiveCall]:
         return self._index.get(f"handle:{task_id}")
 
     def count_unfinished(self, caller: str) -> int:
@@ -164,7 +164,7 @@ class Repository:
         tags = [ticket.session for ticket in call.tickets]
         if call.lock and call.holds_lock:
             tags.append(call.lock)
-        if call.gives_handle and call.phase is Phase.PARKED:
+        if call.gives_handle and not call.outcome:
             tags.append(f"handle:{call.task_id}")
         if call.caller and call.method == TOOL_CALL and not call.outcome:
             tags.append(f"caller:{call.caller}")
