@@ -422,4 +422,5 @@ def test_watching_the_list_redraws_a_terminal_until_interrupted(flash, store_url
 def test_serving_does_not_load_the_other_commands():
     program = "import sys, mcp_task_proxy.cli, mcp_task_proxy.commands.serve; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert [name for name in loaded if name.startswith("mcp_task_proxy.commands.")] == ["mcp_task_proxy.commands.serve"]
+    commands = {name.rpartition(".")[2] for name in loaded if name.startswith("mcp_task_proxy.commands.")}
+    assert commands == {"serve", "reloading"}

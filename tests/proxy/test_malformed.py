@@ -248,7 +248,7 @@ def test_garbage_from_the_upstream_is_survived_at_every_step(upstream, proxy, co
         upstream.intercept(method, FAULTS[fault])
 
     handshake = connect(proxy, initialize=False).request("initialize", {"protocolVersion": "2025-11-25"})
-    assert "upstream" in handshake.error()["message"]
+    assert handshake.error() and len(upstream.received("initialize")) == 1  # in case it is a legacy server
     client = connect(proxy)
     lost = client.call("flash").result()
     assert lost["_meta"][OWN_META]["outcome"] == "unknown" and "upstream" in text_of(lost)

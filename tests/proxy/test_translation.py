@@ -277,7 +277,8 @@ def test_an_error_on_a_later_page_of_tools_spares_the_earlier_ones(client, upstr
     assert mirrored(upstream.calls[0]) == {"mcp-param-site": "a"}
 
 
-def test_an_error_is_not_remembered_as_an_empty_tool_list(client, upstream):
+def test_an_error_is_not_remembered_as_an_empty_tool_list(client, upstream, monkeypatch):
+    monkeypatch.setattr("mcp_task_proxy.upstream.catalog._RETRY_SECONDS", 0)
     upstream.tool("flash", lambda request: "done", inputSchema=mirroring(site=("string", "Site")))
     upstream.intercept("tools/list", lambda request: request.error(-32603, "busy"))
     for _ in range(2):

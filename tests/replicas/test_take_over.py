@@ -1,7 +1,5 @@
 """One replica polls a task, and another goes on when it stops, dies or stalls."""
 
-from itertools import pairwise
-
 from tests.support import OLD_REVISION, wait_until
 from tests.support.calls import disconnect, metric, outcome_and_repeat, rejoined_text, repeat_flash, resume, start_flash
 
@@ -13,15 +11,14 @@ def pollers(replicas, task):
     return [each for each, count in zip(replicas, before, strict=True) if metric(each, "polls_total") > count]
 
 
-def test_one_replica_polls_at_a_time_wherever_the_client_is(upstream, start_replicas, connect):
+def test_the_polling_follows_the_client(upstream, start_replicas, connect):
     replicas = start_replicas(3)
     call, task = start_flash(connect(replicas[0]), upstream)
-    for previous, replica in pairwise(replicas):
-        assert pollers(replicas, task) == [previous]
+    assert pollers(replicas, task) == replicas[:1]
+    for replica in replicas[1:]:
         resume(call, url=replica.url)
-        wait_until(lambda replica=replica: metric(replica, "polls_total"), "the polling to follow the client")
+        wait_until(lambda replica=replica: pollers(replicas, task) == [replica], "that replica alone to poll")
 
-    assert pollers(replicas, task) == replicas[-1:]
     assert sum(metric(each, "held_calls") for each in replicas) == 1
 
 
@@ -35,7 +32,7 @@ def test_one_replica_takes_over_from_a_killed_one(upstream, redis, spawn_proxy, 
     doomed.kill()
     wait_until(lambda: any(metric(each, "polls_total") for each in survivors), "a take-over, with no client back")
 
-    assert len(pollers(survivors, task)) == 1
+    wait_until(lambda: len(pollers(survivors, task)) == 1, "the survivors to agree who polls")
     client.url = survivors[0].url
     task.complete("flashed")
     assert (flash.text(), outcome_and_repeat(slow)) == ("flashed", ("unknown", "runs_again"))
