@@ -37,6 +37,7 @@ class Reply:
         self.complete = False
         self.send = send
         self.writes_under_way = 0
+        self._has_body = False
         self._watcher: asyncio.Task[None] | None = None
         self._has_hung_up: Callable[[], bool] | None = None
 
@@ -128,7 +129,8 @@ class Reply:
                 for start in range(0, len(piece), _SLICE_BYTES):
                     await self._body(bytes(piece[start : start + _SLICE_BYTES]), more=True)
                     await asyncio.sleep(0)
-            await self._body(b"", more=True)  # returns once the socket has taken the last slice
+        if last and self._has_body:
+            await self._body(b"", more=True)  # returns once the socket has taken all that went before
         if last and self._has_hung_up and self._has_hung_up():
             self.gone = True
         self.complete = last and not self.gone
@@ -143,6 +145,7 @@ class Reply:
         await self.send({"type": "http.response.start", "status": status, "headers": http_headers.to_pairs(headers)})
 
     async def _body(self, body: bytes, *, more: bool) -> None:
+        self._has_body = True
         await self.send({"type": "http.response.body", "body": body, "more_body": more})
 
 
