@@ -10,7 +10,7 @@ from mcp_task_proxy.core import answers
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import INTERRUPTED, TOOL_CALL, WITH_PAYLOAD, Call, Closing, Outcome, Question, Ticket
-from mcp_task_proxy.core.response import Do, Step, Stream, Wait, can_carry, next_steps
+from mcp_task_proxy.core.response import PROBE_SECONDS, Do, Step, Stream, Wait, can_carry, next_steps
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
 from mcp_task_proxy.downstream.event_writer import EventWriter
@@ -40,18 +40,28 @@ class CallResponse:
         self._events = EventWriter(reply, live, self._ticket, self._stream, resumed)
 
     async def run(self) -> None:
-        reply, live, stream = self._reply, self._live, self._stream
+        reply, live = self._reply, self._live
         # At once, even while a step waits for the store: the client's repeat must not look like a twin.
         reply.on_gone = lambda: live.apply(self._left())
         try:
-            while not (reply.gone or reply.complete):
-                reply.waker.clear()
-                stream.has_notifications = self._events.has_notifications
-                for step in next_steps(live.call, self._current_ticket(), stream, reply.clock.now()):
-                    await (reply.wait(step.until) if type(step) is Wait else self._take(step))
+            while await self._go_on_to_delivery():
+                with self._service.results.pool.share() as share:
+                    await self._deliver(share)
         finally:
             reply.on_gone = None
             self._service.detach(live, reply.waker, self._left())
+
+    async def _go_on_to_delivery(self) -> bool:
+        """Take steps until the next one is to deliver. Returns False if the response ends first."""
+        reply, stream = self._reply, self._stream
+        while not (reply.gone or reply.complete):
+            reply.waker.clear()
+            stream.has_notifications = self._events.has_notifications
+            for step in next_steps(self._live.call, self._current_ticket(), stream, reply.clock.now()):
+                if step is Do.DELIVER:
+                    return True
+                await (reply.wait(step.until) if type(step) is Wait else self._take(step))
+        return False
 
     def _left(self) -> on.Detached:
         reply, number = self._reply, self._stream.number
@@ -65,9 +75,6 @@ class CallResponse:
     async def _take(self, step: Step) -> None:
         reply, events = self._reply, self._events
         match step:
-            case Do.DELIVER:
-                with self._service.results.pool.share() as share:
-                    await self._deliver(share)
             case Do.HOLD:
                 self._service.hold(self._live)
             case Do.COMMIT:
@@ -117,12 +124,18 @@ class CallResponse:
                 await reply.pass_on(http)
                 return
             http = None
+        chosen_at = reply.clock.now()
         try:
             payload = await self._service.results.load(live, share) if call.outcome in (*WITH_PAYLOAD, None) else None
         except Undecided:
             self._stream.retry_at = reply.clock.now() + _RETRY_SECONDS
             return
         data = await offload(call.result_bytes, self._spell, call, payload)
+        # A gateway's limit or the client's deadline may have passed meanwhile. A resumed stream goes ahead, since its
+        # client does come back, and streams that are shorter than the fetch would never deliver.
+        is_stale = reply.clock.now() > chosen_at + PROBE_SECONDS and not self._stream.resumed
+        if is_stale and not await self._go_on_to_delivery():
+            return
         if not can_carry(call, ticket, self._stream, len(data), reply.clock.now()):
             self._stream.answer_bytes, self._stream.may_resend = len(data), self._may_resend()
             return

@@ -1,0 +1,40 @@
+"""A result that is no longer in memory, and is slow or impossible to get back."""
+
+from math import inf
+
+from tests.simulation import kinds
+from tests.simulation.promises import check
+from tests.simulation.test_scenarios import call, repeat, statuses, told
+from tests.simulation.troubles import Fault
+
+
+def finished_unseen(world, kind):
+    request = call(world.client("alice", kind), seconds=4)
+    world.clock.advance(2.2)
+    request.cut(away=inf)
+    world.clock.advance(5)
+    return request
+
+
+def test_a_slowly_fetched_result_does_not_go_into_a_gateway_that_has_timed_out(start_world):
+    world = start_world(write_timeout=2.5)
+    first = finished_unseen(world, kinds.OLD)
+    world.cause(Fault.STORE_DOWN, 4)
+    world.cause(Fault.SLOW_POLLS, 4)
+    second = repeat(first)
+    world.clock.advance(6)
+    third = repeat(first)
+    world.clock.advance(2)
+    assert (told(second), told(third), statuses(world)) == ([], ["result"], ["completed"])
+    check(world)
+
+
+def test_a_slowly_fetched_result_is_delivered_if_the_line_is_good(start_world):
+    world = start_world()
+    first = finished_unseen(world, kinds.OLD)
+    world.cause(Fault.STORE_DOWN, 6)
+    world.cause(Fault.SLOW_POLLS, 6)
+    second = repeat(first)
+    world.clock.advance(4)
+    assert told(second) == ["result"]
+    check(world)
