@@ -1,7 +1,9 @@
 """A result that is no longer in memory, and is slow or impossible to get back."""
 
+import asyncio
 from math import inf
 
+from mcp_task_proxy.upstream.modern import ModernDriver
 from tests.simulation import kinds
 from tests.simulation.promises import check
 from tests.simulation.test_scenarios import call, repeat, statuses, told
@@ -38,3 +40,14 @@ def test_a_slowly_fetched_result_is_delivered_if_the_line_is_good(start_world):
     world.clock.advance(4)
     assert told(second) == ["result"]
     check(world)
+
+
+def test_a_fetch_from_an_upstream_that_only_pings_has_a_deadline(start_world, monkeypatch):
+    world = start_world(upstream_outage_seconds=20)
+    first = finished_unseen(world, kinds.OLD)
+    world.cause(Fault.STORE_EMPTIED)
+    world.clock.advance(10)
+    monkeypatch.setattr(ModernDriver, "watch", lambda driver, link: asyncio.Event().wait())
+    second = repeat(first)
+    world.clock.advance(70)
+    assert (told(second), statuses(world)) == (["out_of_contact"], ["completed"])

@@ -12,6 +12,7 @@ from mcp_task_proxy.runtime import records
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.link import CallLink
 from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.poller import POLL_SECONDS
 from mcp_task_proxy.runtime.replicas import Membership
 from mcp_task_proxy.runtime.write_buffer import WriteBuffer
 from mcp_task_proxy.store import Entry
@@ -91,7 +92,7 @@ class Results:
         share.release()  # the upstream's answer takes its own
         try:
             # The store may be back sooner than an upstream that hangs.
-            async with asyncio.timeout(_FETCH_SECONDS if trouble and not live.call.result_bytes else None):
+            async with asyncio.timeout(_FETCH_SECONDS if trouble and not live.call.result_bytes else POLL_SECONDS):
                 task = await live.driver.watch(CallLink(live)) if live.call.task_id else None
             if task and task.body:
                 share.take_over(live.call.result_bytes)
