@@ -78,7 +78,7 @@ class CallResponse:
             case Do.HOLD:
                 self._service.hold(self._live)
             case Do.COMMIT:
-                await self._service.buffer.committed()
+                await self._service.repository.committed(self._live)
             case Do.BEGIN_EVENTS | Do.BEGIN_JSON:
                 await reply.begin(stream=step is Do.BEGIN_EVENTS)
                 await events.prime()

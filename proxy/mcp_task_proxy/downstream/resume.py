@@ -34,7 +34,7 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
     except Challenged as challenge:
         if live := service.repository.calls.get(last.call):
             live.apply(on.Challenged(last.ticket))
-            await service.buffer.committed()
+            await service.repository.committed(live)
         return reply.pass_on(challenge.answer)
     except (Undecided, StoreUnavailable) as trouble:
         if last.stream < limits.RESUMPTIONS:

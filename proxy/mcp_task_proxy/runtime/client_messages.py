@@ -91,7 +91,7 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, reque
 
 async def _see_it_through(service: CallService, live: LiveCall) -> None:
     """Only this replica has the credentials, so the client is not told "accepted" while a kill could still lose it."""
-    await service.buffer.committed()
+    await service.repository.committed(live)
     give_up_at, waker = service.clock.now() + _SEND_SECONDS, Waker()
     live.watchers.append(waker)
     try:
@@ -133,7 +133,7 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
         if question and not question.settled:  # else the task has withdrawn it
             service.present(live, caller)
             live.apply(event)
-            await service.buffer.committed()
+            await service.repository.committed(live)
         return bool(question or live.call.outcome) or service.clock.now() > unknown_until
 
     async def pass_on_later() -> None:

@@ -64,8 +64,8 @@ def _key(upstream_id: str, tool: str) -> str:
 
 
 class Recorder:
-    def __init__(self, repository: Repository, buffer: WriteBuffer, feed: ChangeFeed, clock: Clock) -> None:
-        self._repository, self._buffer, self._feed, self._clock = repository, buffer, feed, clock
+    def __init__(self, repository: Repository, feed: ChangeFeed, clock: Clock) -> None:
+        self._repository, self._feed, self._clock = repository, feed, clock
 
     def check_lock(self, lock: str) -> None:
         for holder in self._repository.holding(lock):
@@ -73,11 +73,11 @@ class Recorder:
 
     async def try_to_record(self, live: LiveCall) -> None:
         live.apply(on.Held())
-        await self._buffer.committed()
+        await self._repository.committed(live)
 
     async def record(self, live: LiveCall) -> None:
         live.apply(on.Held())
-        if not await self._buffer.committed():
+        if not await self._repository.committed(live):
             raise Refused(NO_STORE)
         if live.call.lock:
             await self._take_lock(live)

@@ -1,6 +1,6 @@
 """The calls: each replica has a copy of every one that is not settled, and the store is where copies meet."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -194,6 +194,10 @@ class Repository:
             call.context, call.principal = context(call, live.caller.headers), principal(call, live.caller.headers)
         self._results.save(live, self.settings.retention_seconds)
         self._buffer.put(records.call_key(live.call.id), entry, done)
+
+    def committed(self, live: LiveCall) -> Awaitable[bool]:
+        """Whether the store has the call's record as it stands, however large, and all small changes before it."""
+        return self._buffer.committed(records.call_key(live.call.id))
 
     def _as_stored(self, call: Call) -> Call:
         """A client's answers may be secrets, and the poller needs no store to reach itself."""

@@ -69,7 +69,7 @@ class CallService:
         self.supervisor = Supervisor(repository, self.results, membership, feed, clock)
         self.replica = store.replica
         self._repeats = Repeats(repository, membership, feed, self.deadlines, clock)
-        self._recorder = Recorder(repository, buffer, feed, clock)
+        self._recorder = Recorder(repository, feed, clock)
         self._slow_tools = SlowTools(buffer, clock)
         repository.observers.append(self._slow_tools.observe)
         self._defaults: dict[tuple[str, str], Defaults] = {}

@@ -34,6 +34,7 @@ class WriteBuffer:
         self._writing: dict[str, _Write] = {}
         self._large: dict[str, _Write] = {}
         """Written one by one beside the rest, so that one that does not fit holds up nothing."""
+        self._takes_large = True
         self._work, self._large_work, self._attempt = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     def put(
@@ -57,12 +58,12 @@ class WriteBuffer:
     def is_pending(self, key: str) -> bool:
         return key in self._waiting or key in self._writing or key in self._large
 
-    async def committed(self) -> bool:
-        """Wait until all that was put is durable, large entries apart. While the store fails, nobody waits."""
+    async def committed(self, key: str = "") -> bool:
+        """Wait until all that was put is durable, but of large entries only `key`. While that fails, nobody waits."""
         mark = self.mark
-        while self.healthy and self.committed_mark < mark:
+        while self.healthy and (self.committed_mark < mark or (key in self._large and self._takes_large)):
             await self._attempt.wait()
-        return self.committed_mark >= mark
+        return self.committed_mark >= mark and key not in self._large
 
     def warn(self, error: StoreUnavailable) -> None:
         consequence = "calls are held in memory only, and a restart now would lose them"
@@ -125,8 +126,11 @@ class WriteBuffer:
             if self._writing:
                 self._waiting, self._writing = self._writing | self._waiting, {}
                 self._work.set()
-            self._attempt.set()
-            self._attempt = asyncio.Event()
+            self._end_attempt()
+
+    def _end_attempt(self) -> None:
+        self._attempt.set()
+        self._attempt = asyncio.Event()
 
     async def _write_small(self) -> list[str]:
         entries = {key: write.entry() for key, write in self._writing.items()}
@@ -150,8 +154,10 @@ class WriteBuffer:
                 refused = await self.store.write([entry])
             except StoreUnavailable as error:
                 failure = error
-                continue
-            if self._large.get(key) is write:
-                del self._large[key]
-            write.done(entry, refused.get(key))
+            else:
+                if self._large.get(key) is write:
+                    del self._large[key]
+                write.done(entry, refused.get(key))
+            self._takes_large = failure is None
+            self._end_attempt()
         return failure
