@@ -20,6 +20,10 @@ class Refused(Exception):
     """A request is turned down before anything is sent upstream."""
 
 
+class Forbidden(Refused):
+    """The same request would be turned down again."""
+
+
 class Malformed(Exception):
     """A message breaks JSON or JSON-RPC."""
 

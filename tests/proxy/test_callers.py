@@ -100,6 +100,7 @@ def test_a_legacy_client_sees_and_uses_only_its_tools(proxy, upstream, connect, 
         refused = client.call(tool, params=params)
         assert verdict(refused)["outcome"] == "not_started"
         assert "callers.reader.allow" in refused.text()
+        assert verdict(refused)["repeat"] == "refused"
     assert client.call("echo", {"tools": [{"name": "slow"}]}).result()["structuredContent"]["tools"]
     assert mentions(upstream, "flash") == mentions(upstream, "Echo") == []
 

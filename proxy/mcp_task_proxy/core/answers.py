@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from enum import Enum
 
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase, Ticket
-from mcp_task_proxy.errors import OverLimit
+from mcp_task_proxy.errors import Forbidden, OverLimit
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate import results
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
@@ -21,6 +21,7 @@ class Repeat(Enum):
     JOINS = "Call this tool again with the same arguments to keep waiting: that will not start the operation again."
     RUNS_AGAIN = "Calling again would run the operation again, so check its effects first."
     SAFE = "It is safe to call again."
+    REFUSED = "Calling again would be refused too."
 
 
 _ENDINGS = {
@@ -108,13 +109,15 @@ def busy(holder: Call) -> str:
     return f"what it acts on is in use by {since}, which is still running"
 
 
-def not_started(method: str, revision: Revision, reason: str) -> Object:
-    words = _because(_ENDINGS[Outcome.NOT_STARTED], reason)
-    return problem(method, revision, Outcome.NOT_STARTED, words, Repeat.SAFE)
+def not_started(method: str, revision: Revision, why: Exception) -> Object:
+    words = _because(_ENDINGS[Outcome.NOT_STARTED], str(why))
+    return problem(
+        method, revision, Outcome.NOT_STARTED, words, Repeat.REFUSED if type(why) is Forbidden else Repeat.SAFE
+    )
 
 
-def unknown(method: str, revision: Revision, reason: str) -> Object:
-    words = _because(_ENDINGS[Outcome.UNKNOWN], reason)
+def unknown(method: str, revision: Revision, why: Exception | str) -> Object:
+    words = _because(_ENDINGS[Outcome.UNKNOWN], str(why))
     return problem(method, revision, Outcome.UNKNOWN, words, Repeat.RUNS_AGAIN)
 
 

@@ -89,7 +89,7 @@ class Exchange:
             return self.reply.pass_on(why.answer)
         if HOP_PARAMETER in self.protocol:  # its call has been started
             return self._cannot_continue(request, revision, why)
-        return self.answer(request.id, answers.not_started(request.method, revision, str(why)))
+        return self.answer(request.id, answers.not_started(request.method, revision, why))
 
     def ticket(self, request: jsonrpc.Request, revision: Revision, abilities: tuple[str, ...]) -> Ticket:
         token = request.meta.get("progressToken")

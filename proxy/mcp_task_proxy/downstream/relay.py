@@ -198,7 +198,7 @@ class Relay:
         if self._owed and not self._may_end():
             tell = answers.not_started if isinstance(failure, NotSent | Rejected) else answers.unknown
             for request in self._owed.values():
-                self._unsent.append(jsonrpc.response(request.id, tell(request.method, LATEST_LEGACY, str(failure))))
+                self._unsent.append(jsonrpc.response(request.id, tell(request.method, LATEST_LEGACY, failure)))
         if reply.started or self._unsent:
             await self._finish()
         else:

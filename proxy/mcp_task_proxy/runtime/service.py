@@ -14,7 +14,7 @@ from mcp_task_proxy.core.access import Access, Caller, fingerprint
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.operation import Operation
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase, Ticket
-from mcp_task_proxy.errors import Refused, StoreUnavailable, Undecided
+from mcp_task_proxy.errors import Forbidden, Refused, StoreUnavailable, Undecided
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.runtime.admission import admit
@@ -89,7 +89,7 @@ class CallService:
             if request.method == TOOL_CALL:
                 asked, known = await self._describe(driver, outgoing, caller, name, policy)
                 if not caller.may_call(name):
-                    raise Refused(f"callers.{caller.name}.allow forbids this tool, so a repeat will be refused too")
+                    raise Forbidden(f"callers.{caller.name}.allow forbids this tool")
                 is_strict = bool(asked.lock) or policy.record_first == "always"
                 is_current = await (self.feed.sync if is_strict else self.feed.catch_up)(ticket.asked_at)
                 if policy.rejoin and not outgoing.takes_tasks:
