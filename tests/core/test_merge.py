@@ -38,6 +38,16 @@ def test_a_delivery_survives_a_stale_copy_that_is_written_back(a, b):
     assert merged(b, a).settled
 
 
+def test_a_resume_takes_a_delivery_back_at_every_replica(a):
+    a.then(COMPLETED, on.Closed("first", Closing.DELIVERED))
+    b = a.copy_at("b")
+    b.then(on.Attached(b.call.newest, 2, "b"), on.Detached("first", 2, True, -1, 0))
+    assert merged(a, b).awaited and merged(b, a).awaited
+
+    b.then(on.Attached(b.call.newest, 3, "b"), on.Closed("first", Closing.DELIVERED))
+    assert merged(a, b).settled and merged(b, a).settled
+
+
 def test_a_result_beats_an_ending_without_one(a, b):
     a.then(COMPLETED)
     b.then(on.Reported(task("input_required")), on.Ended(Outcome.VANISHED))

@@ -76,6 +76,8 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
         return False
     elif event.after_cut and call.phase is not Phase.FINISHED:
         _learn_limit(call, ticket, now)
+    if ticket.closing is Closing.DELIVERED:  # or it would not be back
+        ticket.closing, ticket.reason = None, ""
     ticket.identity, ticket.subject, ticket.tags = event.ticket.identity, event.ticket.subject, event.ticket.tags
     ticket.stream, ticket.replica, ticket.opened_at, ticket.challenged = event.stream, event.replica, now, False
     return True

@@ -50,6 +50,8 @@ def _tickets(ours: list[Ticket], stored: list[Ticket]) -> list[Ticket]:
     for ticket in ours:
         other = merged.get(ticket.id, ticket)
         latest, closed = max(other, ticket, key=_stream_progress), max(other, ticket, key=_finality)
+        if closed.closing is Closing.DELIVERED and closed.stream < latest.stream:  # the client came back for it
+            closed = latest
         merged[ticket.id] = replace(latest, closing=closed.closing, reason=closed.reason)
     return in_order(list(merged.values()))
 
