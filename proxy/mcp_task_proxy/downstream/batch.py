@@ -103,9 +103,9 @@ class _Part(Reply):
     async def begin(self, *, stream: bool, headers: Headers | None = None) -> None:
         self.started, self.streaming = True, self._shared.reply.streaming
 
-    async def write(self, *pieces: bytes | bytearray, last: bool = False) -> None:
+    async def write(self, *pieces: bytes | bytearray, last: bool = False, is_answer: bool = False) -> None:
         async with self._shared.turn:
-            await self._shared.reply.write(*pieces)
+            await self._shared.reply.write(*pieces, is_answer=last)
         self._wrote(last=last)
 
     async def finish_encoded(

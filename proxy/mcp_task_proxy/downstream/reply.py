@@ -118,7 +118,8 @@ class Reply:
             await self.begin(stream=True, headers=headers)
         await (self.event(data, fields, last=True) if self.streaming else self.write(data, last=True))
 
-    async def write(self, *pieces: bytes | bytearray, last: bool = False) -> None:
+    async def write(self, *pieces: bytes | bytearray, last: bool = False, is_answer: bool = False) -> None:
+        """Before the `last` write, or one that `is_answer`, it makes sure that `gone` is up to date."""
         self.writes_under_way += 1
         if sum(map(len, pieces)) <= _SLICE_BYTES:
             rest = b"".join(pieces)
@@ -129,10 +130,10 @@ class Reply:
                 for start in range(0, len(piece), _SLICE_BYTES):
                     await self._body(bytes(piece[start : start + _SLICE_BYTES]), more=True)
                     await asyncio.sleep(0)
-        if last and self._has_body:
-            await self._body(b"", more=True)  # returns once the socket has taken all that went before
-        if last and self._has_hung_up and self._has_hung_up():
-            self.gone = True
+        if last or is_answer:
+            if self._has_body:
+                await self._body(b"", more=True)  # returns once the socket has taken all that went before
+            self.gone |= bool(self._has_hung_up and self._has_hung_up())
         self.complete = last and not self.gone
         await self._body(rest, more=not last)
         self.writes_under_way -= 1
