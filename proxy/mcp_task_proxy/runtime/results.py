@@ -100,7 +100,9 @@ class Results:
         except (UpstreamFailure, TimeoutError) as error:
             trouble = trouble or error
         call = live.call
-        may_be_written = not call.task_id or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
+        # A small result is stored with its record, so a sender that is heard from has no more to give.
+        is_held_up = not call.task_id and (call.result_bytes or call.poller not in self._membership.heard)
+        may_be_written = is_held_up or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
         if trouble or (call.poller in self._membership.peers and may_be_written):
             raise Undecided(str(trouble or "another replica has the result"))
         return None
