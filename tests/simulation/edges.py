@@ -28,9 +28,13 @@ def the_answer_was_lost_on_the_wire(first, second):
 
 def the_first_request_still_looked_attached(first, second):
     """Its connection was dead, but had not shown it. So the repeat looked like a parallel twin."""
-    asked_at = max(first.request.sent_at, second.request.sent_at)
-    is_young = asked_at - first.started_at < first.request.world.settings.rejoin_after_seconds + 0.5
-    return is_young and any(each.left_at <= asked_at < each.closed_at for each in _streams(first.request.intent))
+    moments = max(first.request.sent_at, second.request.sent_at), second.started_at
+
+    def is_young(at):
+        return at - first.started_at < first.request.world.settings.rejoin_after_seconds + 0.5
+
+    streams = _streams(first.request.intent)
+    return any(each.left_at <= at < each.closed_at for each in streams for at in moments if is_young(at))
 
 
 def the_news_of_a_timeout_was_held_up(first, second):
@@ -51,10 +55,11 @@ def the_news_of_a_timeout_was_held_up(first, second):
 
 
 def a_timeout_crossed_a_result_too_quick_to_be_stored(first, second):
-    """The cancel came just after the result, or went to another replica, which never learns of the call."""
+    """The cancel came before the call or just after its result, or went to a replica that never learns of it."""
     is_quick = not first.has_task and first.reported_at < first.started_at + _GRACE_SECONDS
     return is_quick and any(
-        each.process is not first.process or each.opened_at > first.reported_at - 0.01 for each in first.request.cancels
+        each.process is not first.process or not first.started_at < each.opened_at < first.reported_at - 0.01
+        for each in first.request.cancels
     )
 
 
@@ -193,12 +198,16 @@ def the_store_never_got_the_request_that_is_continued(request, answer):
 
 
 def the_store_was_emptied_and_nobody_could_write_it_back(request, answer):
-    """Every replica has a call's record, but only its sender has a result that no task keeps."""
+    """Every replica has a call's record. A result that no task keeps is only at its sender, if small and unsent."""
+
+    def was_only_in_the_store(run):
+        return run.process.gone_at < answer.at or run.plan.padding or _final_answers(run, answer.stream.opened_at)
+
     return any(
         _was_emptied(request.world, run.started_at, answer.at)
         and (
             known_at(answer.stream.process, run.process, min(run.reported_at, answer.at)) > answer.at
-            or (not run.has_task and run.process.gone_at < answer.at)
+            or (not run.has_task and was_only_in_the_store(run))
         )
         for run in _runs(request)
     )
@@ -208,7 +217,16 @@ def the_caller_has_a_new_token_and_there_is_no_task_to_try_it_on(request, answer
     return any(_has_new_token(run, answer.at) and not _has_known_task(run) for run in _runs(request))
 
 
+def a_legacy_upstreams_session_died_with_the_process(request, answer):
+    """The server shows the call only to the session that made it, and the client has come back with another."""
+    return request.world.legacy and any(
+        run.process.stopping_at < answer.at and run.request.session != _alike(request)[-1].session
+        for run in _runs(request)
+    )
+
+
 LOST = (
+    a_legacy_upstreams_session_died_with_the_process,
     the_upstream_gave_no_answer_to_the_call,
     the_upstream_forgot_the_task,
     its_process_stopped_before_there_was_a_task,
@@ -293,10 +311,11 @@ def a_modern_client_left_between_two_streams(run, request):
 
 def it_crossed_a_hand_off(run, request):
     """The request had been answered by the time that the cancel was looked at."""
+    looked_at = request.cancels[-1].began_at if request.cancels else request.cancelled_at
     return any(
-        each.at < request.cancels[-1].began_at + 1
+        each.at < looked_at + 1 or each.stream.missed_its_answer
         for each in request.written_answers
-        if request.cancels and each.kind != "cancelled"
+        if each.kind != "cancelled" and each.stream is request.streams[-1]
     )
 
 

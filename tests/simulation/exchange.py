@@ -5,6 +5,8 @@ from math import inf
 
 from msgspec import json
 
+from mcp_task_proxy.downstream.reply import HAS_HUNG_UP
+
 RUN_NAME = re.compile(rb"run#\d+")
 
 _GATEWAY_CLOSES_SECONDS = 0.002
@@ -20,6 +22,7 @@ class Exchange:
             "path": "/mcp",
             "query_string": query.encode(),
             "headers": [(name.encode(), value.encode()) for name, value in headers.items() if value],
+            "state": {HAS_HUNG_UP: lambda: self.closed_at < inf},
         }
         self.status = None
         self.headers = {}
@@ -74,7 +77,7 @@ class Exchange:
             return
         assert not self.complete, "the proxy wrote after the end of its response"
         now = self._clock.now
-        if now > self._gateway_closes_at and self.is_open:  # Go's write timeout shows only by swallowing a write
+        if now > self._gateway_closes_at:  # Go's write timeout shows only by swallowing a write
             self._clock.later(_GATEWAY_CLOSES_SECONDS, self._close)
             self._end()
         if event["type"] == "http.response.start":

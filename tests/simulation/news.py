@@ -6,6 +6,7 @@ from tests.simulation.store import SLOW_SECONDS, TIMEOUT_SECONDS
 from tests.simulation.troubles import Fault
 
 _RETRY_SECONDS = 1.5
+_FEED_SECONDS = 0.25
 _OUT_OF_REACH = (Fault.PAUSED, Fault.CUT_OFF, Fault.STORE_DOWN)
 _ROUND_TRIPS = 3
 """A write may wait for the one before it, and then meet a conflict."""
@@ -28,13 +29,14 @@ def known_at(target, source, since):
 
 
 def _read_at(process, since):
-    return _first_chance(process, max(since, process.started_at), _OUT_OF_REACH)
+    return _first_chance(process, max(since, process.started_at), _OUT_OF_REACH, within=_FEED_SECONDS)
 
 
-def _first_chance(process, since, faults):
+def _first_chance(process, since, faults, within=0):
+    """A trouble that begins `within` seconds may still come first."""
     world = process.world
     for trouble in world.troubles.between(since - TIMEOUT_SECONDS - _RETRY_SECONDS, inf, faults, process):
-        if trouble.start <= since + _exchange_seconds(world, since):
+        if trouble.start <= since + within + _exchange_seconds(world, since):
             since = max(since, trouble.end + _RETRY_SECONDS + TIMEOUT_SECONDS * (trouble.fault is Fault.CUT_OFF))
     done = since + _exchange_seconds(world, since)
     return done if done < process.gone_at else inf

@@ -14,9 +14,11 @@ _ABANDON_SECONDS = 30
 _AFTERMATH_SECONDS = 10
 """Enough for a process to drain, or for a lease to run out and the store to settle."""
 _HOLD_SHARE = 0.15
-_PARKED_SECONDS = 30
+_PARKED_SECONDS = 40
+"""The wait for new credentials, which ends with a keepalive."""
 _PROMPT_SECONDS = 25
 """Enough for a poll's longest backoff, and a client that stays away."""
+_NO_OUTCOME = ("unknown", "vanished")
 _HINDRANCES = frozenset(Fault) - {Fault.CLOCK_STEP}
 
 
@@ -79,7 +81,7 @@ def never_stale(world, requests):
 def never_lost(world, requests):
     for request in requests:
         for answer in request.answers[:1]:
-            is_lost = answer.kind in ("unknown", "vanished") or (answer.kind == "failed" and not answer.run_names)
+            is_lost = answer.kind in _NO_OUTCOME or (answer.kind == "failed" and not answer.run_names)
             if is_lost and "forgotten" not in _statuses(world, answer):
                 yield "lost", f"{request} was told {answer.kind}", _edge(edges.LOST, request, answer)
             elif not _is_true(world, request, answer):
@@ -95,8 +97,13 @@ def never_hung(world, requests):
         last = intent.requests[-1]
         if last in world.hung:
             yield "hung", f"{last} got no outcome", _edge(edges.HUNG, last)
-        elif last.answers and (runs := [world.upstream.executions[each] for each in last.answers[0].run_names]):
-            renewals = [at + _PARKED_SECONDS for at in last.client.user.refreshes if at > runs[0].started_at - 1]
+        elif (
+            last.outcome not in _NO_OUTCOME
+            and last.answers
+            and (runs := [world.upstream.executions[each] for each in last.answers[0].run_names])
+        ):
+            renewals = [at for at in last.client.user.refreshes if at > runs[0].started_at - 1]
+            renewals = [_calm_from(world, at) + _PARKED_SECONDS for at in renewals]
             held_until = runs[0].ended_at + _HOLD_SHARE * (runs[0].ended_at - runs[0].started_at)
             due = max(intent.requests[0].sent_at, held_until, *renewals)
             if last.ended_at > due + _PROMPT_SECONDS and last.ended_at > _calm_from(world, due) + _PROMPT_SECONDS:
@@ -165,7 +172,8 @@ def _is_true(world, request, answer):
         case "result":
             return "completed" in statuses
         case "failed" | "error":  # a JSON-RPC error is only ever the upstream's own
-            return "failed" in statuses
+            needs_a_task = world.legacy and not request.executions and _was_troubled(world, request, answer.at)
+            return "failed" in statuses or needs_a_task
         case "vanished" | "unknown":
             return "forgotten" in statuses
         case "cancelled":
@@ -198,7 +206,8 @@ def _is_fair_status(world, request, stream):
 
 def _was_given_up(intent, at):
     """By a cancel or, for a modern client, by staying away."""
-    if any(each.cancelled_at <= at or each.outcome == "input_unavailable" for each in intent.requests):
+    unasked = any(answer.kind == "input_unavailable" for each in intent.requests for answer in each.written_answers)
+    if unasked or any(each.cancelled_at <= at for each in intent.requests):
         return True
     served = [stream for each in intent.requests for stream in each.streams if stream.began_at < at]
     returns = [each.began_at for each in served[1:]] + [at]

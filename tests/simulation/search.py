@@ -62,6 +62,7 @@ class Lab:
         return {
             "write_timeout": 6 if has_gateway else inf,
             "replicas": replicas,
+            "upstream_outage_seconds": 60,  # so that what waits for it ends before the world does
             "lease": one_of(0, 4) if replicas == 1 else one_of(0, 4, 4, 4, 4),
             "store_latency": one_of(0.001, 0.001, 0.015),
             "skew": one_of(0, 2, 90),
