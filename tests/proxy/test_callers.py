@@ -196,3 +196,13 @@ def test_a_named_caller_cannot_list_the_tasks_of_others(proxy, upstream, connect
         response.wait_for_end()
         assert [each["error"]["code"] for each in response.messages] == [-32601]
     assert mentions(upstream, "tasks/list") == []
+
+
+def test_a_session_belongs_to_the_caller_that_opened_it(proxy, upstream, connect, era):
+    client = connect(proxy, token="fw-old")
+    client.token, seen = "rd", len(upstream.requests)
+    responses = [client.call("echo").response, client.request("resources/list").response, client.get(), client.delete()]
+
+    assert ([response.status for response in responses], upstream.requests[seen:]) == ([404] * 4, [])
+    client.token = "fw-new"
+    assert client.call("echo").text() == "echo"

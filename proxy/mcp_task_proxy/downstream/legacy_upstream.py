@@ -20,7 +20,8 @@ from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import TOOL_CALL
 from mcp_task_proxy.downstream import batch, sessions
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
-from mcp_task_proxy.downstream.legacy import default_session
+from mcp_task_proxy.downstream.intake import unknown_session
+from mcp_task_proxy.downstream.legacy import default_session, tenant_of
 from mcp_task_proxy.downstream.relay import Relay
 from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
 from mcp_task_proxy.downstream.sessions import Session
@@ -188,21 +189,30 @@ class LegacyUpstream:
     async def _session(self, exchange: Exchange) -> Session:
         """The server alone says whether a session exists, so one with no record gets the defaults."""
         context, caller, session = self._context, exchange.caller, await self._recorded(exchange)
+        if session and session.tenant != tenant_of(caller.session, exchange):  # the server cannot tell them apart
+            raise unknown_session()
         is_news = session is None or context.sessions.touch(caller.session, session, caller.identity)
         if is_news and context.service.repository.of_session(caller.session):
             context.upstream.in_background(client_messages.renew_credentials(context.service, caller))
         return session or replace(default_session(exchange), offers_tasks=self._offers_tasks)
 
-    async def _record(self, params: Object, result: Object, session_id: str, *, in_doubt: bool) -> None:
+    async def _record(
+        self, exchange: Exchange, params: Object, result: Object, session_id: str, *, in_doubt: bool
+    ) -> None:
         self._offers_tasks = legacy_tasks.offers_tasks(result.get("capabilities"))
         revision, client_info = text(result.get("protocolVersion")) or "", params.get("clientInfo")
         if session_id and revision in LEGACY and size(client_info) <= limits.HANDSHAKE_BYTES:
-            envelope = detached({CLIENT_INFO_META_KEY: client_info})
+            name = sessions.name_of(session_id)
             session = Session(
-                self._context.upstream.id, revision, envelope, offers_tasks=self._offers_tasks, in_doubt=in_doubt
+                upstream=self._context.upstream.id,
+                revision=revision,
+                envelope=detached({CLIENT_INFO_META_KEY: client_info}),
+                tenant=tenant_of(name, exchange),
+                offers_tasks=self._offers_tasks,
+                in_doubt=in_doubt,
             )
             with suppress(Refused):
-                await self._context.sessions.create(sessions.name_of(session_id), session)
+                await self._context.sessions.create(name, session)
 
     # Relaying
 
@@ -236,7 +246,7 @@ class LegacyUpstream:
         self, exchange: Exchange, in_doubt: bool, request: jsonrpc.Request, result: Json, headers: Headers
     ) -> Object | None:
         if request.method == "initialize":
-            await self._record(request.params, members(result), headers.get(SESSION, ""), in_doubt=in_doubt)
+            await self._record(exchange, request.params, members(result), headers.get(SESSION, ""), in_doubt=in_doubt)
         elif request.method == "tools/list":
             self._context.legacy.saw_tools(exchange.caller, request.params, page := members(result))
             return legacy_tasks.without_required(page)
