@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from secrets import token_hex
 
-from mcp_task_proxy import limits
-from mcp_task_proxy.errors import Malformed, OverLimit
-from mcp_task_proxy.offload import offload
+from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY
 from mcp_task_proxy.upstream.failures import (
     Challenged,
@@ -19,7 +18,7 @@ from mcp_task_proxy.upstream.failures import (
     UpstreamFailure,
 )
 from mcp_task_proxy.upstream.http import Incoming
-from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, has_id
+from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, answer_to, has_id
 from mcp_task_proxy.upstream.server import READ_TIMEOUT_SECONDS, Upstream
 from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, LAST_EVENT_ID, SESSION, VERSION, Headers, with_cookies
@@ -69,7 +68,9 @@ class LegacySession:
                 if incoming.is_stream and incoming.status == 200:
                     answer = await answer_in_stream(incoming, id, on_message, position)
                 else:
-                    answer = await self._answer_in_body(incoming, await incoming.read(), method, id)
+                    answer = await self._upstream.answer_in_body(
+                        incoming, partial(_answer_to, id, method, incoming.status)
+                    )
             except Unanswered as failure:
                 if isinstance(failure, Oversized) or not position.event_id:
                     raise
@@ -93,22 +94,6 @@ class LegacySession:
         with suppress(UpstreamFailure):
             headers = POSTING | self._headers()
             await (await self._upstream.http.open(method, headers, body, read_timeout=READ_TIMEOUT_SECONDS)).close()
-
-    async def _answer_in_body(self, incoming: Incoming, data: bytearray, method: str, id: str) -> Object:
-        """An error of no request, such as "session not found", says no more than its HTTP status."""
-        status = incoming.status
-        problem = f"the upstream answered HTTP {status}"
-        try:
-            message = await offload(len(data), jsonrpc.decode, data)
-            if isinstance(message, jsonrpc.Response) and status not in (401, 403):
-                is_refusal = status == 200 or (status == 400 and method == "initialize")
-                if has_id(message, id) or (is_refusal and "error" in message.body):
-                    return message.body
-        except OverLimit as error:
-            raise Oversized(f"in the upstream's answer, {error}") from error
-        except Malformed as error:
-            problem += f", but {error}" if status < 300 else ""
-        raise self._upstream.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB])))
 
     async def resume(
         self,
@@ -150,6 +135,13 @@ class LegacySession:
         await incoming.close()
         answer = HttpAnswer(incoming.status, incoming.headers)
         raise self._upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
+
+
+def _answer_to(id: str, method: str, status: int, message: jsonrpc.Request | jsonrpc.Response) -> Object:
+    """An error of no request, such as "session not found", says no more than its HTTP status."""
+    if status == 200 or (status == 400 and method == "initialize") or has_id(message, id):
+        return answer_to(id, message)
+    raise Malformed("its message does not answer the request")
 
 
 def _is_final(failure: UpstreamFailure) -> bool:

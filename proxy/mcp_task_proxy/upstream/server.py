@@ -1,10 +1,11 @@
 """One upstream MCP server: a modern request in, one JSON-RPC answer or an `UpstreamFailure` out."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from enum import Enum, auto
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -109,7 +110,7 @@ class Upstream:
                 if incoming.is_stream and incoming.status == 200:
                     body = await answer_in_stream(incoming, request_id, on_notification)
                 else:
-                    body = await self._answer_in_body(incoming, await incoming.read(), request_id)
+                    body = await self.answer_in_body(incoming, partial(answer_to, request_id))
             finally:
                 await incoming.close()
         except UpstreamFailure as failure:
@@ -184,12 +185,15 @@ class Upstream:
         routing = http_headers.routing(MODERN.name, message["method"], message["params"])
         return await self.http.open("POST", headers | POSTING | routing, encode(message), read_timeout=read_timeout)
 
-    async def _answer_in_body(self, incoming: Incoming, data: bytearray, request_id: int) -> Object:
-        status = incoming.status
+    async def answer_in_body(
+        self, incoming: Incoming, as_answer: Callable[[jsonrpc.Request | jsonrpc.Response], Object]
+    ) -> Object:
+        """`as_answer` raises `Malformed` for a message that is not the answer. Then the HTTP status decides."""
+        status, data = incoming.status, await incoming.read()
         problem = f"the upstream answered HTTP {status}"
         if status not in (401, 403):
             try:
-                return answer_to(request_id, await offload(len(data), jsonrpc.decode, data))
+                return as_answer(await offload(len(data), jsonrpc.decode, data))
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}") from error
             except Malformed as error:
