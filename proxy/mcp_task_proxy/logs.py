@@ -2,12 +2,14 @@
 
 import json
 import logging
+import re
 from datetime import UTC, datetime
 from math import inf
 from time import monotonic
 
 _logger = logging.getLogger("mcp_task_proxy")
 _LONGEST_VALUE = 500
+_UNUSUAL = re.compile("[^ -~]")
 
 is_logged = _logger.isEnabledFor
 
@@ -48,6 +50,11 @@ def printable(words: str) -> str:
     if words.isprintable():
         return words
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in words)
+
+
+def printable_json(document: str) -> str:
+    """The same for JSON on one line, whose value stays as it is."""
+    return _UNUSUAL.sub(lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], document)
 
 
 class _Line:

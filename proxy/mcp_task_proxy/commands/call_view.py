@@ -1,7 +1,5 @@
 """Stored calls on a terminal. Tools' names, statuses and results are others' words, and stay text."""
 
-import json
-import re
 from collections.abc import Sequence
 from datetime import timedelta
 from time import time
@@ -12,13 +10,12 @@ from rich.text import Text
 
 from mcp_task_proxy.admin import results
 from mcp_task_proxy.admin.summary import Summary
-from mcp_task_proxy.logs import printable
+from mcp_task_proxy.logs import printable, printable_json
 from mcp_task_proxy.settings import DEFAULT_ROUTE
 from mcp_task_proxy.wire.values import Json, Object
 
 _SHORT_ID = 8
 _LONGEST_CELL = 200
-_UNUSUAL = re.compile("[^ -~]")
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "error": "red"}
 
 _USUAL = ("CALL", "TOOL", "TASK", "STATE", "AGE", "CLIENT")
@@ -98,11 +95,7 @@ def _words(part: results.Prose | results.Binary) -> str:
 
 def as_json(value: Json) -> str:
     """With the upstream's numbers as it wrote them, and nothing in it that a terminal would obey."""
-    return _UNUSUAL.sub(lambda found: _escaped(found[0]), results.json_text(value))
-
-
-def _escaped(character: str) -> str:
-    return character if character.isprintable() else json.dumps(character)[1:-1]
+    return printable_json(results.json_text(value))
 
 
 def _age(call: Summary) -> str:

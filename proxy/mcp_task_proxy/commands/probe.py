@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from typing import NamedTuple
 
 from mcp_types import SERVER_INFO_META_KEY
@@ -14,12 +13,12 @@ from mcp_task_proxy.upstream.catalog import ListTools, pages
 from mcp_task_proxy.upstream.failures import Rejected, Unanswered, UpstreamFailure
 from mcp_task_proxy.upstream.legacy_session import own_session
 from mcp_task_proxy.upstream.responses import Answer
-from mcp_task_proxy.upstream.server import Upstream
+from mcp_task_proxy.upstream.server import OWN_INFO, Upstream
 from mcp_task_proxy.wire import jsonrpc, tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import Json, Object, items, members, text
 
-_CLIENT_INFO = {"name": "mcp-task-proxy check", "version": version("mcp-task-proxy")}
+_CLIENT_INFO = OWN_INFO | {"name": "mcp-task-proxy check"}
 
 
 class Profile(NamedTuple):

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from importlib.metadata import version
 from logging import WARNING
 from typing import get_args
 
@@ -24,10 +23,10 @@ from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.failures import NotSent, Rejected, Unanswered
 from mcp_task_proxy.upstream.responses import Answer
+from mcp_task_proxy.upstream.server import OWN_INFO
 from mcp_task_proxy.wire import headers, jsonrpc
 from mcp_task_proxy.wire.values import Object, detached, members, text
 
-_OWN_INFO = {"name": "mcp-task-proxy", "version": version("mcp-task-proxy")}
 _LOCAL_NOTIFICATIONS = (
     "notifications/initialized",
     "notifications/roots/list_changed",
@@ -71,7 +70,7 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
     except (Refused, NotSent) as failure:
         log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)
         return exchange.answer(request.id, jsonrpc.error(jsonrpc.PROXY_ERROR, f"Cannot initialize: {failure}."))
-    result = handshake.initialize_result(discovered.result, revision, _OWN_INFO)
+    result = handshake.initialize_result(discovered.result, revision, OWN_INFO)
     return exchange.reply.finish(
         jsonrpc.response(request.id, {"result": result}), headers={headers.SESSION: session_id}
     )

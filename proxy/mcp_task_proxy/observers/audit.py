@@ -4,7 +4,6 @@ The process in which something happens writes its line. So a call's lines may co
 each has all the facts.
 """
 
-import json
 import os
 from datetime import UTC, datetime
 from logging import ERROR
@@ -16,7 +15,7 @@ import msgspec
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome
 from mcp_task_proxy.errors import StartupError
-from mcp_task_proxy.logs import log
+from mcp_task_proxy.logs import log, printable_json
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.observers.audit_file import AuditFile, open_for_append
 from mcp_task_proxy.observers.facts import clipped, is_ending, passed_task, refusal
@@ -104,6 +103,4 @@ def _line(call: Call, upstream: str, facts: Object) -> bytes:
     }
     # Arguments keep the client's own spacing, and only there can JSON have a line break.
     data = _encode(common | facts).translate(None, b"\r\n\t")
-    if not data.isascii():
-        data = "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in data.decode()).encode()
-    return data + b"\n"
+    return printable_json(data.decode()).encode() + b"\n"

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from importlib.metadata import version
 from secrets import token_hex
 
 from mcp_task_proxy.errors import Malformed
@@ -19,13 +18,12 @@ from mcp_task_proxy.upstream.failures import (
 )
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, answer_to, has_id
-from mcp_task_proxy.upstream.server import READ_TIMEOUT_SECONDS, Upstream
+from mcp_task_proxy.upstream.server import OWN_INFO, READ_TIMEOUT_SECONDS, Upstream
 from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, LAST_EVENT_ID, SESSION, VERSION, Headers, with_cookies
 from mcp_task_proxy.wire.values import Object, encode, text, without
 
 _ID_PREFIX = "mcp-task-proxy-"
-_CLIENT_INFO = {"name": "mcp-task-proxy", "version": version("mcp-task-proxy")}
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
 _LIVELY_SECONDS = 1
@@ -163,7 +161,7 @@ async def own_session(
     """A session of the proxy's own, with the answer to its `initialize`. Raises `Malformed` if that makes no sense."""
     headers = without(headers, SESSION, VERSION)
     session = LegacySession(upstream, lambda: headers)
-    hello = {"protocolVersion": LATEST_LEGACY.name, "capabilities": {}, "clientInfo": _CLIENT_INFO}
+    hello = {"protocolVersion": LATEST_LEGACY.name, "capabilities": {}, "clientInfo": OWN_INFO}
     answer = await session.request("initialize", hello, read_timeout=read_timeout)
     headers = with_cookies(headers, answer.cookies)
     if SESSION in answer.headers:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.settings import Route, read_header
-from mcp_task_proxy.wire import headers as http_headers
-from mcp_task_proxy.wire.headers import Headers
+from mcp_task_proxy.wire.headers import Headers, read_cookies, with_cookies
 
 
 class OwnHeaders:
@@ -24,8 +23,7 @@ class OwnHeaders:
                 self._read(name, path)
         headers = given | self._values
         if "cookie" in self._values and "cookie" in given:
-            pairs = (pair.strip().partition("=") for pair in self._values["cookie"].split(";") if pair.strip())
-            headers |= http_headers.with_cookies({"cookie": given["cookie"]}, {name: value for name, _, value in pairs})
+            headers |= with_cookies({"cookie": given["cookie"]}, read_cookies(self._values["cookie"]))
         return headers
 
     def _read(self, name: str, path: Path) -> None:

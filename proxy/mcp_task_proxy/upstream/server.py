@@ -6,6 +6,7 @@ from contextlib import suppress
 from contextvars import Context
 from enum import Enum, auto
 from functools import partial
+from importlib.metadata import version
 from itertools import count
 from typing import Any, TypeVar
 
@@ -42,6 +43,7 @@ from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import JSON, Headers
 from mcp_task_proxy.wire.values import Object, encode, items, members, size, text
 
+OWN_INFO = {"name": "mcp-task-proxy", "version": version("mcp-task-proxy")}
 READ_TIMEOUT_SECONDS = 15
 """How long the proxy's own requests, such as polls, may stay silent. A client's request has no limit."""
 

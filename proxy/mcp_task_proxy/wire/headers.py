@@ -86,11 +86,15 @@ def end_to_end(headers: Headers) -> Headers:
     return {name: value for name, value in headers.items() if name not in dropped}
 
 
+def read_cookies(header: str) -> Headers:
+    pairs = (pair.strip().partition("=") for pair in header.split(";") if pair.strip())
+    return {name: value for name, _, value in pairs}
+
+
 def with_cookies(headers: Headers, cookies: Headers) -> Headers:
     if not cookies:
         return headers
-    sent = (pair.strip().partition("=") for pair in headers.get("cookie", "").split(";") if pair.strip())
-    merged = {name: value for name, _, value in sent} | cookies
+    merged = read_cookies(headers.get("cookie", "")) | cookies
     return headers | {"cookie": "; ".join(f"{name}={value}" for name, value in merged.items())}
 
 
