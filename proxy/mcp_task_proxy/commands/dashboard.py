@@ -10,8 +10,8 @@ import uvicorn
 
 from mcp_task_proxy import logs
 from mcp_task_proxy.admin.stored_calls import stored_calls
-from mcp_task_proxy.commands.serve import listen, server_config
 from mcp_task_proxy.dashboard.app import create_app
+from mcp_task_proxy.downstream.http_server import listen, server_config
 from mcp_task_proxy.settings import Settings
 
 

@@ -1,1 +1,1 @@
-"""Talking to clients. The only user of Starlette."""
+"""Talking to clients, over HTTP."""
