@@ -79,13 +79,16 @@ class _Layer:
 
 def _file(path: Path) -> _Layer:
     try:
-        return _Layer(str(path), tomllib.loads(path.read_text("utf-8-sig")), path.absolute().parent)
+        text = path.read_text("utf-8-sig")
+        return _Layer(str(path), tomllib.loads(text), path.absolute().parent)
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except UnicodeDecodeError:
         problem = "is not UTF-8 text; save it as UTF-8"
     except tomllib.TOMLDecodeError as error:
         problem = f"is not valid TOML: {error}"
+        if "\N{NO-BREAK SPACE}" in text:  # as pasted from a web page; it looks like any other
+            problem += "; it has non-breaking spaces, which TOML does not take for spaces"
     raise StartupError(f"config file {path} {problem}")
 
 

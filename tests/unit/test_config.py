@@ -472,3 +472,8 @@ def test_the_example_and_the_reference_name_every_setting():
     assert settings <= set(re.findall(r"\w+", " ".join(keys)))
     first_column = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/configuration.md").read_text("utf-8"))
     assert settings == set(re.findall(r"`(\w+)`", " ".join(first_column)))
+
+
+def test_a_non_breaking_space_is_named(load):
+    with pytest.raises(StartupError, match=r"line 1.*non-breaking spaces"):
+        load("port =\N{NO-BREAK SPACE}8080")
