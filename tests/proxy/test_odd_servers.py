@@ -1,5 +1,7 @@
 """Servers that bend the extension, or sit on more than one worker."""
 
+from contextlib import suppress
+
 import pytest
 
 from tests.support import CONFIRMED, both_eras, elicitation, wait_until
@@ -113,3 +115,17 @@ def test_at_max_held_calls_a_list_and_a_cancel_still_work(upstream, start_proxy,
     assert client.request("tools/list").result()["tools"]
     call.cancel()
     assert wait_until(lambda: task.cancels, "tasks/cancel")
+
+
+def test_a_poll_that_only_pings_is_given_up_and_tried_again(upstream, client, monkeypatch):
+    monkeypatch.setattr("mcp_task_proxy.runtime.poller.POLL_SECONDS", 0.5)
+
+    def ping(request):
+        with suppress(OSError):
+            wait_until(lambda: request.write(b": ping\n\n") or request.disconnected, "the proxy to hang up")
+
+    upstream.intercept("tasks/get", ping)
+    call, task = start_flash(client, upstream)
+    task.complete("flashed")
+
+    assert (call.text(), upstream.polls[0].disconnected) == ("flashed", True)

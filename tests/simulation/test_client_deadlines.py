@@ -1,0 +1,53 @@
+"""Clients that leave without wanting a cancel: at their own deadline, or because the proxy ended their stream."""
+
+from math import inf
+
+import pytest
+
+from tests.simulation import kinds
+from tests.simulation.clients import Intent, Request
+from tests.simulation.promises import check
+from tests.simulation.upstream import Plan
+
+LEAVING_CLIENTS = pytest.mark.parametrize("kind", [kinds.PYTHON_2_MODERN, kinds.CODEX], ids=["hangs up", "cancels"])
+
+
+def statuses(world):
+    return [run.status for run in world.upstream.executions.values()]
+
+
+@LEAVING_CLIENTS
+def test_leaving_at_a_default_deadline_is_a_timeout_whatever_the_reason_says(start_world, kind):
+    world = start_world()
+    client, intent = world.client("alice", kind), Intent(Plan(seconds=kind.deadline + 60))
+    Request(client, "flash", "board", 0, intent)
+    world.clock.advance(kind.deadline + 70)
+    retry = Request(client, "flash", "board", 0, intent)
+    world.clock.advance(2)
+
+    assert (retry.outcome, statuses(world)) == ("result", ["completed"])
+    check(world)
+
+
+@LEAVING_CLIENTS
+def test_leaving_at_another_time_cancels(start_world, kind):
+    world = start_world()
+    request = Request(world.client("alice", kind), "flash", "board", 0)
+    world.clock.advance(kind.deadline / 2)
+    request.cancel()
+    world.clock.advance(40)
+
+    assert statuses(world) == ["cancelled"]
+    check(world)
+
+
+def test_a_reissue_joins_the_slow_call_whose_stream_the_proxy_ended(start_world):
+    world = start_world(max_stream_seconds=10)
+    client, intent = world.client("alice", kinds.MODERN._replace(resumes=False)), Intent(Plan(seconds=45))
+    while not intent.requests or intent.requests[-1].outcome is None:
+        request = Request(client, "slow", "board", 0, intent)
+        world.clock.advance(15, until=request.ending.done)
+        assert request.ended_at < inf and len(intent.requests) < 10
+
+    assert (request.outcome, statuses(world)) == ("result", ["completed"])
+    check(world)
