@@ -1,6 +1,8 @@
 """Clients that leave without wanting a cancel: at their own deadline, or because the proxy ended their stream."""
 
+import tomllib
 from math import inf
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +50,19 @@ def test_a_reissue_joins_the_slow_call_whose_stream_the_proxy_ended(start_world)
         request = Request(client, "slow", "board", 0, intent)
         world.clock.advance(15, until=request.ending.done)
         assert request.ended_at < inf and len(intent.requests) < 10
+
+    assert (request.outcome, statuses(world)) == ("result", ["completed"])
+    check(world)
+
+
+def test_the_example_file_lets_a_silent_clients_retry_join(start_world):
+    settings = tomllib.loads((Path(__file__).parents[2] / "config.example.toml").read_text("utf-8"))
+    del settings["upstream_url"]
+    world = start_world(**settings)
+    client, intent = world.client("alice", kinds.OPENAI_AGENTS), Intent(Plan(seconds=12))
+    for _ in range(3):
+        request = Request(client, "flash", "board", 0, intent)
+        world.clock.advance(5.5)
 
     assert (request.outcome, statuses(world)) == ("result", ["completed"])
     check(world)
