@@ -424,3 +424,11 @@ def test_serving_does_not_load_the_other_commands():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     commands = {name.rpartition(".")[2] for name in loaded if name.startswith("mcp_task_proxy.commands.")}
     assert commands == {"serve", "reloading"}
+
+
+def test_a_result_of_too_many_blocks_to_take_apart_is_shown_as_json(calls, flash):
+    _, task = flash
+    task.complete({"content": [{"type": "text", "text": f"line {number}"} for number in range(33_000)]})
+    calls.wait_for(state="completed")
+
+    assert '"line 32999"' in calls("show", task.id).text

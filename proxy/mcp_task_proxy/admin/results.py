@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.wire.values import Json, Object, detached, encode, items, members, text, without
 
 _LONGEST_BASE64 = 16 * 1024
@@ -31,8 +32,15 @@ class Binary(msgspec.Struct, frozen=True, rename="camel", tag_field="kind", tag=
         return _size(len(self.data.rstrip("=")) * 3 // 4)
 
 
-def parts(payload: Object) -> Iterator[Prose | Binary]:
+def parts(payload: Object) -> list[Prose | Binary]:
     """Text as text, binary content as such, and all else as JSON."""
+    try:
+        return list(_parts(payload))
+    except OverLimit:  # too many to take apart
+        return [_json(payload)]
+
+
+def _parts(payload: Object) -> Iterator[Prose | Binary]:
     if "error" in payload:
         yield _json(payload)
     result = members(payload.get("result"))

@@ -67,7 +67,7 @@ class _Api:
         return _json(row(await self._named(request)))
 
     async def parts(self, request: Request) -> Response:
-        return _json(list(results.parts(await self._calls.result((await self._named(request)).call_id))))
+        return _json(results.parts(await self._calls.result((await self._named(request)).call_id)))
 
     async def result(self, request: Request) -> Response:
         return _json(await self._calls.result((await self._named(request)).call_id))
