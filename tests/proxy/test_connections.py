@@ -265,3 +265,12 @@ def test_out_of_descriptors_it_says_so_once_and_recovers(launch, upstream, conne
 
     assert connect(proxy).call("echo").text() == "echo"
     assert (proxy.log.count("Too many open files"), proxy.stop(), "Traceback" in proxy.log) == (1, 0, False)
+
+
+def test_an_empty_session_header_is_no_session(proxy, connect):
+    response = connect(proxy, MODERN).post(
+        {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}, headers={"Mcp-Session-Id": ""}
+    )
+    response.wait_for_end()
+
+    assert (response.status, response.messages[0]["error"]["code"]) == (400, -32602)

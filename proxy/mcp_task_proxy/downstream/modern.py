@@ -28,7 +28,7 @@ def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
     version = protocol.get(headers.VERSION)
     by_header = version is not None and version not in LEGACY
     by_envelope = PROTOCOL_VERSION_META_KEY in request.meta
-    if headers.SESSION in protocol or request.method == "initialize":
+    if protocol.get(headers.SESSION) or request.method == "initialize":
         return by_header and by_envelope
     return by_header or by_envelope
 
