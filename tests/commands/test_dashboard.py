@@ -122,6 +122,7 @@ def test_unknown_and_undelivered_calls_come_first_and_filters_narrow_them(dashbo
 def test_a_download_is_exact_and_is_not_delivery(dashboard, client, upstream):
     call = client.call("flash", {"board": "7", "key": "hunter2"})
     path = f"/api/calls/{dashboard.wait_for(attached=True)['callId']}"
+    call.wait_for_event_id()
     call.cut()
     dashboard.wait_for(attached=False)
     upstream.wait_for_task().complete("flashed", structuredContent={"serial": 10**30})
