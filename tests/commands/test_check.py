@@ -74,11 +74,25 @@ def test_a_name_that_protects_or_shows_nothing_is_pointed_out(check, upstream):
     tools = {"erase": {"show_arguments": ["board", "slot"]}, "echo": {"hold": "json"}, "flsh": {}}
     report = check(upstreams={"lab": {"url": upstream.url, "tools": tools}}, lock=["board", "baord"])
 
+    assert_says(report, 1, "FAILED")
     assert [line.strip() for line in report.text.splitlines() if "misspelt" in line] == [
-        "upstreams.lab.tools.flsh matches no tool that the server lists. Is it misspelt?",
         "lock names baord, which is no argument of any tool that the server lists. Is it misspelt?",
+        "upstreams.lab.tools.flsh matches no tool that the server lists. Is it misspelt?",
         "show_arguments names slot, which is no argument of the tool erase. Is it misspelt?",
     ]
+
+
+def test_a_grant_that_matches_no_tool_is_pointed_out(check, upstream):
+    report = check(upstream_url=upstream.url, callers={"qa": {"tokens": ["t"], "allow": ["*/ec*", "*/reboot"]}})
+    assert_says(report, 0, "reboot in callers.qa.allow matches no tool")
+    assert "ec*" not in report.text
+
+
+def test_locks_that_do_not_exclude_each_other_are_pointed_out(check, upstream):
+    upstream.tool("erase", None, inputSchema={"properties": {"board": {}}})
+    upstream.tool("write", None, inputSchema={"properties": {"board": {}, "image": {}}})
+    report = check(upstream_url=upstream.url, lock=["board", "image"])
+    assert_says(report, 0, "erase locks by board, and write by board and image, so the two can overlap")
 
 
 @pytest.mark.parametrize("sse", [False, True])

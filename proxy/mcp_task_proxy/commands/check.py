@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.commands.diagnosis import command_with_credential, diagnose, setting
 from mcp_task_proxy.commands.probe import Declined, Profile, probe
+from mcp_task_proxy.commands.tool_names import ToolNames
 from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
 from mcp_task_proxy.logs import printable
 from mcp_task_proxy.metrics import Metrics
@@ -24,7 +25,7 @@ from mcp_task_proxy.translate.tools import TaskSupport, traits
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import Object, member, members, text
+from mcp_task_proxy.wire.values import text
 
 _PROBE_SECONDS = 30
 _LONGEST_LINE = 500
@@ -127,7 +128,7 @@ async def _check_upstream(route: Route, client_headers: Headers, settings: Setti
         upstream = Upstream(route, Metrics(), Budget(settings.max_buffered_mib))
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                return _describe(await probe(upstream, client_headers), route)
+                return _describe(await probe(upstream, client_headers), route, settings)
         finally:
             await upstream.http.close()
     except Challenged as challenge:
@@ -143,7 +144,7 @@ async def _check_upstream(route: Route, client_headers: Headers, settings: Setti
     return Finding(Verdict.FAILED, [f"{problem[0].upper()}{problem[1:].rstrip('.')}.", remedy])
 
 
-def _describe(profile: Profile, route: Route) -> Finding:
+def _describe(profile: Profile, route: Route, settings: Settings) -> Finding:
     kind = "the Tasks extension" if profile.modern else "the tasks of 2025-11-25"
     facts = {
         "server": profile.server or "unnamed",
@@ -162,27 +163,12 @@ def _describe(profile: Profile, route: Route) -> Finding:
     for tool in profile.tools if profile.modern else ():
         if reason := traits(tool).invalid:
             notes.append(f"The tool {text(tool.get('name'))} is hidden from legacy clients: {reason}.")
-    notes += [f"{problem}. Is it misspelt?" for problem in _unmatched_names(profile.tools, route)]
-    return Finding(Verdict.NOTE if notes else Verdict.OK, [f"{key}: {each}" for key, each in facts.items()] + notes)
-
-
-def _unmatched_names(tools: list[Object], route: Route) -> Iterator[str]:
-    """A tool's or an argument's name that matches nothing is no error to `serve`, and protects nothing."""
-    arguments = {
-        fold(text(tool.get("name")) or ""): members(member(tool.get("inputSchema"), "properties")) for tool in tools
-    }
-    for tool in sorted(route.tool_policies.keys() - arguments.keys()):
-        yield f"{setting(route, f'tools.{tool}')} matches no tool that the server lists"
-    for key in ("lock", "show_arguments"):
-        shared = getattr(route.default_policy, key)
-        for name in shared:
-            if not any(name in each for each in arguments.values()):
-                yield f"{key} names {name}, which is no argument of any tool that the server lists"
-        for tool in sorted(route.tool_policies.keys() & arguments.keys()):
-            own = getattr(route.tool_policies[tool], key)
-            for name in own if own != shared else ():
-                if name not in arguments[tool]:
-                    yield f"{key} names {name}, which is no argument of the tool {tool}"
+    names = ToolNames(profile.tools, route)
+    faults = list(names.unmatched_arguments("lock"))  # it would protect nothing
+    notes += [*names.locks_that_never_meet(), *names.unmatched_tools(settings.callers)]
+    notes += names.unmatched_arguments("show_arguments")
+    verdict = Verdict.FAILED if faults else Verdict.NOTE if notes else Verdict.OK
+    return Finding(verdict, [f"{key}: {each}" for key, each in facts.items()] + faults + notes)
 
 
 def _explain_challenge(status: int, route: Route, credential_shown: bool, settings: Settings) -> Finding:

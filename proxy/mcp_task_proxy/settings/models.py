@@ -166,15 +166,15 @@ class CallerSettings(Table, frozen=True):
         return given + [token for file in self.token_files for token in read_tokens(file)]
 
     def allows_upstream(self, upstream: str) -> bool:
-        return bool(self._tool_patterns(upstream))
+        return bool(self.tool_patterns(upstream))
 
     def allows_tool(self, upstream: str, tool: str) -> bool:
-        return any(fnmatchcase(tool, pattern) for pattern in self._tool_patterns(upstream))
+        return any(fnmatchcase(tool, pattern) for pattern in self.tool_patterns(upstream))
 
     def allows_every_tool(self, upstream: str) -> bool:
-        return "*" in self._tool_patterns(upstream)
+        return "*" in self.tool_patterns(upstream)
 
-    def _tool_patterns(self, upstream: str) -> list[str]:
+    def tool_patterns(self, upstream: str) -> list[str]:
         grants = (pattern.partition("/") for pattern in self.allow)
         return [tools or "*" for upstreams, _, tools in grants if fnmatchcase(upstream, upstreams)]
 
