@@ -134,9 +134,19 @@ class _Merged:
     def validate(self) -> Settings:
         self._drop_overridden_headers()
         try:
-            return Settings.model_validate(self._table)
+            settings = Settings.model_validate(self._table)
         except ValidationError as error:
             raise self._explain(error.errors()[0]) from None
+        self._refuse_file_names_as_tokens(settings)
+        return settings
+
+    def _refuse_file_names_as_tokens(self, settings: Settings) -> None:
+        """The name would be the password, and the token in the file would be refused."""
+        for (name, caller), spelling in zip(settings.callers.items(), self._table.get("callers", ()), strict=True):
+            for token in caller.tokens:
+                layer = self._set_by["callers", spelling, "tokens"]
+                if os.path.isfile((layer.folder or Path()) / token.get_secret_value()):
+                    raise _refusal(("callers", name, "tokens"), layer, "names a file; did you mean token_files?")
 
     def _overlay(self, below: Table, above: object, shape: Any, at: Key, layer: _Layer) -> None:
         """Lay `above` over `below`. Both are the table at `at`, whose type is `shape`."""

@@ -58,6 +58,12 @@ def mentions(upstream, tool):
     return [request for request in upstream.requests if tool.encode() in request.body]
 
 
+def test_a_refused_token_is_logged_but_not_shown(proxy, connect, caplog):
+    connect(proxy, MODERN, token="left-over").call("echo").response.wait_for_end()
+    assert "its token is not one of the proxy's" in caplog.text
+    assert "left-over" not in caplog.text
+
+
 def test_a_token_is_needed_and_goes_no_further(proxy, upstream, connect):
     for token in (None, "wrong", "reader"):
         assert connect(proxy, MODERN, token=token).call("echo").response.status == 401

@@ -370,6 +370,11 @@ def test_token_files_are_read_when_asked(load, refusal, tmp_path):
     assert "holds no token" in refusal(toml)
 
 
+def test_a_token_files_name_is_not_taken_for_a_token(refusal, tmp_path):
+    (tmp_path / "qa.token").write_text(SECRET)
+    assert "did you mean token_files?" in refusal(LAB + '[callers.QA]\ntokens = ["qa.token"]\nallow = ["*"]\n')
+
+
 def test_a_caller_is_allowed_exactly_what_is_spelled():
     caller = CallerSettings(tokens=["a"], allow=["rack", "lab/flash_*", "lab/fs/read", "*/status"])
     allowed = ["rack/anything", "lab/flash_board", "lab/fs/read", "other/status"]

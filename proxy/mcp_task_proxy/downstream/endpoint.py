@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from logging import WARNING
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -20,6 +21,7 @@ from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.downstream.subscriptions import SubscriptionId, Subscriptions
 from mcp_task_proxy.errors import Malformed, StoreUnavailable
+from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.translate.revisions import LEGACY, REVISIONS
@@ -34,6 +36,7 @@ class Endpoint:
         self._legacy_upstream = LegacyUpstream(context)
         self._subscriptions = Subscriptions(context)
         self._authenticator = authenticator
+        self._log_refusal = ThrottledLog()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(send, self._context.service.clock)
@@ -55,6 +58,9 @@ class Endpoint:
         reply.accepts = headers.accepts(received.get("accept", ""))
         identified = self._authenticator.identify(received, http.scope.get("query_string", b""))
         if identified is None:
+            reason = "its token is not one of the proxy's" if "authorization" in received else "it has no token"
+            route, peer = self._context.upstream.route.name, http.client and http.client.host
+            self._log_refusal(WARNING, "request refused", upstream=route, peer=peer, reason=reason)
             raise HttpError(
                 401, "Send a bearer token from the proxy's auth_tokens or callers.", {"www-authenticate": "Bearer"}
             )
