@@ -25,8 +25,6 @@ services:
       MCP_TASK_PROXY_UPSTREAM_URL: ${UPSTREAM_URL:-http://lab:8000/mcp}
       # Well inside nginx.conf's proxy_read_timeout.
       MCP_TASK_PROXY_KEEPALIVE_SECONDS: 3
-      # A stock ADK agent gives up on a call after 300 s.
-      MCP_TASK_PROXY_CLIENT_DEADLINE_SECONDS: 300
       # The name that other containers use. Loopback names are always accepted.
       MCP_TASK_PROXY_ALLOWED_HOSTS: gateway
       # With no value, a variable is passed on from the shell, and only if it is set there.

@@ -53,8 +53,6 @@ spec:
             # Add the name of your ingress, or set MCP_TASK_PROXY_PUBLIC_URL.
             - name: MCP_TASK_PROXY_ALLOWED_HOSTS
               value: mcp-task-proxy,mcp-task-proxy.$(NAMESPACE),*.svc,*.svc.cluster.local
-            - name: MCP_TASK_PROXY_CLIENT_DEADLINE_SECONDS
-              value: "300"
             # Longer than the slowest tool that makes no task: such a call cannot move to another pod.
             - name: MCP_TASK_PROXY_DRAIN_SECONDS
               value: "30"
