@@ -12,7 +12,7 @@ from mcp_task_proxy.wire.headers import QUERY, SESSION, Headers
 
 # Gateways and tracers give these a new value with each request. None is a credential.
 _VOLATILE = re.compile(
-    r"trace|baggage|request-(id|start)|correlation|b3|x-real-ip|x-envoy-|via|queue-start"
+    r"trace|baggage|request-(id|start)|correlation|\b(b3|via)\b|x-real-ip|x-envoy-|queue-start"
     r"|^forwarded$|forwarded-(for|host|port|proto|scheme|server)|^cf-(?!access-)"
     rf"|^{SESSION}$"
 )
