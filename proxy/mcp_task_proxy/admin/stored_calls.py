@@ -82,8 +82,8 @@ async def stored_calls(settings: Settings, command: str) -> AsyncIterator[Stored
     try:
         if not await store.exists():
             raise StartupError(
-                f"there is no store at {store.location}: give the --config or MCP_TASK_PROXY_STORE_URL "
-                "that the proxy runs with"
+                f"there is no store at {store.location}: start the proxy first, or give the --config or "
+                "MCP_TASK_PROXY_STORE_URL that it runs with"
             )
         await store.open()
         yield StoredCalls(store, settings.audit_file, command)

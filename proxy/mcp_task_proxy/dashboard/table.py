@@ -30,7 +30,8 @@ def _undelivered(call: Summary) -> bool:
 
 def _rank(call: Summary) -> int:
     """Lowest first: what may have happened, what nobody has heard of, what is stuck, what is at work, the rest."""
-    tests = (call.state in _IN_DOUBT or call.releasable, _undelivered(call), call.stalled, not call.ended_at)
+    in_doubt = call.state in _IN_DOUBT and call.lock != "released"  # whoever released it has looked
+    tests = (in_doubt or call.releasable, _undelivered(call), call.stalled, not call.ended_at)
     return (*tests, True).index(True)
 
 

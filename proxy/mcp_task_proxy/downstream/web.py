@@ -65,4 +65,5 @@ async def _health(_: Request) -> Response:
 
 
 async def _not_found(_: Request) -> Response:
-    return PlainTextResponse(f"Not found. MCP is served at /mcp or /<upstream>/mcp. {NO_OLD_TRANSPORT}\n", 404)
+    where = "/<name>/mcp for a named upstream, and at /mcp if upstream_url is set"
+    return PlainTextResponse(f"Not found. MCP is served at {where}. {NO_OLD_TRANSPORT}\n", 404)

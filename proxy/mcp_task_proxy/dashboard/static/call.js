@@ -32,7 +32,7 @@ export function advice(call) {
 export const stateName = (state) => state.replace("_", " ");
 
 export function setBadge(node, call) {
-  setText(node, stateName(call.state));
+  setText(node, call.isError ? "tool error" : stateName(call.state));
   node.dataset.tone = tone(call);
 }
 
