@@ -37,6 +37,12 @@ def test_a_silent_clients_own_session_joins_from_its_shortest_deadline_on():
     assert verdict(script, session="two") == verdict(script, is_set=True) == "Run"
 
 
+def test_a_silent_clients_retry_does_not_wait_for_the_request_that_it_gave_up():
+    script = Script(**SILENT).with_task().after(6)
+    script.rotate()
+    assert verdict(script.after(1)) == "Join"
+
+
 @pytest.mark.parametrize(
     ("view", "expected"),
     [

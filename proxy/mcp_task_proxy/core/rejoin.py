@@ -114,4 +114,4 @@ def _may_change(call: Call, repeat: Repeat, view: View, now: float) -> bool:
     if ticket.closing not in (None, Closing.ROUND):
         return view.expects_news  # a repeat on another replica may have just taken it
     returning = ticket.sent_away and not ticket.replica and now < ticket.left_at + repeat.due_back_after
-    return view.expects_news or (returning and now - call.started_at < repeat.rejoin_after)
+    return view.expects_news or (returning and not _is_too_old_for_a_twin(call, repeat, now))
