@@ -154,6 +154,13 @@ def test_a_modern_clients_disconnect_becomes_a_cancel(left_after, in_touch_since
     assert duties.next_event(script.call, ALONE._replace(in_touch_since=in_touch_since))[0] == START + due_after
 
 
+def test_a_disconnect_does_not_become_a_cancel_that_cannot_be_sent():
+    script = Script(revision=MODERN).with_task()
+    script.after(10).cut()
+    script.then(on.CredentialsRefused())
+    assert duties.next_event(script.call, ALONE._replace(has_credentials=False)) == (inf, None)
+
+
 def test_a_legacy_clients_disconnect_never_does():
     script = Script().with_task()
     script.cut()

@@ -55,7 +55,8 @@ def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     by_choice = (
         cut and REVISIONS[ticket.revision].modern and not ticket.client.timed_out(ticket.left_at - ticket.asked_at)
     )
-    if by_choice and not (call.keep_on_cancel or call.gives_handle):
+    # A parked task could not be sent the cancel, so a repeat would run beside it.
+    if by_choice and not (call.keep_on_cancel or call.gives_handle or call.phase is Phase.PARKED):
         event = on.Closed(ticket.id, Closing.WITHDRAWN, "it disconnected and did not return", here.heard)
         return max(ticket.left_at, here.in_touch_since) + ABANDON_SECONDS, event
     return inf, None
