@@ -63,6 +63,15 @@ def test_a_sender_that_was_taken_for_dead_takes_its_call_back():
     assert sender.call.phase is merged(other, sender).phase is Phase.SENDING
 
 
+def test_a_pushed_request_survives_a_take_over():
+    sender = Script()
+    sender.then(on.Held(), on.Resumable("event-1"))
+    other = sender.copy_at("b")
+    other.then(on.Adopted("b"))
+    sender.then(on.Pushed("7", YES))
+    assert [each.key for each in merged(sender, other).open_questions] == ["7"]
+
+
 def test_two_pollers_that_saw_different_questions_mix_up_no_answer(a, b):
     a.then(on.Reported(task(asks=["erase"])))
     b.then(on.Reported(task(asks=["reboot"])), on.Reported(task("input_required", asks=["reboot"])))

@@ -30,6 +30,8 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
     )
     if ahead.questions:
         _merge_questions(merged, behind)
+    if behind.questions and not ahead.outcome:
+        _keep_pushed(merged, behind)
     return merged
 
 
@@ -84,3 +86,12 @@ def _merge_questions(merged: Call, behind: Call) -> None:
             merged.answers.pop(question.ref, None)
         questions.append(replace(question))
     merged.questions = questions
+
+
+def _keep_pushed(merged: Call, behind: Call) -> None:
+    """A legacy upstream sends its request once, so no poll would bring it back."""
+    known = {each.key for each in merged.questions}
+    for question in behind.open_questions:
+        if question.pushed and question.key not in known:
+            merged.asked, merged.edition = merged.asked + 1, merged.edition + 1
+            merged.questions = [*merged.questions, replace(question, number=merged.asked)]
