@@ -1,6 +1,7 @@
 """A result that is no longer in memory, and is slow or impossible to get back."""
 
 import asyncio
+from itertools import pairwise
 from math import inf
 
 from mcp_task_proxy.upstream.modern import ModernDriver
@@ -51,3 +52,17 @@ def test_a_fetch_from_an_upstream_that_only_pings_has_a_deadline(start_world, mo
     second = repeat(first)
     world.clock.advance(70)
     assert (told(second), statuses(world)) == (["out_of_contact"], ["completed"])
+
+
+def test_keepalives_go_on_during_a_fetch(start_world):
+    world = start_world(lease=4, keepalive_seconds=3)
+    request = finished_unseen(world, kinds.RESUMING)
+    world.cause(Fault.STORE_EMPTIED)
+    world.clock.advance(6)
+    world.cause(Fault.HANGS, 1)
+    request.resume()
+    world.clock.advance(40)
+    written_at = [at for at, _ in request.streams[-1].writes]
+    assert [each.kind for each in request.written_answers] == ["result"]
+    assert written_at[-1] - written_at[0] > 10
+    assert max(later - earlier for earlier, later in pairwise(written_at)) < 3.1

@@ -1,5 +1,6 @@
 """One response serving one ticket. It carries out the steps that `core.response` chooses."""
 
+import asyncio
 from collections.abc import Iterable
 
 from msgspec import Raw
@@ -126,7 +127,7 @@ class CallResponse:
             http = None
         chosen_at = reply.clock.now()
         try:
-            payload = await self._service.results.load(live, share) if call.outcome in (*WITH_PAYLOAD, None) else None
+            payload = (live.payload or await self._fetch(share)) if call.outcome in (*WITH_PAYLOAD, None) else None
         except Undecided:
             self._stream.retry_at = reply.clock.now() + _RETRY_SECONDS
             return
@@ -149,6 +150,19 @@ class CallResponse:
         )
         if reply.complete and live.call.held:
             live.apply(on.Closed(ticket.id, Closing.DELIVERED, INTERRUPTED if call.interrupted else ""))
+
+    async def _fetch(self, share: Share) -> Object | None:
+        """The store or the upstream may take longer than a gateway's idle limit."""
+        reply, keepalive = self._reply, self._stream.deadlines.keepalive
+        fetching = asyncio.create_task(self._service.results.load(self._live, share))
+        try:
+            while reply.started and not fetching.done():
+                await asyncio.wait([fetching], timeout=reply.written_at + keepalive - reply.clock.now())
+                if not fetching.done():
+                    await reply.keep_alive()
+            return await fetching
+        finally:
+            fetching.cancel()
 
     def _spell(self, call: Call, payload: Object | None) -> bytes:
         body = answers.outcome(call, self._ticket, payload, self._stream.policy)
