@@ -220,6 +220,25 @@ def test_a_result_comes_when_the_store_is_back_though_the_upstream_hangs(start_w
 # Hang-ups
 
 
+def test_a_repeat_whose_client_has_left_does_not_undo_a_delivery(start_world):
+    world = start_world(**REDIS)
+    first = call(world.client("alice", RESUMING), seconds=3)
+    world.clock.advance(1)
+    first.cut(away=inf)
+    world.clock.advance(0.5)
+    world.cause(Fault.CUT_OFF, 12)
+    world.clock.advance(5)
+    second = repeat(first, replica=1)
+    world.clock.advance(3)
+    left = repeat(first)
+    world.clock.advance(0.001)
+    left.cut(away=inf)
+    world.clock.advance(12)
+    deliberate = call(first.client, replica=1, seconds=1)
+    world.clock.advance(5)
+    assert (told(second), told(deliberate), statuses(world)) == (["result"], ["result"], ["completed"] * 2)
+
+
 @pytest.mark.parametrize("kind", [kinds.OLD, kinds.ADK_2_7], ids=["cannot resume", "has no event id yet"])
 def test_an_answer_after_a_pause_does_not_go_into_a_gateway_that_has_timed_out(start_world, kind):
     world = start_world(write_timeout=6)

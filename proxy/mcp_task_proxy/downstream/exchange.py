@@ -114,7 +114,7 @@ class Exchange:
             lookup = service.authorize_hop(driver, outgoing, hop, self.caller, reply.began_at)
             return await self.carry_on(outgoing.request, revision, lookup, follow, "redirect")
         try:
-            return self.respond(await service.submit(driver, outgoing, self.caller, ticket, reply.waker))
+            return self.respond(await service.submit(driver, outgoing, self.caller, ticket, reply))
         except (Refused, Challenged) as why:
             return self.refuse(outgoing.request, revision, why)
 

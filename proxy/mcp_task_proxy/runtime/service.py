@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from secrets import token_hex
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -48,6 +48,13 @@ _DOUBT_SECONDS = 30
 _NO_OPERATION = Operation()
 
 
+class Waiting(Protocol):
+    """A request's response, before it has a call."""
+
+    waker: Waker
+    gone: bool
+
+
 class Attachment(NamedTuple):
     """A stream's place at a call. It must end with `CallService.detach`."""
 
@@ -79,7 +86,7 @@ class CallService:
     # A new request
 
     async def submit(
-        self, driver: Driver, outgoing: Outgoing, caller: Caller, ticket: Ticket, waker: Waker
+        self, driver: Driver, outgoing: Outgoing, caller: Caller, ticket: Ticket, reply: Waiting
     ) -> Attachment:
         """Join the earlier call that this one repeats, or else start it. Raises `Refused` or `Challenged`."""
         request, asked = outgoing.request, _NO_OPERATION
@@ -97,8 +104,10 @@ class CallService:
                     if self.repository.has_format_1(name):
                         tags += await self._format_1_tags(driver, outgoing, caller, name, known)
                     if earlier := await self._repeats.earlier_call(tags, caller, policy):
+                        if reply.gone and earlier.call.outcome:  # its ticket could undo a delivery elsewhere
+                            raise Refused("the client left before it could join an identical call")
                         ticket.joined = True
-                        return self.attach(earlier, ticket, caller, waker)
+                        return self.attach(earlier, ticket, caller, reply.waker)
                 if is_strict and not is_current:
                     raise Refused(NO_STORE)
                 first = self._recorder.record if is_strict else self._recording(driver, outgoing, name, policy)
@@ -109,7 +118,7 @@ class CallService:
         live = self.repository.new(self._new_call(driver, outgoing, caller, name, asked, ticket.asked_at), driver)
         self.repository.add(live)
         self.supervisor.start(live, outgoing, first)
-        return self.attach(live, ticket, caller, waker)
+        return self.attach(live, ticket, caller, reply.waker)
 
     def report_refusal(
         self, driver: Driver, outgoing: Outgoing, caller: Caller, reason: str, asked: Operation = _NO_OPERATION
