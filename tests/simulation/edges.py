@@ -55,10 +55,10 @@ def the_news_of_a_timeout_was_held_up(first, second):
 
 
 def a_timeout_crossed_a_result_too_quick_to_be_stored(first, second):
-    """The cancel came before the call or just after its result, or went to a replica that never learns of it."""
+    """The cancel came before the call or about when its result did, or went to a replica that never learns of it."""
     is_quick = not first.has_task and first.reported_at < first.started_at + _GRACE_SECONDS
     return is_quick and any(
-        each.process is not first.process or not first.started_at < each.opened_at < first.reported_at - 0.01
+        each.process is not first.process or not first.started_at < each.opened_at < first.reported_at - 0.1
         for each in first.request.cancels
     )
 
@@ -112,6 +112,21 @@ def the_arguments_differ_and_a_process_had_never_got_the_schema(first, second):
     return is_respelled and (has_never_had_it(first) or has_never_had_it(second))
 
 
+def the_cancel_of_a_timeout_overtook_its_request(first, second):
+    """It is looked for again twice a second, and the repeat came in between."""
+    return any(
+        cancel.opened_at < request.streams[0].began_at < second.request.sent_at < request.streams[0].began_at + 1
+        for request in first.request.intent.requests
+        for cancel in request.cancels
+    )
+
+
+def another_agent_with_the_same_credentials_had_joined(first, second):
+    """It cancelled the call, or was attached so that the repeat looked like a twin."""
+    others = [each for each in _alike(first.request) if each.intent is not first.request.intent]
+    return any(first.started_at < each.sent_at < second.started_at and not each.executions for each in others)
+
+
 DOUBLED = (
     the_answer_was_lost_on_the_wire,
     the_first_request_still_looked_attached,
@@ -121,6 +136,8 @@ DOUBLED = (
     the_caller_has_a_new_opaque_token_and_a_new_session,
     the_first_call_could_not_be_known_yet,
     the_arguments_differ_and_a_process_had_never_got_the_schema,
+    the_cancel_of_a_timeout_overtook_its_request,
+    another_agent_with_the_same_credentials_had_joined,
 )
 
 
@@ -225,7 +242,14 @@ def a_legacy_upstreams_session_died_with_the_process(request, answer):
     )
 
 
+def a_redirect_was_followed_with_a_new_opaque_token_and_no_session(request, answer):
+    is_hop = len(request.posts) > 1 and request.posts[-2].status == 307
+    is_stranger = not request.session and request.client.user.name not in WITH_JWTS
+    return is_hop and is_stranger and any(_has_new_token(run, answer.at) for run in _runs(request))
+
+
 LOST = (
+    a_redirect_was_followed_with_a_new_opaque_token_and_no_session,
     a_legacy_upstreams_session_died_with_the_process,
     the_upstream_gave_no_answer_to_the_call,
     the_upstream_forgot_the_task,
@@ -311,7 +335,9 @@ def a_modern_client_left_between_two_streams(run, request):
 
 def it_crossed_a_hand_off(run, request):
     """The request had been answered by the time that the cancel was looked at."""
-    looked_at = request.cancels[-1].began_at if request.cancels else request.cancelled_at
+    looked_at = request.cancelled_at
+    if cancel := request.cancels and request.cancels[-1]:
+        looked_at = max(cancel.began_at, known_at(cancel.process, request.posts[-1].process, cancel.opened_at))
     return any(
         each.at < looked_at + 1 or each.stream.missed_its_answer
         for each in request.written_answers
@@ -324,7 +350,15 @@ def the_replica_did_not_know_the_session(run, request):
     return cancel and cancel.status == 404 and _store_troubles(request.world, 0, cancel.began_at)
 
 
+def it_overtook_a_request_that_was_held_up(run, request):
+    """By so much that it could have meant an earlier request with the same id."""
+    return request.cancels and request.world.troubles.between(
+        request.sent_at, request.cancelled_at, [Fault.PAUSED], run.process
+    )
+
+
 NOT_CANCELLED = (
+    it_overtook_a_request_that_was_held_up,
     the_replica_did_not_know_the_session,
     a_modern_client_left_between_two_streams,
     the_task_was_lost,
@@ -360,11 +394,17 @@ def the_upstream_cannot_vouch_for_a_new_token(request):
     is_new = any(_alike(request)[0].sent_at <= each <= request.sent_at for each in request.client.user.refreshes)
     runs = _runs(request)
     return is_new and (
-        not runs or any(each.forgotten_at < request.sent_at or not _has_known_task(each) for each in runs)
+        not runs
+        or any(_was_recorded_and_never_sent(each) for each in _alike(request))
+        or any(each.forgotten_at < request.sent_at or not _has_known_task(each) for each in runs)
     )
 
 
 REFUSED = (the_board_was_locked, the_upstream_cannot_vouch_for_a_new_token)
+
+
+def _was_recorded_and_never_sent(request):
+    return not request.executions and any(post.process.gone_at <= post.left_at for post in request.posts)
 
 
 def _was_attached(intent, joiner):

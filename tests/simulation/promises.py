@@ -63,7 +63,8 @@ def never_twice(world, requests):
     for intent in _intents(requests):
         twins = _twins(intent, requests)
         runs = sorted((run for each in twins for run in each.executions), key=lambda run: run.started_at)
-        if len(runs) > len(twins):  # one twin may have taken the other's run
+        given_up = sum(each.kind == "input_unavailable" for one in intent.requests[:-1] for each in one.written_answers)
+        if len(runs) > len(twins) + given_up:  # one twin may have taken the other's run
             for first, second in pairwise(sorted(intent.executions, key=lambda run: run.started_at)):
                 yield "doubled", f"{second} ran after {first}", _edge(excuses, first, second)
 
