@@ -4,9 +4,10 @@ Each wait is a budget of seconds that one slow timer runs down, so a request rea
 """
 
 import asyncio
+import select
 import socket
 from logging import INFO, WARNING
-from typing import Any
+from typing import Any, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -22,8 +23,28 @@ _log_refusal = ThrottledLog()
 _log_stalled_reader = ThrottledLog()
 
 
+class _HeadWithBody:
+    """Sends the head of a response of known length with its body. A write is a quick call's largest cost."""
+
+    __slots__ = ("_head", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and b"\r\ncontent-length:" in data:
+            self._head = data
+        else:
+            self._transport.write((self._head or b"") + data)
+            self._head = b""
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._transport, name)
+
+
 class Connection(HttpToolsProtocol):
-    __slots__ = ("_head_room", "_read_wait", "_refused", "_results", "_timer", "_write_wait")
+    __slots__ = ("_head_room", "_read_wait", "_readable", "_refused", "_results", "_timer", "_write_wait")
 
     def __init__(self, results: Pool, **options: Any) -> None:
         super().__init__(**options)
@@ -32,6 +53,8 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # so that any byte that the socket will not take is noticed
+        self._readable = select.poll()
+        self._readable.register(transport.get_extra_info("socket"), select.POLLIN)
         self._timer: asyncio.TimerHandle | None = None
         self._head_room = limits.REQUEST_HEAD_BYTES
         self._read_wait: float | None = None
@@ -78,6 +101,8 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_room, self._read_wait = limits.REQUEST_HEAD_BYTES, limits.REQUEST_SECONDS
         super().on_headers_complete()
+        if self.scope["method"] == "POST" and not self._should_upgrade():
+            self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
 
     def on_body(self, body: bytes) -> None:
         self._head_room = limits.REQUEST_HEAD_BYTES  # trailers are bounded like a head
@@ -143,10 +168,12 @@ class Connection(HttpToolsProtocol):
         """Asks the socket. A disconnect takes three turns of the loop to reach the app, which may be a long time."""
         if self.transport.is_closing():
             return True
+        if not self._readable.poll(0):
+            return False
         try:
             with self.transport.get_extra_info("socket").dup() as connection:
                 return not connection.recv(1, socket.MSG_PEEK)
-        except OSError as error:  # usually that there is nothing to read
+        except OSError as error:
             return isinstance(error, ConnectionError)
 
     def pause_writing(self) -> None:
