@@ -109,12 +109,15 @@ def test_a_withdrawn_question_takes_no_answer():
     assert script.then(on.Answered(question.ref, YES)) == ()
 
 
-def test_a_question_whose_answer_died_with_the_poller_is_asked_anew():
+@pytest.mark.parametrize("move", [on.Adopted, on.Claimed])
+def test_a_question_whose_answer_died_with_the_poller_is_asked_anew(move):
     script = Script().with_task()
     script.then(on.Reported(task(asks=["sure"])))
     script.then(on.Answered(script.call.questions[0].ref, YES))
+    assert duties.next_event(script.call, ALONE) == (inf, None)
     script.call.answers.clear()
-    script.then(on.Adopted("b"))
+    script.then(move("b"))
+    script.then(duties.next_event(script.call, ALONE._replace(replica="b"))[1])
     assert [each.number for each in script.call.open_questions] == [2]
 
 

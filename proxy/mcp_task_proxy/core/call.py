@@ -19,7 +19,6 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from msgspec import Raw
-from msgspec.structs import replace
 
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import (
@@ -220,6 +219,14 @@ def _note_answers(call: Call, event: on.AnswersSent, _: float) -> bool:
     return bool(sent)
 
 
+def _ask_anew(call: Call, _: on.AnswersLost, __: float) -> bool:
+    lost = call.lost_answers
+    for question in lost:
+        call.asked += 1
+        question.number, question.answered = call.asked, False
+    return bool(lost)
+
+
 def _create_task(call: Call, event: on.TaskCreated, now: float) -> bool:
     call.task_id, call.sticky, call.gives_handle = event.task.id, event.sticky, event.gives_handle
     _report(call, on.Reported(event.task), now)
@@ -287,10 +294,6 @@ def _poll_again(call: Call, event: on.Claimed, now: float) -> bool:
 
 def _adopt(call: Call, event: on.Adopted, now: float) -> bool:
     call.sticky = False
-    for index, question in enumerate(call.questions):
-        if question.answered and not question.settled and question.ref not in call.answers:
-            call.asked += 1  # the answer died with the poller: ask anew
-            call.questions[index] = replace(question, number=call.asked, answered=False)
     return _claim(call, event, now)
 
 
@@ -338,6 +341,7 @@ _ROWS = (
     _Row(on.Reported,           (Phase.POLLING,),   _report,        upstream_side=True),
     _Row(on.Missed,             (Phase.POLLING,),   _miss,          upstream_side=True),
     _Row(on.AnswersSent,        _UNFINISHED,        _note_answers,  upstream_side=True),
+    _Row(on.AnswersLost,        _WITH_TASK,         _ask_anew,      upstream_side=True),
     _Row(on.CredentialsRefused, (Phase.POLLING,),   _park,          upstream_side=True),
     _Row(on.ContactLost,        (Phase.POLLING,),   _lose_contact,  upstream_side=True),
     _Row(on.Ended,              _UNFINISHED,        _end,           upstream_side=True),

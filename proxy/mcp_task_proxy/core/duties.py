@@ -12,6 +12,7 @@ ABANDON_SECONDS = 30
 HANDLE_SECONDS = 5
 """After a cancel, how long a task id may still come before the request is hung up on."""
 PARKED_SECONDS = 24 * 3600
+_ANSWER_SECONDS = 2  # polling follows the client, and a live poller passes its answers on by then
 
 
 class Standing(NamedTuple):
@@ -51,6 +52,8 @@ def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     if call.cancelled_at:
         return _after_cancel(call, here)
     ticket = call.newest
+    if call.task_id and call.lost_answers:
+        return ticket.opened_at + _ANSWER_SECONDS, on.AnswersLost()
     cut = ticket.left_at and not (ticket.replica or ticket.sent_away or ticket.closing)
     by_choice = (
         cut and REVISIONS[ticket.revision].modern and not ticket.client.timed_out(ticket.left_at - ticket.asked_at)

@@ -102,6 +102,10 @@ class AnswersSent(Event, frozen=True):
     accepted: bool
 
 
+class AnswersLost(Event, frozen=True):
+    """They were given to an earlier poller, which has passed them on neither to the upstream nor to this one."""
+
+
 class CancelSent(Event, frozen=True):
     pass
 

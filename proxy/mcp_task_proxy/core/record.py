@@ -274,6 +274,11 @@ class Call(Struct, omit_defaults=True):
     def open_questions(self) -> list[Question]:
         return [question for question in self.questions if not question.answered]
 
+    @property
+    def lost_answers(self) -> list[Question]:
+        """As the poller sees it. Another replica is not shown the answers that the poller has."""
+        return [each for each in self.questions if each.answered and not (each.settled or each.ref in self.answers)]
+
     def is_attached_at(self, replicas: Container[str]) -> bool:
         return any(ticket.is_open_at(replicas) for ticket in self.tickets)
 
