@@ -15,6 +15,7 @@ class Caddy(Process):
             "listen": [f"{LOOPBACK}:{self.port}"],
             "automatic_https": {"disable": True},
             "write_timeout": f"{write_timeout or 0}s",
+            "enable_full_duplex": True,  # or under load it aborts some streams that begin at once
             "routes": [{"handle": [proxy]}],
             "logs": {},
         }
