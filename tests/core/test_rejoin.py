@@ -25,6 +25,10 @@ def test_a_twin_runs_and_a_late_repeat_joins():
     assert (verdict(script.after(4)), verdict(script.after(26))) == ("Run", "Join")
 
 
+def test_a_replica_whose_clock_is_far_behind_does_not_take_a_repeat_for_a_twin():
+    assert (verdict(Script().with_task().after(-0.2)), verdict(Script().with_task().after(-60))) == ("Run", "Join")
+
+
 def test_a_repeat_waits_for_a_client_that_is_between_two_streams():
     script = Script().with_task()
     script.rotate()

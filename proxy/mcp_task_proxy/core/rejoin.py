@@ -8,6 +8,7 @@ from mcp_task_proxy.core.record import Call, Closing, Ticket
 from mcp_task_proxy.digests import digest
 
 _NEWS_SECONDS = 0.4  # for a delivery from just before the hold to reach this replica
+_SKEW_SECONDS = 1  # a call from further in the future shows that this clock cannot tell its age
 
 
 class Repeat(NamedTuple):
@@ -97,7 +98,7 @@ def _is_too_old_for_a_twin(call: Call, repeat: Repeat, now: float) -> bool:
     after, own = repeat.rejoin_after, _own_tickets(call, repeat)
     if own and not repeat.rejoin_after_is_set:
         after = min(after, own[-1].client.may_be_gone_after or after)
-    return now - call.started_at >= after
+    return not -_SKEW_SECONDS < now - call.started_at < after
 
 
 def is_expected_retry(call: Call, repeat: Repeat, now: float) -> bool:

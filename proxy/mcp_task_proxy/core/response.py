@@ -262,7 +262,8 @@ def _ready_at(call: Call, ticket: Ticket, stream: Stream, now: float) -> float:
     if deadline and age >= deadline:
         return inf
     may_be_retried = not deadline and ticket.tags and ticket.id == call.newest.id and call.awaited
-    late = ticket.asked_at + ticket.client.safe_age(age) if may_be_retried else 0
+    safe_age = ticket.client.safe_age(age) if may_be_retried else 0
+    late = ticket.asked_at + safe_age if safe_age else 0
     return max(late, stream.retry_at, stream.probed_at + PROBE_SECONDS)
 
 
