@@ -375,8 +375,9 @@ NOT_CANCELLED = (
 def a_joiner_cancelled_while_the_first_caller_was_away(run):
     """After a hand-off or a cut, nothing tells a second agent from the first one in a new session."""
     return any(
-        joiner.cancelled_at <= run.cancels[0] and not _was_attached(run.request.intent, joiner)
+        joiner.cancelled_at <= run.cancels[0] and not _was_attached(run.request.intent, joiner, at)
         for joiner in _alike(run.request)
+        for at in (joiner.cancelled_at, run.cancels[0])
     )
 
 
@@ -407,9 +408,8 @@ def _was_recorded_and_never_sent(request):
     return not request.executions and any(post.process.gone_at <= post.left_at for post in request.posts)
 
 
-def _was_attached(intent, joiner):
-    """By one request all along, which was on a stream when the joiner cancelled, or had just been told to resume."""
-    at = joiner.cancelled_at
+def _was_attached(intent, joiner, at):
+    """By one request all along, which was on a stream at that time, or had just been told to resume."""
     for request in intent.requests:
         streams = [each for each in request.streams if each.began_at < at - 1]
         if streams and request.posts[-1].opened_at < joiner.sent_at and at < request.ended_at:
