@@ -115,7 +115,8 @@ def the_arguments_differ_and_a_process_had_never_got_the_schema(first, second):
 def the_cancel_of_a_timeout_overtook_its_request(first, second):
     """It is looked for again twice a second, and the repeat came in between."""
     return any(
-        cancel.opened_at < request.streams[0].began_at < second.request.sent_at < request.streams[0].began_at + 1
+        cancel.opened_at < min(request.streams[0].began_at, request.sent_at + 2)
+        and request.sent_at < second.request.sent_at < request.streams[0].began_at + 1
         for request in first.request.intent.requests
         for cancel in request.cancels
     )
@@ -231,7 +232,10 @@ def the_store_was_emptied_and_nobody_could_write_it_back(request, answer):
 
 
 def the_caller_has_a_new_token_and_there_is_no_task_to_try_it_on(request, answer):
-    return any(_has_new_token(run, answer.at) and not _has_known_task(run) for run in _runs(request))
+    runs, refreshes = _runs(request), request.client.user.refreshes
+    if not runs:  # it was waiting for input
+        return any(request.sent_at <= each <= answer.at for each in refreshes)
+    return any(_has_new_token(run, answer.at) and not _has_known_task(run) for run in runs)
 
 
 def a_legacy_upstreams_session_died_with_the_process(request, answer):
@@ -405,7 +409,8 @@ REFUSED = (the_board_was_locked, the_upstream_cannot_vouch_for_a_new_token)
 
 
 def _was_recorded_and_never_sent(request):
-    return not request.executions and any(post.process.gone_at <= post.left_at for post in request.posts)
+    is_cut_short = request.was_unanswered or any(post.process.gone_at <= post.left_at for post in request.posts)
+    return is_cut_short and not request.executions
 
 
 def _was_attached(intent, joiner, at):

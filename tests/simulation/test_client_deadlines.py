@@ -9,6 +9,7 @@ import pytest
 from tests.simulation import kinds
 from tests.simulation.clients import Intent, Request
 from tests.simulation.promises import check
+from tests.simulation.troubles import Fault
 from tests.simulation.upstream import Plan
 
 LEAVING_CLIENTS = pytest.mark.parametrize("kind", [kinds.PYTHON_2_MODERN, kinds.CODEX], ids=["hangs up", "cancels"])
@@ -66,3 +67,14 @@ def test_the_example_file_lets_a_silent_clients_retry_join(start_world):
 
     assert (request.outcome, statuses(world)) == ("result", ["completed"])
     check(world)
+
+
+def test_a_cancel_is_timed_by_its_arrival_however_slow_the_store(start_world):
+    world = start_world(replicas=2, lease=4)
+    request = Request(world.client("alice", kinds.PYTHON_2), "flash", "board", 0, Intent(Plan(seconds=60)))
+    world.clock.advance(5, until=lambda: request.streams)
+    world.clock.advance(3)
+    world.cause(Fault.CUT_OFF, 6)
+    request.cancel()
+    world.clock.advance(15)
+    assert statuses(world) == ["cancelled"]

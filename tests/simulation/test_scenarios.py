@@ -325,6 +325,16 @@ def test_an_error_in_reply_to_a_withdrawn_question_is_ignored(start_world):
     check(world)
 
 
+def test_a_replica_that_is_cut_off_does_not_take_a_withdrawn_question_for_open(start_world):
+    world = start_world(**REDIS)
+    request = call(world.client("alice", RESUMING), seconds=15, asks_after=0.1, withdraws_after=3)
+    request.replica, request.thinks_for, request.refuses_questions = 1, 8, True
+    world.clock.advance(2)
+    world.cause(Fault.CUT_OFF, 10, 1)
+    world.clock.advance(20)
+    assert (len(request.replies), told(request)) == (1, ["result"])
+
+
 def test_a_poll_that_is_older_than_a_question_does_not_withdraw_it(start_world):
     world = start_world(**REDIS, early_polls=False)
     request = call(world.client("alice", RESUMING), seconds=3, asks_after=2.5)

@@ -126,8 +126,7 @@ async def take_in(exchange: Exchange, session: Session | None, message: jsonrpc.
     if isinstance(message, jsonrpc.Response):
         await client_messages.answer(context.service, context.upstream, caller, message)
     elif message.method == "notifications/cancelled":
-        reason = text(message.params.get("reason")) or ""
-        await client_messages.cancel(context.service, context.upstream, caller, message.params.get("requestId"), reason)
+        await client_messages.cancel(context.service, context.upstream, caller, message.params, exchange.reply.began_at)
     elif session and message.method not in _LOCAL_NOTIFICATIONS:
         params = _with_envelope(message, session).params
         context.upstream.in_background(context.upstream.notify(message.method, params, caller.headers))

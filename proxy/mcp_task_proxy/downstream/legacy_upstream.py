@@ -146,9 +146,9 @@ class LegacyUpstream:
         """Relaying one that is not found yet does no harm: upstream, a held call has an id of the proxy's."""
         if not isinstance(message, jsonrpc.Request) or message.method != "notifications/cancelled":
             return False
-        context, request_id, reason = self._context, message.params.get("requestId"), message.params.get("reason")
+        context, arrived_at = self._context, exchange.reply.began_at
         return await client_messages.cancel(
-            context.service, context.upstream, exchange.caller, request_id, text(reason) or ""
+            context.service, context.upstream, exchange.caller, message.params, arrived_at
         )
 
     async def _reply(self, exchange: Exchange, response: jsonrpc.Response, body: bytes) -> Responder:

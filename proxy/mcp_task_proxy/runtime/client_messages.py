@@ -19,7 +19,7 @@ from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.upstream.failures import Challenged
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.values import Json, canonical, detached, text
+from mcp_task_proxy.wire.values import Object, canonical, detached, text
 
 _RETRY_SECONDS = (0.5, 0.5, 0.5, 0.5, 0.5, 4, 8, 16)  # often, until a call that is not quick has been stored
 _SEND_SECONDS = 2
@@ -49,12 +49,13 @@ class _Cancel(NamedTuple):
         return max(matches, key=lambda each: (each[1].closing is None, each[1].asked_at), default=None)
 
 
-async def cancel(service: CallService, upstream: Upstream, caller: Caller, request_id: Json, reason: str) -> bool:
+async def cancel(service: CallService, upstream: Upstream, caller: Caller, params: Object, arrived_at: float) -> bool:
     """Takes effect before it returns, since the client's next request may be a repeat.
 
     Returns whether it has found the request. If not, it goes on looking.
     """
-    wanted = _Cancel(caller.session, canonical(request_id), bool(_TIMED_OUT.search(reason)), service.clock.now())
+    says_timeout = bool(_TIMED_OUT.search(text(params.get("reason")) or ""))
+    wanted = _Cancel(caller.session, canonical(params.get("requestId")), says_timeout, arrived_at)
     repository = service.repository
 
     async def close(later_than: float) -> bool:
@@ -130,6 +131,8 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
             return True
         live = found[0]
         question = next((each for each in live.call.questions if each.ref == ref), None)
+        if type(event) is on.Closed and live.call.poller != service.replica and not service.feed.reachable:
+            return False  # this would cancel the task, which may have withdrawn its question unheard
         if question and not question.settled:  # else the task has withdrawn it
             service.present(live, caller)
             live.apply(event)

@@ -3,7 +3,7 @@
 from time import monotonic, time
 
 _SLEW = 0.05
-_CLOSE_ENOUGH_SECONDS = 0.25
+_CLOSE_ENOUGH_SECONDS = 0.05  # a result waits only 0.75 s for the retry of a client that gives up at 5 s
 
 
 class Clock:

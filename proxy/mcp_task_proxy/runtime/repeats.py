@@ -28,7 +28,9 @@ class Repeats:
         self._repository, self._membership, self._feed = repository, membership, feed
         self._deadlines, self._clock = deadlines, clock
 
-    async def earlier_call(self, tags: Sequence[str], caller: Caller, policy: Policy) -> LiveCall | None:
+    async def earlier_call(
+        self, tags: Sequence[str], caller: Caller, policy: Policy, asked_at: float
+    ) -> LiveCall | None:
         """The call to join, if any. Raises `Refused` if neither joining nor running is safe."""
         if not (at_arrival := self._repository.awaiting(tags)):
             return None
@@ -36,7 +38,7 @@ class Repeats:
         repeat = rejoin.Repeat(caller.session, policy.rejoin_after_seconds, is_set, due_back_after + _LATE_SECONDS)
         listener, clock = Listener(self._membership, self._feed, self._clock), self._clock
         if not self._deadlines.client_deadline:
-            retried = (live.call for live in at_arrival if rejoin.is_expected_retry(live.call, repeat, clock.now()))
+            retried = (live.call for live in at_arrival if rejoin.is_expected_retry(live.call, repeat, asked_at))
             repeat = repeat._replace(came_before=frozenset(call.newest.id for call in retried))
         wait_until = clock.now() + self._longest_wait()
         await asyncio.sleep(_HANG_UP_SECONDS)

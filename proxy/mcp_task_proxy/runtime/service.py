@@ -103,7 +103,7 @@ class CallService:
                     tags = ticket.tags = rejoin.tags(asked.signatures, caller)
                     if self.repository.has_format_1(name):
                         tags += await self._format_1_tags(driver, outgoing, caller, name, known)
-                    if earlier := await self._repeats.earlier_call(tags, caller, policy):
+                    if earlier := await self._repeats.earlier_call(tags, caller, policy, ticket.asked_at):
                         if reply.gone and earlier.call.outcome and not is_current:  # it could undo a delivery
                             raise Refused("the client left before it could join an identical call")
                         ticket.joined = True
