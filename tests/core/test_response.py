@@ -123,19 +123,19 @@ REDIRECT = {"hold": "redirect", "max_stream_seconds": 30}
 
 
 def test_a_hop_waits_in_silence():
-    assert transcript(Script(revision=OLD), **REDIRECT) == ["2 s: hold", "29 s: hold, commit, redirect"]
+    assert transcript(Script(revision=OLD), **REDIRECT) == ["2 s: hold", "29 s: commit, redirect"]
 
 
 def test_a_modern_client_that_may_not_resume_gets_hops():
     go = known_as("app", "Go-http-client/1.1", MODERN)
-    assert transcript(Script(**go).with_task(), **REDIRECT) == ["29 s: hold, commit, redirect"]
+    assert transcript(Script(**go).with_task(), **REDIRECT) == ["29 s: commit, redirect"]
 
 
 def test_a_hop_answers_plainly():
     assert transcript(Script(revision=OLD).with_task(), {20: COMPLETED}, **REDIRECT) == ["20 s: deliver"]
 
 
-@pytest.mark.parametrize(("ready", "step"), [(3, "deliver"), (20, "hold, commit, redirect")])
+@pytest.mark.parametrize(("ready", "step"), [(3, "deliver"), (20, "commit, redirect")])
 def test_a_large_answer_gets_a_fresh_hop(ready, step):
     lines = transcript(Script(revision=OLD).with_task(), {ready: COMPLETED}, size=LARGE, **REDIRECT)
     assert lines == [f"{ready} s: {step}"]

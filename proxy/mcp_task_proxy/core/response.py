@@ -121,7 +121,8 @@ def next_steps(call: Call, ticket: Ticket, stream: Stream, now: float) -> tuple[
     if closed := _closing(call, ticket, stream, is_due=now >= close_at, now=now):
         return closed, Do.COMMIT, Do.DISMISS
     if now >= end_at or (redirects and stream.answer_bytes):
-        return (Do.HOLD, Do.COMMIT, Do.REDIRECT) if redirects else (Do.COMMIT, Do.ROTATE)
+        hold = () if call.held else (Do.HOLD,)  # after a stall, even a quick call's stream may end before its answer
+        return *hold, Do.COMMIT, Do.REDIRECT if redirects else Do.ROTATE
     keepalive_at = http.written_at + stream.deadlines.keepalive if http.started else inf
     if now >= keepalive_at:
         return Do.KEEP_ALIVE, Do.SHOW_PROGRESS
