@@ -147,6 +147,8 @@ class Poller:
             if isinstance(failure, Rejected) or not failure.answer or failure.answer.status not in (200, 400, 404):
                 raise
             known = True
+        if live.call.missing_since:  # polls do not find the task either, so this is no refusal of the cancel
+            self._cancel_misses = min(self._cancel_misses, 1)
         if known or self._cancel_misses >= _CANCEL_MISSES:
             live.apply(on.CancelSent())
 
@@ -194,7 +196,7 @@ class Poller:
         elif not call.missing_since:
             live.apply(on.Missed())
         elif now >= call.missing_since + max(VANISH_SECONDS, self._hint()):
-            live.apply(on.Ended(Outcome.CANCELLED, FORGOTTEN) if call.cancel_sent else on.Ended(Outcome.VANISHED))
+            live.apply(on.Ended(Outcome.CANCELLED, FORGOTTEN) if call.cancelled_at else on.Ended(Outcome.VANISHED))
 
     def _park(self) -> None:
         self._live.refused = True
