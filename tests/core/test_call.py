@@ -3,6 +3,7 @@
 from math import inf
 
 import pytest
+from msgspec.structs import replace
 
 from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
@@ -162,6 +163,13 @@ def test_a_disconnect_does_not_become_a_cancel_that_cannot_be_sent():
     script.after(10).cut()
     script.then(on.CredentialsRefused())
     assert duties.next_event(script.call, ALONE._replace(has_credentials=False)) == (inf, None)
+
+
+def test_a_repeat_that_is_let_in_late_does_not_replace_a_newer_one():
+    script = Script().with_task().after(5)
+    for name, asked_at in (("newer", START + 4), ("older", START + 3)):
+        script.then(on.Attached(replace(script.call.tickets[0], id=name, asked_at=asked_at, stream=0), 1, "a"))
+    assert script.call.newest.id == "newer"
 
 
 def test_a_legacy_clients_disconnect_never_does():

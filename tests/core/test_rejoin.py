@@ -1,6 +1,7 @@
 """Whether a request joins, runs, waits or is refused."""
 
 import pytest
+from msgspec.structs import replace
 
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.operation import describe, effective_query
@@ -9,7 +10,7 @@ from mcp_task_proxy.core.rejoin import Repeat, View, decide
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate.defaults import defaults
 from mcp_task_proxy.wire.values import encode, parse
-from tests.core.script import COMPLETED, RESUMING, Script, known_as
+from tests.core.script import COMPLETED, RESUMING, START, Script, known_as
 
 HERE = View(heard=frozenset("a"))
 SILENT = known_as("mcp", "python-httpx/0.29.0", RESUMING)
@@ -27,6 +28,16 @@ def test_a_twin_runs_and_a_late_repeat_joins():
 
 def test_a_replica_whose_clock_is_far_behind_does_not_take_a_repeat_for_a_twin():
     assert (verdict(Script().with_task().after(-0.2)), verdict(Script().with_task().after(-60))) == ("Run", "Join")
+
+
+@pytest.mark.parametrize(("asked_after", "expected"), [(1, "Join"), (3, "Run")])
+def test_a_result_that_went_to_a_later_joiner_does_not_make_a_waiting_repeat_new(asked_after, expected):
+    script = Script().with_task()
+    script.cut()
+    joiner = replace(script.call.newest, id="joiner", joined=True, stream=0, asked_at=START + 2)
+    script.after(2).then(on.Attached(joiner, 1, "a"), COMPLETED, on.Closed("joiner", Closing.DELIVERED))
+    repeat = Repeat("one", 30, rejoin_after_is_set=False, due_back_after=4, asked_at=START + asked_after)
+    assert type(decide(repeat, [script.call], HERE, START + 3)).__name__ == expected
 
 
 def test_a_repeat_waits_for_a_client_that_is_between_two_streams():

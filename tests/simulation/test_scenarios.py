@@ -220,6 +220,39 @@ def test_a_result_comes_when_the_store_is_back_though_the_upstream_hangs(start_w
 # Hang-ups
 
 
+def test_a_quick_call_whose_stream_must_end_after_a_pause_is_held(start_world):
+    world = start_world(max_stream_seconds=6, write_timeout=6)
+    first = call(world.client("alice", kinds.TYPESCRIPT), tool="slow", seconds=1)
+    world.clock.advance(5, until=lambda: statuses(world) == ["completed"])
+    world.cause(Fault.PAUSED, 8)
+    world.clock.advance(9)
+    second = repeat(first)
+    world.clock.advance(8)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+
+
+def test_two_tries_that_wait_for_a_dead_replicas_call_both_join_it(start_world):
+    world = start_world(**REDIS)
+    first = call(world.client("alice", kinds.OLD), seconds=12)
+    world.clock.advance(2)
+    world.cause(Fault.KILLED, 20)
+    repeat(first, replica=1)
+    world.clock.advance(0.3)
+    third = repeat(first, replica=1)
+    world.clock.advance(15)
+    assert (told(third), statuses(world)) == (["result"], ["completed"])
+
+
+def test_a_cancel_is_sent_again_while_the_upstream_cannot_find_the_task(start_world):
+    world = start_world()
+    request = call(world.client("alice", RESUMING), seconds=60)
+    world.clock.advance(3)
+    world.cause(Fault.LAGS, 2)
+    request.cancel()
+    world.clock.advance(15)
+    assert statuses(world) == ["cancelled"]
+
+
 def test_a_repeat_whose_client_has_left_does_not_undo_a_delivery(start_world):
     world = start_world(**REDIS)
     first = call(world.client("alice", RESUMING), seconds=3)

@@ -67,7 +67,9 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
     if ticket is None:
         ticket = event.ticket
         if call.tickets:
-            ticket.order = ticket.order or call.tickets[-1].order + 1
+            last = call.tickets[-1]
+            was_overtaken = last.replica == event.replica and ticket.asked_at < last.asked_at
+            ticket.order = ticket.order or last.order + (not was_overtaken)
             call.tickets = in_order([*call.tickets, ticket])
         else:
             call.tickets = [ticket]

@@ -1,6 +1,7 @@
 """Telling a repeat of an earlier call, which must not run, from a twin, which must."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import NamedTuple, TypeAlias
 
 from mcp_task_proxy.core.access import Caller
@@ -8,6 +9,7 @@ from mcp_task_proxy.core.record import Call, Closing, Ticket
 from mcp_task_proxy.digests import digest
 
 _NEWS_SECONDS = 0.4  # for a delivery from just before the hold to reach this replica
+_CLOCK_ERROR_SECONDS = 0.1
 _SKEW_SECONDS = 1  # a call from further in the future shows that this clock cannot tell its age
 
 
@@ -21,6 +23,7 @@ class Repeat(NamedTuple):
     """How long a client that was sent away takes to resume."""
     came_before: frozenset[str] = frozenset()
     """Tickets that had not been answered when it arrived. If one is by now, the request does not follow from that."""
+    asked_at: float = inf
 
 
 class View(NamedTuple):
@@ -78,16 +81,24 @@ def decide(repeat: Repeat, earlier: Sequence[Call], view: View, now: float) -> D
     ]
     if not safe:
         return Refuse("an identical call has just ended, and the proxy cannot tell now whether its result arrived")
-    return Join(sorted(safe, key=lambda call: (call.is_attached_at(view.heard), call.newest.asked_at)))
+    return Join(
+        sorted(safe, key=lambda call: (not call.awaited, call.is_attached_at(view.heard), call.newest.asked_at))
+    )
 
 
 def is_joinable(call: Call, repeat: Repeat, view: View, now: float) -> bool:
     if not call.awaited:
-        return call.delivered and call.newest.id in repeat.came_before
+        return call.delivered and (call.newest.id in repeat.came_before or _joined_meanwhile(call.newest, repeat))
     own = _own_tickets(call, repeat)
     if own and call.delivered_to(own[-1]):  # it has this result, whoever else still waits for it
         return False
-    return not call.is_attached_at(view.heard) or _is_too_old_for_a_twin(call, repeat, now)
+    has_twin = any(each.is_open_at(view.heard) and not _joined_meanwhile(each, repeat) for each in call.tickets)
+    return not has_twin or _is_too_old_for_a_twin(call, repeat, now)
+
+
+def _joined_meanwhile(ticket: Ticket, repeat: Repeat) -> bool:
+    """It did so while this request waited, so it is no twin, and this request does not follow from its result."""
+    return ticket.joined and ticket.stream == 1 and ticket.opened_at > repeat.asked_at + _CLOCK_ERROR_SECONDS
 
 
 def _own_tickets(call: Call, repeat: Repeat) -> list[Ticket]:

@@ -35,7 +35,9 @@ class Repeats:
         if not (at_arrival := self._repository.awaiting(tags)):
             return None
         is_set, due_back_after = "rejoin_after_seconds" in policy.model_fields_set, self._deadlines.reconnect
-        repeat = rejoin.Repeat(caller.session, policy.rejoin_after_seconds, is_set, due_back_after + _LATE_SECONDS)
+        repeat = rejoin.Repeat(
+            caller.session, policy.rejoin_after_seconds, is_set, due_back_after + _LATE_SECONDS, asked_at=asked_at
+        )
         listener, clock = Listener(self._membership, self._feed, self._clock), self._clock
         if not self._deadlines.client_deadline:
             retried = (live.call for live in at_arrival if rejoin.is_expected_retry(live.call, repeat, asked_at))
@@ -58,21 +60,23 @@ class Repeats:
     async def _first_own(
         self, candidates: list[LiveCall], caller: Caller, repeat: rejoin.Repeat, view: rejoin.View
     ) -> LiveCall | None:
-        unsure = False
+        unsure, taken = False, None
         for live in candidates:
             chosen = repeat._replace(came_before=frozenset([live.call.newest.id]))
             access = await admit(live, caller)
             if access is Access.GRANTED:
                 await challenge_if_refused(live, caller)
-                if rejoin.is_joinable(live.call, chosen, view, self._clock.now()):  # a parallel repeat may have it
-                    return live
+                if rejoin.is_joinable(live.call, chosen, view, self._clock.now()):
+                    if live.call.awaited and not live.call.is_attached_at(view.heard):  # a parallel repeat may have it
+                        return live
+                    taken = taken or live
             unsure |= access is Access.UNSURE
-        if unsure:
+        if unsure and not taken:
             raise Refused(
                 "an identical earlier call has not been answered yet, and the upstream cannot confirm now "
                 "that it is this caller's"
             )
-        return None
+        return taken
 
     def _longest_wait(self) -> float:
         """The request's own response has not begun, so the wait must fit inside a gateway's limit."""
