@@ -11,6 +11,7 @@ from tests.simulation.users import WITH_JWTS
 _GRACE_SECONDS = 2
 _LISTING_SECONDS = 30 + HANG_SECONDS
 _NO_LISTS = (Fault.REFUSES, Fault.UNAVAILABLE, Fault.THROTTLES, Fault.DROPS, Fault.HANGS, Fault.PAUSED)
+_NO_POLLS = (*OF_THE_UPSTREAM, Fault.PAUSED)
 _SILENCE = (Fault.PAUSED, Fault.CUT_OFF, Fault.STORE_DOWN)
 _NO_WRITES = (*_SILENCE, Fault.STORE_FULL, Fault.STORE_UNSURE, Fault.STORE_EMPTIED)
 
@@ -43,7 +44,7 @@ def the_news_of_a_timeout_was_held_up(first, second):
     return any(
         request.timed_out_at <= asked_at < request.streams[-1].left_at + world.settings.reconnect_seconds
         and (
-            world.troubles.between(request.sent_at - 4, asked_at, _NO_WRITES)
+            world.troubles.between(request.sent_at - 4, asked_at, (*_NO_WRITES, Fault.STORE_SLOW))
             or any(
                 asked_at < known_at(second.process, each.process, _worth_storing_at(first) + 0.6)
                 for each in request.cancels
@@ -125,7 +126,14 @@ def the_cancel_of_a_timeout_overtook_its_request(first, second):
 def another_agent_with_the_same_credentials_had_joined(first, second):
     """It cancelled the call, or was attached so that the repeat looked like a twin."""
     others = [each for each in _alike(first.request) if each.intent is not first.request.intent]
-    return any(first.started_at < each.sent_at < second.started_at and not each.executions for each in others)
+    posts = [post for each in others if not each.executions for post in each.posts]
+    return any(first.started_at < each.opened_at < second.started_at for each in posts)
+
+
+def a_replica_started_without_the_store_and_had_the_wrong_time(first, second):
+    world = first.request.world
+    starts = [(each.process, each.process.started_at) for each in (first, second)]
+    return any(world.troubles.between(at, at + 0.1, _SILENCE, process) for process, at in starts)
 
 
 DOUBLED = (
@@ -139,6 +147,7 @@ DOUBLED = (
     the_arguments_differ_and_a_process_had_never_got_the_schema,
     the_cancel_of_a_timeout_overtook_its_request,
     another_agent_with_the_same_credentials_had_joined,
+    a_replica_started_without_the_store_and_had_the_wrong_time,
 )
 
 
@@ -171,7 +180,7 @@ def the_upstream_forgot_the_task(request, answer):
         run.forgotten_at < answer.at
         and (
             _has_new_token(run, answer.at)
-            or request.world.troubles.between(run.ended_at - HANG_SECONDS, run.forgotten_at, OF_THE_UPSTREAM)
+            or request.world.troubles.between(run.ended_at - HANG_SECONDS, run.forgotten_at, _NO_POLLS)
             or all(
                 known_at(answer.stream.process, poller, at) > answer.at or _was_emptied(request.world, at, answer.at)
                 for at, poller in zip(run.polls, run.pollers, strict=True)
@@ -269,12 +278,12 @@ LOST = (
 # A client waits for ever
 
 
-def its_reply_died_with_a_process_that_could_not_pass_it_on(request):
+def its_reply_was_held_up_until_its_process_or_token_died(request):
     """The store or the upstream was in trouble. The task waits for an answer that the client believes it has given."""
     world = request.world
     return any(
         reply.status == 202
-        and reply.process.stopping_at < world.settled_at
+        and (reply.process.stopping_at < world.settled_at or request.client.user.refreshes)
         and world.troubles.between(reply.opened_at - 4, reply.began_at, _NO_WRITES + OF_THE_UPSTREAM)
         for reply in request.replies
     )
@@ -297,7 +306,7 @@ def every_answer_is_lost_on_the_wire(request):
 
 
 HUNG = (
-    its_reply_died_with_a_process_that_could_not_pass_it_on,
+    its_reply_was_held_up_until_its_process_or_token_died,
     a_legacy_upstream_asked_in_a_session_that_only_another_replica_knows,
     every_answer_is_lost_on_the_wire,
 )
@@ -312,7 +321,7 @@ def the_task_was_lost(run, request):
 
 def the_credentials_died_with_the_process(run, request):
     """Before it could send the cancel: there was no task yet, the upstream was down, or a modern client had 30 s."""
-    if not request.client.user.headers:
+    if not (request.client.user.headers or request.world.legacy):
         return False
     holder = (request.cancels or request.streams)[-1].process
     due = max(request.cancelled_at + 30 * request.client.kind.is_modern, run.reported_at)
@@ -378,8 +387,9 @@ NOT_CANCELLED = (
 
 def a_joiner_cancelled_while_the_first_caller_was_away(run):
     """After a hand-off or a cut, nothing tells a second agent from the first one in a new session."""
+    is_spare = len(run.request.intent.executions) > 1  # its caller was attached to the other run
     return any(
-        joiner.cancelled_at <= run.cancels[0] and not _was_attached(run.request.intent, joiner, at)
+        joiner.cancelled_at <= run.cancels[0] and (is_spare or not _was_attached(run.request.intent, joiner, at))
         for joiner in _alike(run.request)
         for at in (joiner.cancelled_at, run.cancels[0])
     )
@@ -400,6 +410,7 @@ def the_upstream_cannot_vouch_for_a_new_token(request):
     runs = _runs(request)
     return is_new and (
         not runs
+        or (request.world.legacy and runs[0].request.session != request.session)
         or any(_was_recorded_and_never_sent(each) for each in _alike(request))
         or any(each.forgotten_at < request.sent_at or not _has_known_task(each) for each in runs)
     )

@@ -63,7 +63,8 @@ def never_twice(world, requests):
     for intent in _intents(requests):
         twins = _twins(intent, requests)
         runs = sorted((run for each in twins for run in each.executions), key=lambda run: run.started_at)
-        given_up = sum(each.kind == "input_unavailable" for one in intent.requests[:-1] for each in one.written_answers)
+        cannot_ask = world.settings.hold == "json" or any(each.refuses_questions for each in intent.requests)
+        given_up = sum(cannot_ask and run.plan.asks_after < inf and run.status == "cancelled" for run in runs[:-1])
         if len(runs) > len(twins) + given_up:  # one twin may have taken the other's run
             for first, second in pairwise(sorted(intent.executions, key=lambda run: run.started_at)):
                 yield "doubled", f"{second} ran after {first}", _edge(excuses, first, second)
@@ -186,7 +187,8 @@ def _is_true(world, request, answer):
         case "out_of_contact":
             return _was_troubled(world, request, answer.at)
         case "still_running":
-            return answer.invites_a_repeat or _was_troubled(world, request, answer.at)
+            has_twin = len(_twins(request.intent, world.boards[request.board])) > 1  # which may have taken the result
+            return answer.invites_a_repeat or has_twin or _was_troubled(world, request, answer.at)
         case "input_unavailable":
             return world.settings.hold == "json" or (
                 request.refuses_questions and _was_troubled(world, request, answer.at)

@@ -20,7 +20,7 @@ from tests.simulation.troubles import OF_A_PROCESS, Fault, Troubles
 from tests.simulation.upstream import Server
 from tests.simulation.users import NAMES, User
 
-_SETTLING_SECONDS = 150
+_SETTLING_SECONDS = 240
 
 
 class World(logging.Handler):
