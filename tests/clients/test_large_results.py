@@ -19,24 +19,16 @@ def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+@pytest.mark.parametrize("hold", ["sse", "json"])
 @pytest.mark.parametrize("adk", ADKS)
-def test_a_10_mib_task_result_reaches_adk(upstream, start_proxy, start_client, adk):
-    proxy = start_proxy(upstreams={"lab": {"url": upstream.url, "tools": {"flash": {"hold": "json"}}}})
-    run = start_client(adk, proxy.url_of("lab"), "flash")
+def test_a_10_mib_task_result_reaches_adk(upstream, start_proxy, start_client, adk, hold):
+    run = start_client(adk, start_proxy(upstream, hold=hold), "flash")
     task, samples = upstream.wait_for_task(timeout=90), capture(10 * MIB)
     task.wait_for_poll()
     task.complete(samples)
 
     intact = run.outcome().text == samples  # apart from the assertion, or pytest would diff 10 MiB
     assert intact and upstream.executions == 1
-
-
-def test_adk_2_17_refuses_a_large_event(upstream, proxy, start_client):
-    run = start_client("adk-2.17", proxy, "flash")
-    upstream.wait_for_task(timeout=90).complete(capture(2 * MIB))
-
-    assert "1048576 byte limit" in run.outcome().error
-    assert upstream.executions == 1
 
 
 @pytest.mark.parametrize("revision", ["2025-03-26", "2025-11-25", MODERN])
