@@ -64,7 +64,7 @@ class Visits:
 
     def _excuse(self, error: Exception) -> str | None:
         """An outage may keep a session or a call from starting, or hide whether it did. It may not lose a task."""
-        if isinstance(error, Refused) and str(error).startswith("Cannot initialize"):
+        if isinstance(error, Refused) and "the upstream" in str(error):  # in its own words, or the relay's
             return "sessions refused in an outage"
         if not isinstance(error, Failed) or "taskId" in error.facts:
             return None
