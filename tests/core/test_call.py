@@ -165,10 +165,16 @@ def test_a_disconnect_does_not_become_a_cancel_that_cannot_be_sent():
     assert duties.next_event(script.call, ALONE._replace(has_credentials=False)) == (inf, None)
 
 
-def test_a_repeat_that_is_let_in_late_does_not_replace_a_newer_one():
+@pytest.mark.parametrize(
+    "between", [(), (COMPLETED, on.Closed("newer", Closing.DELIVERED), on.Detached("newer", 1, False, -1, 0))]
+)
+def test_a_repeat_that_is_let_in_late_does_not_replace_a_newer_one(between):
     script = Script().with_task().after(5)
-    for name, asked_at in (("newer", START + 4), ("older", START + 3)):
-        script.then(on.Attached(replace(script.call.tickets[0], id=name, asked_at=asked_at, stream=0), 1, "a"))
+    newer, older = (
+        on.Attached(replace(script.call.newest, id=name, asked_at=START + age, stream=0), 1, "a")
+        for name, age in (("newer", 4), ("older", 3))
+    )
+    script.then(newer, *between, older)
     assert script.call.newest.id == "newer"
 
 

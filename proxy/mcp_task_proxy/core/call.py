@@ -68,7 +68,8 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
         ticket = event.ticket
         if call.tickets:
             last = call.tickets[-1]
-            was_overtaken = last.replica == event.replica and ticket.asked_at < last.asked_at
+            may_compare = last.replica == event.replica or last.closing is Closing.DELIVERED
+            was_overtaken = may_compare and ticket.asked_at < last.asked_at
             ticket.order = ticket.order or last.order + (not was_overtaken)
             call.tickets = in_order([*call.tickets, ticket])
         else:
