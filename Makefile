@@ -1,5 +1,6 @@
 PYTHON ?= python3
-PYTEST_ARGS ?= -n auto --maxprocesses 8
+# Most tests wait more than they compute, so there are more workers than cores.
+PYTEST_ARGS ?= -n 8 --dist worksteal
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
@@ -8,6 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 export GOOGLE_API_USE_CLIENT_CERTIFICATE := false
 export NO_GCE_CHECK := true
 export FASTMCP_CHECK_FOR_UPDATES := off
+
+# The tests start the proxy hundreds of times, and it should be compiled only once.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Tests that need real clients, a browser, or a build of the package.
 END_TO_END := $(wildcard tests/clients tests/browser tests/packaging)
