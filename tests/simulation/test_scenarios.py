@@ -272,6 +272,23 @@ def test_a_repeat_whose_client_has_left_does_not_undo_a_delivery(start_world):
     assert (told(second), told(deliberate), statuses(world)) == (["result"], ["result"], ["completed"] * 2)
 
 
+@pytest.mark.parametrize("pause", [2, 3, 8])
+def test_a_resume_whose_client_has_moved_on_does_not_undo_a_delivery(start_world, pause):
+    world = start_world(**REDIS)
+    first = call(world.client("alice", RESUMING), replica=1, seconds=4)
+    world.clock.advance(3)
+    world.cause(Fault.PAUSED, pause)
+    for replica in (0, 1):
+        first.replica = replica
+        first.cut(away=0.1)
+        world.clock.advance(0.5)
+    world.clock.advance(12)
+    deliberate = call(first.client, replica=1, seconds=1)
+    world.clock.advance(8)
+    assert (told(first), told(deliberate), statuses(world)) == (["result"], ["result"], ["completed"] * 2)
+    check(world)
+
+
 @pytest.mark.parametrize("kind", [kinds.OLD, kinds.ADK_2_7], ids=["cannot resume", "has no event id yet"])
 def test_an_answer_after_a_pause_does_not_go_into_a_gateway_that_has_timed_out(start_world, kind):
     world = start_world(write_timeout=6)

@@ -43,6 +43,8 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
     if not found:
         return _give_up(exchange, last, "the proxy has no such call for this caller; it may have expired")
     live, ticket = found[0], found[0].call.ticket(last.ticket) or found[1]
+    if reply.gone and last.stream < ticket.stream:  # it was overtaken, and must not undo a later stream's delivery
+        return _come_back(exchange, last)
     after_cut = last.mark != END or last.stream < ticket.stream
     stream = max(ticket.stream, last.stream) + 1
     return exchange.respond(service.reattach(live, ticket, caller, reply.waker, stream, after_cut=after_cut), last)
