@@ -78,3 +78,10 @@ def test_a_cancel_is_timed_by_its_arrival_however_slow_the_store(start_world):
     request.cancel()
     world.clock.advance(15)
     assert statuses(world) == ["cancelled"]
+
+
+def test_a_round_that_the_upstream_asked_for_counts_against_the_clients_limit(start_world):
+    world = start_world(max_stream_seconds=3)
+    request = Request(world.client("alice", kinds.AI_SDK_2), "flash_if_confirmed", "board", 0, Intent(Plan(seconds=90)))
+    world.clock.advance(60)
+    assert request.outcome == "still_running"

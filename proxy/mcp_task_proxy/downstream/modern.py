@@ -49,6 +49,8 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes, subs
     state = text(request.params.get("requestState")) or ""
     if state.startswith(answers.STATE_PREFIX):
         return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
+    if state or "inputResponses" in request.params:  # the client has spent a round on the upstream's own question
+        ticket.round = 1
     if request.method.startswith("tasks/") and (task_id := text(request.params.get("taskId"))):
         client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, task_id)
     takes_tasks = tasks.declares_tasks(capabilities) or request.method.startswith("tasks/")
