@@ -160,4 +160,5 @@ class WriteBuffer:
                 write.done(entry, refused.get(key))
             self._takes_large = failure is None
             self._end_attempt()
+        self._takes_large = failure is None  # what failed before may have been discarded since
         return failure
