@@ -131,9 +131,7 @@ def another_agent_with_the_same_credentials_had_joined(first, second):
 
 
 def a_replica_started_without_the_store_and_had_the_wrong_time(first, second):
-    world = first.request.world
-    starts = [(each.process, each.process.started_at) for each in (first, second)]
-    return any(world.troubles.between(at, at + 0.1, _SILENCE, process) for process, at in starts)
+    return _started_without_the_store(first.process) or _started_without_the_store(second.process)
 
 
 DOUBLED = (
@@ -164,7 +162,11 @@ def the_delivery_was_not_stored_yet(delivery, intent):
     )
 
 
-STALE = (the_delivery_was_not_stored_yet,)
+def a_replica_that_started_without_the_store_misjudged_the_order(delivery, intent):
+    return any(_started_without_the_store(each.process) for each in (delivery.stream, *_posts(intent)))
+
+
+STALE = (the_delivery_was_not_stored_yet, a_replica_that_started_without_the_store_misjudged_the_order)
 
 
 # The caller was told that the outcome is unknown
@@ -417,6 +419,10 @@ def the_upstream_cannot_vouch_for_a_new_token(request):
 
 
 REFUSED = (the_board_was_locked, the_upstream_cannot_vouch_for_a_new_token)
+
+
+def _started_without_the_store(process):
+    return process.world.troubles.between(process.started_at, process.started_at + 0.1, _SILENCE, process)
 
 
 def _was_recorded_and_never_sent(request):
