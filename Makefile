@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # Most tests wait more than they compute, so there are more workers than cores.
-PYTEST_ARGS ?= -n 6 --dist worksteal
+PYTEST_ARGS ?= -n 8 --dist worksteal
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
