@@ -13,8 +13,8 @@ export FASTMCP_CHECK_FOR_UPDATES := off
 # The tests start the proxy hundreds of times, and it should be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Tests that need real clients, a browser, or a build of the package.
-END_TO_END := $(wildcard tests/clients tests/browser tests/packaging)
+# Tests that need real clients, a browser, a build of the package, several replicas, or an earlier release.
+END_TO_END := tests/clients tests/browser tests/packaging tests/replicas tests/stores/test_upgrade.py
 
 # Real clients, servers and gateways. Their requirements conflict, so each has its own environment.
 PYTHON_ENVIRONMENTS := adk-2.17 adk-2.17-mcp-1 adk-2.7 mcp-1.16 openai-agents openai-agents-mcp-1 pydantic-ai crewai \
