@@ -116,7 +116,6 @@ def _account(visits: Visits, runs: dict[str, int], cancelled: set[str]) -> list[
         Row("tasks cancelled unasked", len(cancelled - visits.cancelled), must=0),
         Row("calls in all", len(visits.allowed_runs)),
         *(Row(name, count) for name, count in sorted(visits.tally.items())),
-        # A cancel is sent once, so one that is in flight as an outage begins is lost.
         Row("cancels that did not reach the upstream", len(visits.cancelled - cancelled)),
     ]
 
