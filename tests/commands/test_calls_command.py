@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from typing import NamedTuple
 
 import pytest
@@ -18,8 +19,10 @@ from rich.text import Text
 from mcp_task_proxy.cli import main
 from mcp_task_proxy.runtime.records import call_key, read_call
 from mcp_task_proxy.store import store_at
+from mcp_task_proxy.store.sqlite import SqliteStore
 from tests.support import PROXY_COMMAND, child_environment, elicitation, free_port, wait_until
 from tests.support.calls import OWN_META
+from tests.support.environment import PATIENCE
 from tests.support.processes import Process
 
 NOT_YET = 3
@@ -160,6 +163,31 @@ def test_base64_is_left_out_except_from_json(calls, flash):
     assert "image/png, 1.0 MiB" in shown and "lab://dump" in shown and " after" in shown
     assert shown.count("MiB of base64 left out") == 3
     assert calls.json("show", task.id)["result"]["content"] == content
+
+
+def test_a_large_result_that_is_stored_late_is_waited_for_or_said_to_be_missing(calls, flash, monkeypatch):
+    _, task = flash
+    log, missed = "a long log\n" * 50_000, threading.Event()
+    write, read = SqliteStore.write, SqliteStore.read
+
+    async def write_large_values_late(store, entries):
+        if any(len(entry.value) > len(log) for entry in entries):
+            await asyncio.to_thread(missed.wait, PATIENCE)
+        return await write(store, entries)
+
+    async def read_and_tell_of_a_miss(store, keys):
+        if not (found := await read(store, keys)):
+            missed.set()
+        return found
+
+    monkeypatch.setattr(SqliteStore, "write", write_large_values_late)
+    task.complete(log)
+    calls.wait_for(state="completed")
+    shown = calls("show", task.id)
+    assert "completed" in shown.text and "The result is not in the store" in shown.errors
+
+    monkeypatch.setattr(SqliteStore, "read", read_and_tell_of_a_miss)
+    assert calls.json("show", task.id, "--watch")["result"]["content"][0]["text"] == log
 
 
 def test_a_tools_own_error_does_not_pass_for_success(calls, flash):

@@ -7,15 +7,20 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from time import monotonic
 
 from mcp_task_proxy.admin.summary import Summary, summarize
 from mcp_task_proxy.core import events
+from mcp_task_proxy.core.record import WITH_PAYLOAD
 from mcp_task_proxy.errors import Refused, StartupError
 from mcp_task_proxy.observers.audit import record_operator_action
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.store import Store, store_at
 from mcp_task_proxy.wire.values import Object
+
+_RESULT_WAIT_SECONDS = 3  # a large result is written after the record that says its call has ended
+_RESULT_CHECK_SECONDS = 0.1
 
 
 class StoredCalls:
@@ -29,10 +34,16 @@ class StoredCalls:
     async def get(self, call_id: str) -> Summary | None:
         return next(iter(await self._read([records.call_key(call_id)])), None)
 
-    async def result(self, call_id: str) -> Object:
+    async def result(self, call: Summary) -> Object:
         """`{"result": ...}`, `{"error": ...}`, or empty if the call has neither. Looking is not taking delivery."""
-        stored = await self._store.read([records.result_key(call_id)])
-        return records.read_result(stored[0]) if stored else {}
+        if call.state not in WITH_PAYLOAD:
+            return {}
+        deadline = monotonic() + _RESULT_WAIT_SECONDS
+        while not (stored := await self._store.read([records.result_key(call.call_id)])):
+            if monotonic() > deadline:
+                raise Refused("The result is not in the store: a large one may not be written yet, or it has expired.")
+            await asyncio.sleep(_RESULT_CHECK_SECONDS)
+        return records.read_result(stored[0])
 
     async def cancel(self, call: Summary) -> Summary:
         """The order stands in the call's record until a proxy carries it out."""

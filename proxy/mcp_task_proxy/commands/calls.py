@@ -60,7 +60,11 @@ def show(settings: Settings, wanted: str, *, as_json: bool, watch: bool) -> int:
     async def run() -> None:
         async def look() -> _Frame:
             call = await _one_call(store, call_id)
-            payload = await store.result(call_id) if call.ended_at else {}
+            try:
+                payload = await store.result(call)
+            except Refused as refusal:
+                print(refusal, file=sys.stderr)
+                payload = {}
             picture = "" if as_json else view.details(call, payload)
             return _Frame(call.fields() | payload, picture, last=bool(call.ended_at))
 

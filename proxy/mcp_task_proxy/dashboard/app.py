@@ -67,10 +67,10 @@ class _Api:
         return _json(row(await self._named(request)))
 
     async def parts(self, request: Request) -> Response:
-        return _json(results.parts(await self._calls.result((await self._named(request)).call_id)))
+        return _json(results.parts(await self._calls.result(await self._named(request))))
 
     async def result(self, request: Request) -> Response:
-        return _json(await self._calls.result((await self._named(request)).call_id))
+        return _json(await self._calls.result(await self._named(request)))
 
     async def cancel(self, request: Request) -> Response:
         return _json(row(await self._calls.cancel(await self._named(request))))
