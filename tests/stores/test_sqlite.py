@@ -234,6 +234,15 @@ async def test_a_deleted_file_is_created_again_and_each_replica_is_told(store, p
         ]
 
 
+async def test_connections_that_find_the_file_deleted_at_the_same_moment_all_go_on(store, peer, path):
+    await store.heartbeat(1)
+    for _ in range(50):
+        await store.write([entry("a", tags=("t",))])
+        path.unlink()
+        found = await asyncio.gather(store.find("t"), peer.find("t"), store.changes(), peer.changes())
+        assert found[:2] == [[], []]
+
+
 async def test_a_lone_replica_has_nobody_to_wait_for_after_a_deletion(store, path):
     await store.heartbeat(1)
     await store.changes()

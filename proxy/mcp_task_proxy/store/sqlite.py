@@ -20,7 +20,7 @@ from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.store import sqlite_queries as queries
 from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
 from mcp_task_proxy.store.formats import FORMAT, LARGE_VALUE_BYTES, not_upgraded, older_proxy_running
-from mcp_task_proxy.store.sqlite_file import error_code, format_of, open_file, transaction, upgrade
+from mcp_task_proxy.store.sqlite_file import error_code, format_of, is_contention, open_file, transaction, upgrade
 from mcp_task_proxy.store.sqlite_presence import SETTLE_SECONDS, Presence
 
 T = TypeVar("T")
@@ -187,7 +187,7 @@ class SqliteStore:
             try:
                 return job(self._connection(lane))
             except sqlite3.OperationalError as error:
-                if error_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
+                if not is_contention(error) or time.monotonic() >= deadline:
                     raise
             time.sleep(random.uniform(0.001, 0.01))
 

@@ -94,6 +94,12 @@ def error_code(error: sqlite3.Error) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
+def is_contention(error: sqlite3.Error) -> bool:
+    """Another connection has the lock, or was first to discard the WAL of a deleted file."""
+    lost_race = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_DELETE_NOENT
+    return lost_race or error_code(error) == sqlite3.SQLITE_BUSY
+
+
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
     # No statement cache: a cached statement keeps a copy of the values last bound to it.
     uri = f"{path.as_uri()}?mode={mode}"
