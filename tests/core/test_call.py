@@ -79,6 +79,21 @@ def test_after_a_joiner_has_left_the_first_client_speaks_again():
     assert script.call.owes_cancel
 
 
+def test_a_call_that_every_client_has_left_still_has_a_newest_ticket():
+    script = Script().with_task()
+    script.attach("joiner", session="two")
+    script.then(on.Closed("joiner", Closing.LEFT), on.Closed("first", Closing.LEFT))
+    assert script.call.newest.id == "joiner"
+
+
+def test_a_task_is_missing_from_the_first_miss_until_it_is_reported():
+    script = Script().with_task()
+    script.then(on.Missed())
+    assert (script.after(3).then(on.Missed()), script.call.missing_since) == ((), START)
+    script.then(on.Reported(task()))
+    assert not script.call.missing_since
+
+
 def test_an_operators_cancel_waits_to_be_heard_of_and_a_clients_own_does_not():
     ordered, own = Script().with_task(), Script().with_task()
     ordered.then(on.CancelOrdered(), on.Ended(Outcome.CANCELLED))

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.operation import describe, effective_query
 from mcp_task_proxy.core.record import Closing
 from mcp_task_proxy.core.rejoin import Repeat, View, decide
@@ -131,3 +132,7 @@ def test_only_what_reaches_the_upstream_of_a_query_counts():
         effective_query("b=2&a=1&site=south", url) == effective_query("a=1&b=%32", url) != effective_query("a=1", url)
     )
     assert effective_query("site=south", url) == ""
+
+
+def test_a_caller_prints_none_of_its_credentials():
+    assert "secret" not in str([Caller({"authorization": "secret"}, identity="secret", tenant="secret")])

@@ -22,6 +22,7 @@ class Client:
         self.info = {"name": kind.name, "version": "0.1.0"}
         self.capabilities = {"elicitation": {}} if kind.takes_questions else {}
         self.session = None
+        self.query = ""
         self.last_id = 0
         self._opening = None
 
@@ -244,7 +245,7 @@ class Request:
 
     def _open(self, message, headers, query=""):
         headers = headers | {"mcp-session-id": self.session}
-        if stream := self.client.send(self.replica, message, headers, query=query, listener=self):
+        if stream := self.client.send(self.replica, message, headers, query=query or self.client.query, listener=self):
             stream.request_id = self.id
             self.streams.append(stream)
         else:

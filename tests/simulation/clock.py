@@ -152,6 +152,9 @@ class Loop(asyncio.AbstractEventLoop):
     def create_task(self, coroutine, **options):
         return asyncio.Task(coroutine, loop=self, **options)
 
+    def run_in_executor(self, executor, function, *args):
+        return self.create_task(_without_a_thread(0, function, *args))
+
     def call_exception_handler(self, context):
         self.on_error(context)
 

@@ -41,6 +41,9 @@ class Process:
         self.loop.pause()
         self.world.clock.later(seconds, lambda: self.gone or self.loop.resume())
 
+    def reload(self, settings):
+        self.loop.create_task(self._proxy.reload(settings)).add_done_callback(self._check)
+
     def terminate(self):
         self.stopping_at = min(self.stopping_at, self.world.clock.now)
         self._sigterm.set()

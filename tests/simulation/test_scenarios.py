@@ -31,6 +31,10 @@ def told(request):
     return [answer.kind for answer in request.answers]
 
 
+def words(request):
+    return request.answers[0].message["result"]["content"][0]["text"]
+
+
 def statuses(world):
     return [run.status for run in world.upstream.executions.values()]
 
@@ -533,7 +537,7 @@ def test_an_operators_cancel_outlasts_the_death_of_the_poller(start_world):
     as_operator(world, events.CancelOrdered())
     world.clock.advance(12)
     assert (told(request), statuses(world)) == (["cancelled"], ["cancelled"])
-    assert "An operator cancelled" in request.answers[0].message["result"]["content"][0]["text"]
+    assert "An operator cancelled" in words(request)
 
 
 def test_a_board_whose_outcome_is_unknown_stays_locked_on_every_replica_until_it_is_released(start_world):

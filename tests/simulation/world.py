@@ -43,7 +43,7 @@ class World(logging.Handler):
         A `legacy` upstream is "with tasks", "with resumable streams" or "plain".
         """
         super().__init__()
-        self.settings = Settings(upstream_url="http://upstream.invalid/mcp", **settings)
+        self.settings = Settings(**{"upstream_url": "http://upstream.invalid/mcp"} | settings)
         self.write_timeout, self.stamps_requests = write_timeout, stamps_requests
         self.requests, self.exchanges, self.processes, self.log, self.crashes = [], [], [], [], []
         self.boards = defaultdict(list)
