@@ -1,5 +1,6 @@
 """Fixtures that start the parts in tests/support, and end them when the test does."""
 
+import gc
 import os
 import uuid
 from contextlib import ExitStack
@@ -18,6 +19,14 @@ from tests.support.real_clients import ClientRun
 from tests.support.task_server import TaskServer
 
 os.environ.update(OFFLINE)
+
+
+def pytest_configure():
+    gc.set_threshold(20_000, 20, 100)  # as under `serve`
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every module and test again
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The real `serve` command: what it starts from, and what it says when it cannot."""
 
+import os
 import re
 import signal
 import socket
@@ -9,6 +10,7 @@ from importlib.metadata import version
 import psutil
 import pytest
 
+from mcp_task_proxy.cli import main
 from mcp_task_proxy.config import load_settings
 from tests.support import PROXY_COMMAND, child_environment, free_port
 from tests.support.calls import verdict
@@ -25,6 +27,13 @@ def run(tmp_path):
     return run
 
 
+def the_one_line(status, output, errors):
+    assert (status, output) == (1, "")
+    assert len(errors.splitlines()) == 1, errors
+    assert errors.startswith("mcp-task-proxy: ")
+    return errors
+
+
 @pytest.fixture
 def refusal(run, upstream):
     """The one line that `serve` exits with."""
@@ -32,10 +41,19 @@ def refusal(run, upstream):
     def refusal(*arguments, **variables):
         sound = {"MCP_TASK_PROXY_UPSTREAM_URL": upstream.url, "MCP_TASK_PROXY_PORT": free_port()}
         done = run("serve", *arguments, **sound | variables)
-        assert (done.returncode, done.stdout) == (1, "")
-        assert len(done.stderr.splitlines()) == 1, done.stderr
-        assert done.stderr.startswith("mcp-task-proxy: ")
-        return done.stderr
+        return the_one_line(done.returncode, done.stdout, done.stderr)
+
+    return refusal
+
+
+@pytest.fixture
+def refusal_of_settings(upstream, tmp_path, monkeypatch, capsys):
+    """The same, without the cost of a process, since nothing has been set up by then."""
+
+    def refusal(*arguments, **variables):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(os, "environ", child_environment({"MCP_TASK_PROXY_UPSTREAM_URL": upstream.url} | variables))
+        return the_one_line(main(["serve", *arguments]), *capsys.readouterr())
 
     return refusal
 
@@ -87,17 +105,17 @@ def test_no_command_gets_the_usage(run):
         ([], {"MCP_TASK_PROXY_UPSTREAM_URL": ""}, "upstream"),
     ],
 )
-def test_a_wrong_flag_or_variable_gets_one_line(refusal, arguments, variables, words):
-    assert words in refusal(*arguments, **variables)
+def test_a_wrong_flag_or_variable_gets_one_line(refusal_of_settings, arguments, variables, words):
+    assert words in refusal_of_settings(*arguments, **variables)
 
 
 @pytest.mark.parametrize(
     ("toml", "words"),
     [("keep_alive = 1", "keep_alive (from proxy.toml)"), ('hold = "xml"', "hold (from proxy.toml)"), ("[", "TOML")],
 )
-def test_a_wrong_file_gets_one_line(refusal, tmp_path, toml, words):
+def test_a_wrong_file_gets_one_line(refusal_of_settings, tmp_path, toml, words):
     (tmp_path / "proxy.toml").write_text(toml)
-    assert words in refusal("--config", "proxy.toml")
+    assert words in refusal_of_settings("--config", "proxy.toml")
 
 
 def test_a_taken_port_gets_one_line(refusal):
