@@ -158,6 +158,9 @@ class WriteBuffer:
                 if self._large.get(key) is write:
                     del self._large[key]
                 write.done(entry, refused.get(key))
+                if refused and key in self._waiting:  # it was merged, and is not committed until that is written
+                    self._large[key] = self._waiting.pop(key)
+                    self._large_work.set()
             self._takes_large = failure is None
             self._end_attempt()
         self._takes_large = failure is None  # what failed before may have been discarded since
