@@ -1,7 +1,8 @@
 """Failures that cross a layer boundary. Each message is one line that a user can act on."""
 
-from mcp_types.jsonrpc import INVALID_REQUEST
 from msgspec import Raw
+
+from mcp_task_proxy.spec import INVALID_REQUEST
 
 
 class StartupError(Exception):

@@ -4,9 +4,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from mcp_types import SERVER_INFO_META_KEY
-
 from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.spec import SERVER_INFO_META_KEY
 from mcp_task_proxy.translate import handshake, legacy_tasks
 from mcp_task_proxy.translate.revisions import MODERN
 from mcp_task_proxy.upstream.catalog import ListTools, pages

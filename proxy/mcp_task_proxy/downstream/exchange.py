@@ -6,7 +6,6 @@ from functools import lru_cache
 from secrets import token_hex
 from typing import TypeAlias
 
-from mcp_types import CLIENT_INFO_META_KEY
 from msgspec import Raw
 
 from mcp_task_proxy.core import answers, clients
@@ -22,6 +21,7 @@ from mcp_task_proxy.errors import Malformed, Refused, Undecided
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment, CallService
 from mcp_task_proxy.settings import Settings
+from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
 from mcp_task_proxy.upstream.driver import Driver, Outgoing
 from mcp_task_proxy.upstream.failures import Challenged

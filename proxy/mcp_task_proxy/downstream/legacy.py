@@ -3,10 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from logging import WARNING
-from typing import get_args
 
-from mcp_types import LOG_LEVEL_META_KEY, LoggingLevel
-from mcp_types.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND
 from msgspec import Raw
 
 from mcp_task_proxy import limits
@@ -18,6 +15,7 @@ from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Refused
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.runtime import client_messages
+from mcp_task_proxy.spec import INVALID_PARAMS, LOG_LEVEL_META_KEY, LOG_LEVELS, METHOD_NOT_FOUND
 from mcp_task_proxy.translate import handshake, questions
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
 from mcp_task_proxy.upstream.driver import Outgoing
@@ -140,8 +138,8 @@ def _with_envelope(message: jsonrpc.Request, session: Session) -> jsonrpc.Reques
 
 async def _set_level(exchange: Exchange, session: Session, params: Object) -> Object:
     level = text(params.get("level")) or ""
-    if level not in get_args(LoggingLevel):
-        return jsonrpc.error(INVALID_PARAMS, f'"level" must be one of {", ".join(get_args(LoggingLevel))}')
+    if level not in LOG_LEVELS:
+        return jsonrpc.error(INVALID_PARAMS, f'"level" must be one of {", ".join(LOG_LEVELS)}')
     session.log_level = level
     await exchange.context.sessions.update(exchange.caller.session, session)
     return _DONE

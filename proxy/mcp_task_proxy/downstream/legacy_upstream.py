@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from mcp_types import CLIENT_INFO_META_KEY
-from mcp_types.jsonrpc import METHOD_NOT_FOUND
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -28,6 +26,7 @@ from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Refused, StoreUnavailable
 from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.spec import CLIENT_INFO_META_KEY, METHOD_NOT_FOUND
 from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
 from mcp_task_proxy.upstream.driver import Outgoing

@@ -8,7 +8,6 @@ from secrets import token_hex
 from time import monotonic
 
 import anyio
-from mcp_types import CLIENT_INFO_META_KEY
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core.access import Caller
@@ -18,6 +17,7 @@ from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import StoreUnavailable
 from mcp_task_proxy.logs import log
+from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
 from mcp_task_proxy.translate.revisions import LEGACY
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.wire import jsonrpc, sse

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from mcp_types import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
-from mcp_types.jsonrpc import HEADER_MISMATCH, INVALID_PARAMS, UNSUPPORTED_PROTOCOL_VERSION
 from msgspec.structs import replace
 
 from mcp_task_proxy.core import answers
@@ -15,6 +13,13 @@ from mcp_task_proxy.downstream.subscriptions import LISTEN, Subscriptions
 from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment
+from mcp_task_proxy.spec import (
+    CLIENT_CAPABILITIES_META_KEY,
+    HEADER_MISMATCH,
+    INVALID_PARAMS,
+    PROTOCOL_VERSION_META_KEY,
+    UNSUPPORTED_PROTOCOL_VERSION,
+)
 from mcp_task_proxy.translate import questions
 from mcp_task_proxy.translate.revisions import LEGACY, MODERN
 from mcp_task_proxy.upstream.driver import Outgoing

@@ -8,8 +8,6 @@ from contextlib import suppress
 from secrets import token_hex
 from typing import NamedTuple, Self
 
-from mcp_types import CLIENT_INFO_META_KEY
-
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import answers
 from mcp_task_proxy.core.access import Caller
@@ -17,6 +15,7 @@ from mcp_task_proxy.downstream.exchange import Exchange, RouteContext
 from mcp_task_proxy.downstream.listening import ACKNOWLEDGED, LINGER_SECONDS, Unread
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
 from mcp_task_proxy.translate.revisions import MODERN
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.upstream.modern import ENVELOPE

@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from mcp_types.jsonrpc import HEADER_MISMATCH, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
-
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.deadlines import IMMEDIATE_SECONDS
 from mcp_task_proxy.core.record import TOOL_CALL, Outcome
@@ -12,6 +10,7 @@ from mcp_task_proxy.errors import Malformed, Refused, TooManyRounds
 from mcp_task_proxy.runtime.link import CallLink
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.poller import complete, end_if_over
+from mcp_task_proxy.spec import HEADER_MISMATCH, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, OwnCredentialRefused, Rejected, UpstreamFailure
 from mcp_task_proxy.upstream.responses import Answer

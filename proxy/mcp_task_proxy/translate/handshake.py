@@ -1,12 +1,11 @@
 """`initialize` on one side, `server/discover` and the per-request envelope on the other."""
 
-from mcp_types import (
+from mcp_task_proxy.spec import (
     CLIENT_CAPABILITIES_META_KEY,
     CLIENT_INFO_META_KEY,
     PROTOCOL_VERSION_META_KEY,
     SERVER_INFO_META_KEY,
 )
-
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY, MODERN, Revision
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.values import Json, Object, boolean, is_object, members, text, without

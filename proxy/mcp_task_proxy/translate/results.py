@@ -4,6 +4,7 @@ from contextlib import suppress
 from itertools import chain
 
 from mcp_task_proxy.errors import OverLimit
+from mcp_task_proxy.spec import CACHEABLE_METHODS
 from mcp_task_proxy.translate import tools
 from mcp_task_proxy.translate.revisions import Revision
 from mcp_task_proxy.wire.values import (
@@ -20,16 +21,6 @@ from mcp_task_proxy.wire.values import (
     text,
     without,
 )
-
-# mcp_types.methods has these too, but to import it takes a quarter of the start-up.
-CACHEABLE_METHODS = {
-    "prompts/list",
-    "resources/list",
-    "resources/read",
-    "resources/templates/list",
-    "server/discover",
-    "tools/list",
-}
 
 
 def for_revision(revision: Revision, method: str, result: Object, *, wraps_output: bool = False) -> Object:

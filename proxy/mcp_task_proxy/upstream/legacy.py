@@ -7,11 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from mcp_types.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND
-
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.duties import PARKED_SECONDS
 from mcp_task_proxy.core.record import TOOL_CALL
+from mcp_task_proxy.spec import INVALID_PARAMS, METHOD_NOT_FOUND
 from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.tools import TaskSupport, Traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog

@@ -2,13 +2,16 @@
 
 import asyncio
 
-from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, PROTOCOL_VERSION_META_KEY
-from mcp_types.jsonrpc import HEADER_MISMATCH
-
 from mcp_task_proxy import limits
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import MODERN_DRIVER, TOOL_CALL
 from mcp_task_proxy.errors import Malformed, Refused, TooManyRounds
+from mcp_task_proxy.spec import (
+    CLIENT_CAPABILITIES_META_KEY,
+    CLIENT_INFO_META_KEY,
+    HEADER_MISMATCH,
+    PROTOCOL_VERSION_META_KEY,
+)
 from mcp_task_proxy.translate.tools import Traits, traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started

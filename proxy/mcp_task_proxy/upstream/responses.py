@@ -5,11 +5,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeAlias
 
-from mcp_types.jsonrpc import INVALID_PARAMS
-
 from mcp_task_proxy.budget import SMALL_BYTES
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.offload import offload
+from mcp_task_proxy.spec import INVALID_PARAMS
 from mcp_task_proxy.upstream.failures import HttpAnswer, Oversized, Unanswered, UpstreamFailure
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc, sse

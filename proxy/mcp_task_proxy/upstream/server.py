@@ -10,14 +10,6 @@ from importlib.metadata import version
 from itertools import count
 from typing import Any, TypeVar
 
-from mcp_types.jsonrpc import (
-    HEADER_MISMATCH,
-    INTERNAL_ERROR,
-    INVALID_REQUEST,
-    MISSING_REQUIRED_CLIENT_CAPABILITY,
-    UNSUPPORTED_PROTOCOL_VERSION,
-)
-
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.digests import digest
@@ -25,6 +17,13 @@ from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.settings import Route
+from mcp_task_proxy.spec import (
+    HEADER_MISMATCH,
+    INTERNAL_ERROR,
+    INVALID_REQUEST,
+    MISSING_REQUIRED_CLIENT_CAPABILITY,
+    UNSUPPORTED_PROTOCOL_VERSION,
+)
 from mcp_task_proxy.translate import handshake
 from mcp_task_proxy.translate.revisions import LEGACY, MODERN
 from mcp_task_proxy.upstream.failures import (

@@ -2,10 +2,10 @@
 
 from typing import TypeGuard
 
-from mcp_types.jsonrpc import INVALID_PARAMS
 from msgspec import Raw, Struct
 
 from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.spec import INVALID_PARAMS
 from mcp_task_proxy.wire.values import (
     Json,
     Object,

@@ -18,11 +18,11 @@ from itertools import count, islice
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
-from mcp_types.jsonrpc import PARSE_ERROR
 from msgspec import Raw
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.errors import Malformed, OverLimit
+from mcp_task_proxy.spec import PARSE_ERROR
 from mcp_task_proxy.wire import outline
 from mcp_task_proxy.wire.outline import PIECE_BYTES
 
