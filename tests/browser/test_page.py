@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import sqlite3
+from contextlib import closing
 
 from playwright.sync_api import expect
 
@@ -166,6 +168,27 @@ def test_a_lock_is_released_from_a_phone_once_confirmed(page, client, upstream):
     button(page, "Release lock").click()
     expect(page.get_by_role("dialog")).to_contain_text("Released")
     assert client.call("echo", board).text() == "echo"
+
+
+def test_a_missing_result_is_said_to_be_until_it_is_stored(page, dashboard, proxy, client, upstream):
+    def rename_result(old, new):
+        with closing(sqlite3.connect(proxy.settings["store_url"].removeprefix("sqlite:///"))) as store, store:
+            store.execute("UPDATE entries SET key = replace(key, ?, ?)", (old, new))
+
+    client.call("flash", {"board": "board-7"})
+    upstream.wait_for_task().complete("Flashed")
+    dashboard.wait_for(delivered=True)
+    rename_result("result:", "hidden:")
+    rows(page).click()
+    notice = page.locator("#details-trouble")
+    expect(notice).to_contain_text("The result is not in the store")
+    with page.expect_request(re.compile("/parts$")):
+        pass
+    assert notice.is_visible()
+
+    rename_result("hidden:", "result:")
+    expect(page.locator("#parts")).to_contain_text("Flashed")
+    expect(notice).to_be_hidden()
 
 
 def test_ten_thousand_calls_are_paged_and_searched(page, dashboard, proxy, client, upstream):

@@ -20,7 +20,7 @@ from mcp_task_proxy.cli import main
 from mcp_task_proxy.runtime.records import call_key, read_call
 from mcp_task_proxy.store import store_at
 from mcp_task_proxy.store.sqlite import SqliteStore
-from tests.support import PROXY_COMMAND, child_environment, elicitation, free_port, wait_until
+from tests.support import MODERN, PROXY_COMMAND, child_environment, elicitation, free_port, wait_until
 from tests.support.calls import OWN_META
 from tests.support.environment import PATIENCE
 from tests.support.processes import Process
@@ -165,19 +165,36 @@ def test_base64_is_left_out_except_from_json(calls, flash):
     assert calls.json("show", task.id)["result"]["content"] == content
 
 
-def test_a_large_result_that_is_stored_late_is_waited_for_or_said_to_be_missing(calls, flash, monkeypatch):
-    _, task = flash
-    log, missed = "a long log\n" * 50_000, threading.Event()
+@pytest.fixture(params=["the proxy polls", "the client polls"])
+def locked_task(request, start_proxy, upstream, connect, calls):
+    proxy = start_proxy(upstream, store_url=calls.store_url, lock=["board"])
+    connect(proxy, MODERN, tasks=request.param == "the client polls").call("flash", {"board": 7})
+    task = upstream.wait_for_task()
+    calls.wait_for(taskId=task.id)
+    return task
+
+
+def test_a_task_that_failed_without_an_error_is_shown_with_none(calls, locked_task, upstream):
+    upstream.intercept("tasks/get", lambda request: locked_task.describe() | {"status": "failed"})
+    calls.wait_for(state="failed")
+    shown = calls("show", locked_task.id, "--json")
+    assert not shown.errors and not json.loads(shown.text).keys() & {"result", "error"}
+
+
+def test_a_large_result_that_is_stored_late_is_waited_for_or_said_to_be_missing(calls, locked_task, monkeypatch):
+    task = locked_task
+    log, looked = "a long log\n" * 50_000, threading.Event()
     write, read = SqliteStore.write, SqliteStore.read
 
     async def write_large_values_late(store, entries):
         if any(len(entry.value) > len(log) for entry in entries):
-            await asyncio.to_thread(missed.wait, PATIENCE)
+            await asyncio.to_thread(looked.wait, PATIENCE)
         return await write(store, entries)
 
-    async def read_and_tell_of_a_miss(store, keys):
-        if not (found := await read(store, keys)):
-            missed.set()
+    async def read_and_then_let_it_be_written(store, keys):
+        found = await read(store, keys)
+        if any(key.startswith("result:") for key in keys):
+            looked.set()
         return found
 
     monkeypatch.setattr(SqliteStore, "write", write_large_values_late)
@@ -186,7 +203,7 @@ def test_a_large_result_that_is_stored_late_is_waited_for_or_said_to_be_missing(
     shown = calls("show", task.id)
     assert "completed" in shown.text and "The result is not in the store" in shown.errors
 
-    monkeypatch.setattr(SqliteStore, "read", read_and_tell_of_a_miss)
+    monkeypatch.setattr(SqliteStore, "read", read_and_then_let_it_be_written)
     assert calls.json("show", task.id, "--watch")["result"]["content"][0]["text"] == log
 
 

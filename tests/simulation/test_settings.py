@@ -46,7 +46,9 @@ def test_another_holder_of_the_proxys_tokens_cannot_resume_a_call(start_world):
     world.clock.advance(3)
     intrusion = world.client("bob", MODERN).send(1, None, {"last-event-id": request.event_ids[0]})
     world.clock.advance(10)
-    assert (intrusion.complete, intrusion.mentions, told(request)) == (True, set(), ["result"])
+    [(_, answer)] = intrusion.answers
+    assert "no such call for this caller" in answer["result"]["content"][0]["text"]
+    assert (intrusion.mentions, told(request)) == (set(), ["result"])
 
 
 def test_a_lock_on_a_long_value_holds_and_the_refusal_does_not_show_it(start_world):
@@ -58,7 +60,7 @@ def test_a_lock_on_a_long_value_holds_and_the_refusal_does_not_show_it(start_wor
     refused, admitted = call(rival, replica=1, board=board), call(rival, replica=1, board=board + "2", seconds=1)
     world.clock.advance(5)
     assert (told(refused), told(admitted)) == (["not_started"], ["result"])
-    assert "in use by flash" in words(refused)
+    assert "in use by flash" in words(refused) and board not in words(refused)
     assert not any(board.encode() in entry.value for entry, _ in world.database.entries.values())
 
 

@@ -11,13 +11,14 @@ from time import monotonic
 
 from mcp_task_proxy.admin.summary import Summary, summarize
 from mcp_task_proxy.core import events
-from mcp_task_proxy.core.record import WITH_PAYLOAD
+from mcp_task_proxy.core.record import WITH_PAYLOAD, Outcome
 from mcp_task_proxy.errors import Refused, StartupError
 from mcp_task_proxy.observers.audit import record_operator_action
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.store import Store, store_at
-from mcp_task_proxy.wire.values import Object
+from mcp_task_proxy.wire import tasks
+from mcp_task_proxy.wire.values import Object, members
 
 _RESULT_WAIT_SECONDS = 3  # a large result is written after the record that says its call has ended
 _RESULT_CHECK_SECONDS = 0.1
@@ -39,11 +40,24 @@ class StoredCalls:
         if call.state not in WITH_PAYLOAD:
             return {}
         deadline = monotonic() + _RESULT_WAIT_SECONDS
-        while not (stored := await self._store.read([records.result_key(call.call_id)])):
+        while (payload := await self._stored_result(call.call_id)) is None:
             if monotonic() > deadline:
                 raise Refused("The result is not in the store: a large one may not be written yet, or it has expired.")
             await asyncio.sleep(_RESULT_CHECK_SECONDS)
-        return records.read_result(stored[0])
+        return payload
+
+    async def _stored_result(self, call_id: str) -> Object | None:
+        """None if there should be one."""
+        keys = records.call_key(call_id), records.result_key(call_id)
+        entries = {entry.key: entry for entry in await self._store.read(keys)}
+        record, result = map(entries.get, keys)
+        if not (call := record and records.read_call(record)):
+            return None
+        payload = records.read_result(result) if result else {}
+        if call.gives_handle and tasks.is_handle(members(payload.get("result"))):  # the result will replace it
+            payload = {}
+        may_have_none = call.outcome is Outcome.FAILED and not call.result_bytes
+        return payload if payload or may_have_none else None
 
     async def cancel(self, call: Summary) -> Summary:
         """The order stands in the call's record until a proxy carries it out."""

@@ -34,7 +34,7 @@ const confirmation = byId("confirm");
 let view = null;
 
 export function openDetails(id) {
-  view = { path: `calls/${encodeURIComponent(id)}`, call: null, resultOf: "", failure: "" };
+  view = { path: `calls/${encodeURIComponent(id)}`, call: null, resultOf: "", resultTrouble: "", failure: "" };
   panel.classList.add("loading");
   setText(byId("tool"), "Call");
   setNotice(byId("details-trouble"), "");
@@ -62,7 +62,7 @@ export async function refreshDetails() {
     const call = await get(asked.path);
     if (asked !== view) return;
     show(call);
-    setNotice(byId("details-trouble"), asked.failure);
+    setNotice(byId("details-trouble"), asked.failure || asked.resultTrouble);
     await showResult(asked, call);
   } catch (error) {
     if (asked === view) setNotice(byId("details-trouble"), asked.failure || error.message);
@@ -106,8 +106,10 @@ async function showResult(asked, call) {
   asked.resultOf = ending;
   const parts = await get(`${asked.path}/parts`).catch((error) => {
     asked.resultOf = "";
+    asked.resultTrouble = error.message;
     throw error;
   });
+  asked.resultTrouble = "";
   if (asked !== view) return;
   byId("parts").replaceChildren(...partNodes(parts, call.callId));
   byId("result").hidden = !parts.length;
