@@ -33,7 +33,7 @@ class Response:
         self.started_at = time.monotonic()
         self.ended_at = None
         self.ending = None
-        self.received = b""
+        self.received = bytearray()
         self._head = None
         self._socket = None
         self._reader = EventReader()
@@ -69,7 +69,7 @@ class Response:
     @property
     def body(self):
         self.wait_for_end()
-        return self.received
+        return bytes(self.received)
 
     def json(self):
         return json.loads(self.body)

@@ -22,11 +22,14 @@ class EventReader:
     def __init__(self):
         self.events = []
         self.comments = []
-        self._unfinished = b""
+        self._unfinished = bytearray()
         self._fields = {}
 
     def feed(self, chunk):
-        *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+        self._unfinished += chunk
+        if b"\n" not in chunk:  # a long line is not scanned again for each of its chunks
+            return
+        *lines, self._unfinished = self._unfinished.split(b"\n")
         for line in lines:
             self._read_line(line.removesuffix(b"\r").decode())
 

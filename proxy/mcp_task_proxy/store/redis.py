@@ -162,11 +162,11 @@ class RedisStore:
             _Written(e.key, min(e.ttl, LONGEST_TTL), _json(e.tags).decode(), e.version, e.replaces, uploads.get(e.key))
             for e in entries
         ]
-        values = [b"" if entry.key in uploads or entry.ttl <= 0 else entry.value for entry in entries]
+        sent = [_json(described), *(b"" if each.key in uploads or each.ttl <= 0 else each.value for each in entries)]
         await self._require_open()
         async with self._write_lane.turn():
-            number, size = next(self._write_numbers), sum(map(len, values))
-            reply = await self._send(self._write_lane, script, number, _json(described), *values, size=size)
+            number, size = next(self._write_numbers), sum(map(len, sent))
+            reply = await self._send(self._write_lane, script, number, *sent, size=size)
             if reply and reply[2:]:
                 self._committed = number
             return reply
