@@ -42,7 +42,7 @@ mcp-remote := mcp-remote@0.15.1 $(typescript)
 PYTHON_STAMPS := $(PYTHON_ENVIRONMENTS:%=.clients/%/.ready)
 NODE_STAMPS := $(NODE_ENVIRONMENTS:%=.clients/%/.ready)
 
-.PHONY: demo test test-e2e test-all lint clients matrix simulate chaos bench soak
+.PHONY: demo test test-e2e test-all lint clients matrix simulate coverage chaos bench soak
 .SECONDARY:
 
 demo: .venv/.demo
@@ -69,6 +69,10 @@ matrix: .venv/.dev clients
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --calls 1000000 $(ARGS)
+
+coverage: .venv/.dev
+	$(BIN)/coverage run -m pytest -q tests/simulation -k "not planted"
+	$(BIN)/coverage report --show-missing --skip-covered --precision 1
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
