@@ -39,8 +39,8 @@ def start_flashes(start_client, upstream):
     return start_flashes
 
 
-def finish_flashes(upstream):
-    for task in upstream.tasks:
+def finish_flashes(tasks):
+    for task in tasks:
         task.complete(f"Flashed {task.request.arguments['board']}")
 
 
@@ -53,12 +53,12 @@ def assert_each_flashed_once(runs, upstream):
     assert upstream.cancels == []
 
 
-def wait_for_log(proxies, upstream, event, count=1):
+def wait_for_log(proxies, tasks, event, count=1):
     """Wait for `count` more lines with this event about each task."""
 
     def tally():
         lines = [line for proxy in proxies for line in proxy.log.splitlines() if f" {event} " in line]
-        return [sum(task.id in line for line in lines) for task in upstream.tasks]
+        return [sum(task.id in line for line in lines) for task in tasks]
 
     targets = [seen + count for seen in tally()]
     what = f"{count} more of {event!r} for each task"
@@ -116,7 +116,7 @@ def test_a_restart_in_mid_flash_loses_nothing(upstream, spawn_proxy, start_flash
     if signal == "SIGTERM":
         assert proxy.stop() == 0
     proxy.restart()
-    finish_flashes(upstream)
+    finish_flashes(upstream.tasks)
 
     assert_each_flashed_once(runs, upstream)
 
@@ -137,8 +137,8 @@ def test_a_cut_in_the_middle_of_the_final_event_loses_nothing(upstream, start_pr
 def test_a_model_that_calls_again_after_a_hand_off_gets_the_result(upstream, spawn_proxy, start_flashes):
     proxy = spawn_proxy(upstream, client_deadline_seconds=4)
     runs = start_flashes(proxy, (*CLIENTS, "adk-2.17-modern"), timeout=4, attempts=50)
-    wait_for_log([proxy], upstream, "rejoined")
-    finish_flashes(upstream)
+    wait_for_log([proxy], upstream.tasks, "rejoined")
+    finish_flashes(upstream.tasks)
 
     assert_each_flashed_once(runs, upstream)
     for run in runs.values():
@@ -148,10 +148,12 @@ def test_a_model_that_calls_again_after_a_hand_off_gets_the_result(upstream, spa
 
 
 def test_a_model_that_calls_again_after_its_own_timeout_gets_the_result(upstream, spawn_proxy, start_flashes):
-    proxy = spawn_proxy(upstream, rejoin_after_seconds=1)
+    """Each task ends just after a retry. A result that comes as a silent client's own deadline passes is an edge."""
+    proxy = spawn_proxy(upstream, rejoin_after_seconds=1, reconnect_seconds=0.3)
     runs = start_flashes(proxy, (*CLIENTS, "adk-2.17-modern"), timeout=4, attempts=50)
-    wait_for_log([proxy], upstream, "rejoined")
-    finish_flashes(upstream)
+    for task in list(upstream.tasks):
+        wait_for_log([proxy], [task], "rejoined")
+        finish_flashes([task])
 
     assert_each_flashed_once(runs, upstream)
     assert metric(proxy, "handoffs_total") == 0
@@ -169,11 +171,11 @@ def start_fleet(upstream, spawn_replicas, start_gateway):
 def test_replicas_ride_out_a_kill_and_a_rolling_restart(upstream, start_redis, start_fleet, start_flashes):
     replicas, gateway = start_fleet(start_redis())
     runs = start_flashes(gateway, elicitation=CONFIRMED)
-    wait_for_log(replicas, upstream, "resumed")
+    wait_for_log(replicas, upstream.tasks, "resumed")
 
     busiest = max(replicas, key=lambda replica: metric(replica, "held_calls"))
     busiest.kill()
-    wait_for_log(replicas, upstream, "resumed", 2)
+    wait_for_log(replicas, upstream.tasks, "resumed", 2)
     busiest.start()
     for replica in replicas:
         assert replica.stop() == 0
@@ -182,7 +184,7 @@ def test_replicas_ride_out_a_kill_and_a_rolling_restart(upstream, start_redis, s
     for task in upstream.tasks:
         task.ask(go=elicitation())
     wait_until(lambda: all(task.answers for task in upstream.tasks), "an answer from each client")
-    finish_flashes(upstream)
+    finish_flashes(upstream.tasks)
     assert_each_flashed_once(runs, upstream)
     assert [task.answers for task in upstream.tasks] == [{"go": CONFIRMED}] * len(CLIENTS)
     assert [run.outcome().elicitations for run in runs.values()] == [["Go ahead?"]] * len(CLIENTS)
@@ -197,7 +199,7 @@ def test_a_redis_restart_in_mid_flash_loses_nothing(upstream, start_redis, start
     passed = len(gateway.passages)
     wait_until(lambda: len(gateway.passages) > passed + 4 * len(CLIENTS), "resumes while Redis is down")
     redis.start()
-    wait_for_log(replicas, upstream, "resumed", 3)
-    finish_flashes(upstream)
+    wait_for_log(replicas, upstream.tasks, "resumed", 3)
+    finish_flashes(upstream.tasks)
 
     assert_each_flashed_once(runs, upstream)
