@@ -7,6 +7,7 @@ from anyio import Lock, sleep, to_thread
 from anyio.lowlevel import RunVar
 
 _INLINE_BYTES = 64 * 1024
+_LONG_JOB_BYTES = 1024 * 1024
 _REST_SECONDS = 0.005  # between jobs, the loop has the GIL to itself
 
 _T = TypeVar("_T")
@@ -22,7 +23,7 @@ async def offload(size: int, function: Callable[[*_Args], _T], *args: *_Args) ->
         return function(*args)
     if (turn := _turn.get(None)) is None:
         _turn.set(turn := Lock())
-    is_queued = turn.locked()
+    needs_rest = turn.locked() or size > _LONG_JOB_BYTES  # a message's own jobs follow each other closely too
     async with turn:
-        await sleep(_REST_SECONDS if is_queued else 0)
+        await sleep(_REST_SECONDS if needs_rest else 0)
         return await to_thread.run_sync(function, *args)

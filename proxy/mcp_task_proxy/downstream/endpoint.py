@@ -26,7 +26,7 @@ from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.translate.revisions import LEGACY, REVISIONS
 from mcp_task_proxy.wire import headers, jsonrpc
-from mcp_task_proxy.wire.values import Json, is_array, items, parse
+from mcp_task_proxy.wire.values import Json, is_array, items, members, parse
 
 
 class Endpoint:
@@ -86,7 +86,8 @@ class Endpoint:
         value = await offload(len(body), parse, body)
         if is_array(value):
             return await self._post_batch(exchange, body, value)
-        message = await offload(len(body), jsonrpc.read_message, value)
+        fields = await offload(len(body), members, value)  # each level is one pass that holds the GIL, so a job apiece
+        message = await offload(len(body), jsonrpc.read_message, fields)
         if isinstance(message, jsonrpc.Request) and modern.is_modern(message, exchange.protocol):
             return await modern.handle(exchange, message, body, self._subscriptions)
         request = message if jsonrpc.wants_answer(message) else None
