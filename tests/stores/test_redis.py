@@ -82,13 +82,13 @@ async def test_a_frozen_server_fails_a_whole_crowd_and_recovers(store, redis_ser
 
 
 async def test_a_newer_format_is_refused_and_left_untouched(new_store, admin):
-    admin.hset(f"{PREFIX}meta", mapping={"format": 3, "secret": "theirs"})
-    with pytest.raises(StartupError, match="format 3"):
+    admin.hset(f"{PREFIX}meta", mapping={"format": 4, "secret": "theirs"})
+    with pytest.raises(StartupError, match="format 4"):
         await (refused := new_store()).open()
-    with pytest.raises(StoreUnavailable, match="format 3"):
+    with pytest.raises(StoreUnavailable, match="format 4"):
         await refused.write([entry("a")])
     assert admin.keys() == [f"{PREFIX}meta"]
-    assert admin.hgetall(f"{PREFIX}meta") == {"format": "3", "secret": "theirs"}
+    assert admin.hgetall(f"{PREFIX}meta") == {"format": "4", "secret": "theirs"}
 
 
 @pytest.mark.parametrize(
@@ -247,9 +247,10 @@ async def test_a_failover_is_followed(new_store, start_link, start_redis, redis_
     assert await store.changes() == LOST
 
 
-async def test_format_1_is_only_read_until_its_replicas_have_gone(new_store, admin):
-    admin.hset(f"{PREFIX}meta", mapping={"format": 1, "secret": "theirs"})
-    admin.hset(f"{PREFIX}leases", "older", json.dumps({"ends": 1e13, "settled": 0}))
+@pytest.mark.parametrize(("older", "lease"), [(1, {}), (2, {"beat": "7", "wrote": 0})])
+async def test_an_older_format_is_only_read_until_its_replicas_have_gone(new_store, admin, older, lease):
+    admin.hset(f"{PREFIX}meta", mapping={"format": older, "secret": "theirs"})
+    admin.hset(f"{PREFIX}leases", "older", json.dumps({"ends": 1e13, "settled": 0, **lease}))
     old = [entry("call", version="older", tags=("t",)), entry("result", bytes(3 * MIB))]
     for each in old:
         fields = {"value": each.value, "expires_at": 1e10, "owner": each.version, "tags": json.dumps(each.tags)}
@@ -267,6 +268,6 @@ async def test_format_1_is_only_read_until_its_replicas_have_gone(new_store, adm
 
     admin.hdel(f"{PREFIX}leases", "older")
     assert await peers_of(store) == set()
-    assert admin.hget(f"{PREFIX}meta", "format") == "2"
+    assert admin.hget(f"{PREFIX}meta", "format") == "3"
     assert await holds(store, *old)
     assert await store.write([entry("call", version="new", replaces="older")]) == {}

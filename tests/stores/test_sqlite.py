@@ -73,7 +73,7 @@ async def test_only_the_owner_can_read_its_files(store, path):
     assert modes == {
         **dict.fromkeys(["state", "store.db-replicas"], 0o700),
         **dict.fromkeys(["store.db", "store.db-wal", "store.db-shm", f"{store.replica}.lock"], 0o600),
-        f"{store.replica}.beat": 0o600,
+        f"{store.replica}.beat3": 0o600,
     }
 
 
@@ -102,7 +102,7 @@ async def test_an_idle_replica_writes_nothing(store, new_store, path):
         pytest.param(lambda path: sql(path, "DELETE FROM meta"), "corrupt", id="no secret"),
         pytest.param(lambda path: replace_with_foreign(path, "DELETE"), "another program", id="foreign"),
         pytest.param(lambda path: replace_with_foreign(path, "WAL"), "another program", id="foreign WAL"),
-        pytest.param(lambda path: sql(path, "PRAGMA user_version = 3"), "format 3", id="newer"),
+        pytest.param(lambda path: sql(path, "PRAGMA user_version = 4"), "format 4", id="newer"),
     ],
 )
 async def test_an_unusable_file_is_refused_and_left_untouched(store, new_store, path, spoil, problem):
@@ -120,10 +120,10 @@ async def test_an_unusable_file_is_refused_and_left_untouched(store, new_store, 
 async def test_the_wal_of_a_crashed_newer_version_is_left_untouched(store, new_store, path):
     await store.close()
     crash = "import os, sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.execute(sys.argv[2]); os._exit(0)"
-    subprocess.run([sys.executable, "-c", crash, path, "PRAGMA user_version = 3"], check=True)
+    subprocess.run([sys.executable, "-c", crash, path, "PRAGMA user_version = 4"], check=True)
     before = contents(path.parent)
     assert before["store.db-wal"]
-    with pytest.raises(StartupError, match="format 3"):
+    with pytest.raises(StartupError, match="format 4"):
         await new_store().open()
     assert contents(path.parent) == before
 
@@ -251,19 +251,22 @@ async def test_a_lone_replica_has_nobody_to_wait_for_after_a_deletion(store, pat
     assert await store.get("a") is None
 
 
-async def test_format_1_is_only_read_until_its_replicas_have_gone(new_store, path):
+@pytest.mark.parametrize(("older", "beside_lock"), [(1, []), (2, ["older.beat"])])
+async def test_an_older_format_is_only_read_until_its_replicas_have_gone(new_store, path, older, beside_lock):
     (replicas := Path(f"{path}-replicas")).mkdir(parents=True)
-    sql(path, (Path(__file__).parents[1] / "stored/format-1.sql").read_text())
+    sql(path, (Path(__file__).parents[1] / f"stored/format-{older}.sql").read_text())
+    for name in beside_lock:
+        (replicas / name).touch()
     store = new_store()
     with FileLock(replicas / "older.lock"):
         await store.open()
         calls = await store.read(await store.find("calls"))
-        assert [call.version for call in calls] == ["459fe13f1fe197a3"] * 2
+        assert len(calls) == 2
         assert await store.alive() == {"older"}
         for blocked in (store.heartbeat(1), store.write([entry("a")]), store.changes()):
             with pytest.raises(UpgradeBlocked, match="Stop the older proxies"):
                 await blocked
-        assert [file.name for file in replicas.iterdir()] == ["older.lock"]
+        assert {file.name for file in replicas.iterdir()} == {"older.lock", *beside_lock}
     assert await peers_of(store) == set()
     assert await holds(store, *calls)
     assert await store.write([calls[0]._replace(version="new", replaces=calls[0].version)]) == {}

@@ -1,4 +1,4 @@
-"""A real process of the first release leaves its work in a store, and this release takes it over."""
+"""A real process of each earlier release leaves its work in a store, and this release takes it over."""
 
 import subprocess
 from itertools import product
@@ -9,7 +9,7 @@ from tests.support import MODERN, PROXY_COMMAND, ROOT, child_environment, wait_u
 from tests.support.calls import disconnect, metric, rejoined_text, repeat_flash, start_flash, wait_for_ending
 from tests.support.proxies import ProxyProcess
 
-RELEASE = "2470b66"
+RELEASES = ["2470b66", "d34a78c"]
 
 # Each is an upstream's name, the client's query string, and the client's options.
 CALLERS = {
@@ -23,13 +23,13 @@ STATES = ("running", "undelivered", "forgotten upstream")
 RETURNS = ("resume", "repeat")
 
 
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
+@pytest.fixture(scope="session", params=RELEASES)
+def released(request, tmp_path_factory):
     """The environment in which the command runs the release's code."""
     folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE, "proxy"], cwd=ROOT, capture_output=True, check=False)
+    archive = subprocess.run(["git", "archive", request.param, "proxy"], cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
-        pytest.skip(f"The history does not have {RELEASE}")
+        pytest.skip(f"The history does not have {request.param}")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     return {"PYTHONPATH": folder / "proxy"}
 
@@ -93,4 +93,4 @@ def test_a_new_process_waits_for_an_old_one_and_says_why(released, url, upstream
     task.complete("flashed")
     assert (call.text(), upstream.executions) == ("flashed", 1)
     assert old.spawn().wait() != 0
-    assert "has format 2" in old.log
+    assert "has format 3" in old.log

@@ -17,7 +17,14 @@ import msgspec
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.store import redis_scripts as scripts
 from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
-from mcp_task_proxy.store.formats import FORMAT, KEYS_PER_PAGE, LARGE_VALUE_BYTES, not_upgraded, older_proxy_running
+from mcp_task_proxy.store.formats import (
+    FORMAT,
+    KEYS_PER_PAGE,
+    LARGE_VALUE_BYTES,
+    newer_format,
+    not_upgraded,
+    older_proxy_running,
+)
 from mcp_task_proxy.store.redis_lanes import Lane, Lanes, Misconfigured, OutOfMemory
 from mcp_task_proxy.store.redis_values import PART_BYTES, Upload, download, upload
 
@@ -194,13 +201,14 @@ class RedisStore:
     ) -> bool:
         """Take the store's secret, and say whether its format is this release's own."""
         if not (stored_format and stored_format.isdigit() and secret):
-            problem = f"is corrupt: {scripts.PREFIX}meta is not as this program writes it"
-        elif int(stored_format) > FORMAT:
-            problem = f"has format {int(stored_format)}, newer than this version's {FORMAT}"
-        else:
-            self.secret, self._opened = secret, True
-            return int(stored_format) == FORMAT
-        raise refusal(f"The store {self.location} {problem}. Set store_url to another database.")
+            raise refusal(
+                f"The store {self.location} is corrupt: {scripts.PREFIX}meta is not as this program writes it."
+                " Set store_url to another database."
+            )
+        if int(stored_format) > FORMAT:
+            raise refusal(newer_format(self.location, int(stored_format)))
+        self.secret, self._opened = secret, True
+        return int(stored_format) == FORMAT
 
     async def _require_open(self) -> None:
         if not self._opened:

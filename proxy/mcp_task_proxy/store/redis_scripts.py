@@ -97,7 +97,8 @@ LEAVE = _script("redis.call('HDEL', LEASES, replica)")
 # ARGV[5] is the beat. The lease records when settling ends, so that a gap is still seen if this reply is lost.
 HEARTBEAT = _script("""
 local format, secret = format_and_secret()
-if format ~= FORMAT and format ~= '1' then return {format, secret} end
+local is_older = (tonumber(format) or math.huge) < tonumber(FORMAT)
+if format ~= FORMAT and not is_older then return {format, secret} end
 
 local peers, peers_settled = {}, 0
 local leases = redis.call('HGETALL', LEASES)
@@ -105,21 +106,22 @@ for i = 1, #leases, 2 do
     local name, lease = leases[i], cjson.decode(leases[i + 1])
     if lease.ends <= now_ms then
         redis.call('HDEL', LEASES, name)
-    elseif not lease.beat then  -- a replica of format 1
-        if format == '1' then return {format, secret} end
+    elseif lease.format ~= FORMAT then  -- A replica of an older release holds this lease.
+        if is_older then return {format, secret} end
     elseif name ~= replica then
         table.insert(peers, {name, lease.beat})
         peers_settled = math.max(peers_settled, lease.settled)
     end
 end
-if format == '1' then redis.call('HSET', META, 'format', FORMAT, 'epoch', clock[1] .. '.' .. clock[2]) end
+-- The upgrade. Format 1 had no log of changes, and so no epoch. No other key differs between the formats.
+if is_older then redis.call('HSET', META, 'format', FORMAT, 'epoch', clock[1] .. '.' .. clock[2]) end
 
 -- A newcomer has lost nothing, but waits with any peers that are still writing back.
 local lease = own_lease() or {
     settled = promised > 0 and now_ms + LEASE_MS or peers_settled,
     wrote = math.max(committed, tonumber(redis.call('GET', LAST_WRITE) or 0)),
 }
-lease.ends, lease.beat = now_ms + LEASE_MS, ARGV[5]
+lease.ends, lease.beat, lease.format = now_ms + LEASE_MS, ARGV[5], FORMAT
 redis.call('HSET', LEASES, replica, cjson.encode(lease))
 redis.call('PEXPIRE', LEASES, LEASE_MS)
 return {FORMAT, secret, now_ms, lease.ends, lease.settled, peers}

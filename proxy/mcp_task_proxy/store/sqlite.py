@@ -19,7 +19,7 @@ from typing import TypeVar
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.store import sqlite_queries as queries
 from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
-from mcp_task_proxy.store.formats import FORMAT, LARGE_VALUE_BYTES, not_upgraded, older_proxy_running
+from mcp_task_proxy.store.formats import FORMAT, LARGE_VALUE_BYTES, newer_format, not_upgraded, older_proxy_running
 from mcp_task_proxy.store.sqlite_file import error_code, format_of, is_contention, open_file, transaction, upgrade
 from mcp_task_proxy.store.sqlite_presence import SETTLE_SECONDS, Presence
 
@@ -150,7 +150,8 @@ class SqliteStore:
         if format_of(db) < FORMAT:
             if self._presence.has_older_replica():
                 raise older_proxy_running(self.location)
-            upgrade(db)
+            with transaction(db):
+                upgrade(db)
         self._require_upgraded(db)
 
     def _require_upgraded(self, db: sqlite3.Connection) -> None:
@@ -159,7 +160,7 @@ class SqliteStore:
         if stored_format < FORMAT:
             raise not_upgraded(self.location)
         if stored_format > FORMAT:
-            raise StoreUnavailable(f"The store {self.location} has format {stored_format}, newer than {FORMAT}")
+            raise StoreUnavailable(newer_format(self.location, stored_format))
 
     async def _run(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float | None = None) -> T:
         try:

@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from mcp_task_proxy.errors import StartupError
-from mcp_task_proxy.store.formats import FORMAT
+from mcp_task_proxy.store.formats import FORMAT, newer_format
 
 APPLICATION_ID = int.from_bytes(b"MCPT")
 
-FORMAT_1 = (
+_FORMAT_1 = (
     "CREATE TABLE meta (secret BLOB NOT NULL)",
     # The value comes last, so that reading the other columns never walks its overflow pages.
     """CREATE TABLE entries (
@@ -37,10 +37,12 @@ FORMAT_1 = (
     f"PRAGMA application_id = {APPLICATION_ID}",
 )
 
-FORMAT_2 = (
-    "CREATE TABLE changes (position INTEGER PRIMARY KEY, writer TEXT NOT NULL, key TEXT NOT NULL)",
-    f"PRAGMA user_version = {FORMAT}",
-)
+MIGRATIONS: dict[int, tuple[str, ...]] = {
+    1: _FORMAT_1,
+    2: ("CREATE TABLE changes (position INTEGER PRIMARY KEY, writer TEXT NOT NULL, key TEXT NOT NULL)",),
+    3: (),
+}
+"""The statements that lead to each format from the one before. A new store is made by running them all."""
 
 SETTINGS = """
     PRAGMA journal_mode = WAL;
@@ -76,10 +78,11 @@ def format_of(db: sqlite3.Connection) -> int:
 
 
 def upgrade(db: sqlite3.Connection) -> None:
-    with transaction(db):
-        if format_of(db) < FORMAT:  # else another process got here first
-            for statement in FORMAT_2:
-                db.execute(statement)
+    """Bring the file up to this release's format. Call this in a transaction, so that a crash leaves no half step."""
+    for step in range(format_of(db) + 1, FORMAT + 1):
+        for statement in MIGRATIONS[step]:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {step}")
 
 
 @contextmanager
@@ -126,7 +129,7 @@ def _inspect(path: Path, thorough: bool) -> bytes | None:
             if application != APPLICATION_ID:
                 raise refusal("belongs to another program")
             if version > FORMAT:
-                raise refusal(f"has format {version}, newer than this version's {FORMAT}")
+                raise StartupError(newer_format(str(path), version))
             damaged = thorough and db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",)
             if damaged or not (secret := _secret(db)):
                 raise refusal("is corrupt")
@@ -143,8 +146,7 @@ def _create(db: sqlite3.Connection, path: Path, secret: bytes) -> bytes:
         if db.execute("PRAGMA application_id").fetchone() == (0,):  # else another process got here first
             # SQLite discards the WAL of a deleted file, but not its index, which another process may still hold.
             Path(f"{path}-shm").unlink(missing_ok=True)
-            for statement in (*FORMAT_1, *FORMAT_2):
-                db.execute(statement)
+            upgrade(db)
             db.execute("INSERT INTO meta VALUES (?)", (secret,))
         return _secret(db)
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from mcp_task_proxy.store.formats import FORMAT
+
 LOCK_SECONDS = 1.0
 SETTLE_SECONDS = 2.0
 
 
 class Presence:
-    """Beside each lock is a file with that replica's beat. Replicas of format 1 have none."""
+    """Beside each lock file is a file with that replica's beat, whose name tells the replica's store format."""
 
     def __init__(self, folder: Path, replica: str) -> None:
         self.peers: dict[str, int] = {}
@@ -56,7 +58,8 @@ class Presence:
 def _remove_if_free(file: Path) -> bool:
     try:
         with _lock_on(file).acquire(blocking=False), suppress(OSError):
-            _beat_file(file).unlink(missing_ok=True)
+            for beat_file in file.parent.glob(f"{file.stem}.beat*"):  # The replica may have been of any format.
+                beat_file.unlink(missing_ok=True)
             file.unlink()
     except Timeout:
         return False
@@ -68,7 +71,7 @@ def _lock_on(file: Path) -> BaseFileLock:
 
 
 def _beat_file(lock_file: Path) -> Path:
-    return lock_file.with_suffix(".beat")
+    return lock_file.with_suffix(f".beat{FORMAT}")
 
 
 def _beat_of(lock_file: Path) -> int:
