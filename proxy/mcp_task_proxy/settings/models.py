@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from platformdirs import user_state_path
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import StartupError
 from mcp_task_proxy.settings.values import (
     NO_FORWARD_PROXY,
@@ -27,6 +28,8 @@ from mcp_task_proxy.settings.values import (
     HeaderValue,
     Items,
     ListenHost,
+    LockGroup,
+    LockValue,
     Lowered,
     OutputFile,
     Patterns,
@@ -73,12 +76,21 @@ class Policy(Table, frozen=True):
     rejoin_after_seconds: SecondsOrZero = 30
     task_errors: Lowered[Literal["tool_result", "rpc_error"]] = "tool_result"
     lock: Items[ArgumentName] = ()
+    lock_value: LockValue = ()
+    lock_wait_seconds: SecondsOrZero = 0
+    lock_reserve_seconds: SecondsOrZero = 0
+    lock_expiry_seconds: Seconds | None = None
+    lock_after_cancel: Lowered[Literal["release", "hold"]] = "release"
     record_first: Lowered[Literal["auto", "always", "never"]] = "auto"
     show_arguments: Items[ArgumentName] = ()
 
+    @property
+    def takes_lock(self) -> bool:
+        return bool(self.lock or self.lock_value)
+
     @model_validator(mode="after")
     def _lock_is_recorded(self) -> Self:
-        if self.lock and self.record_first == "never":
+        if self.takes_lock and self.record_first == "never":
             raise Conflict(("record_first",), 'cannot be "never" beside a lock, which is taken in the store')
         return self
 
@@ -86,7 +98,11 @@ class Policy(Table, frozen=True):
 def _merged(*levels: Policy) -> Policy:
     """Each level overrides those before it, but only in the fields that it was given."""
     fields = Policy.model_fields.keys()
-    given = {name: getattr(level, name) for level in levels for name in level.model_fields_set & fields}
+    given: dict[str, Any] = {}
+    for level in levels:
+        if "lock" in level.model_fields_set and not level.lock:  # `lock = []` opts out of a wider `lock_value` too
+            given.pop("lock_value", None)
+        given |= {name: getattr(level, name) for name in level.model_fields_set & fields}
     return Policy.model_construct(**given)  # not validated again: a lock may meet another level's "never", and wins
 
 
@@ -108,10 +124,16 @@ class Route:
     """Those of `headers` that came from files."""
     forward_proxy: str | None = field(default=None, repr=False)
     """A URL, which may hold a password, or `env`. None to connect directly."""
+    lock_group: str = ""
+
+    @cached_property
+    def id(self) -> str:
+        """Marks what is stored as this upstream's, so that a proxy with another configuration leaves it alone."""
+        return digest(b"upstream", self.path, self.url)
 
     @cached_property
     def has_lock(self) -> bool:
-        return any(policy.lock for policy in (self.default_policy, *self.tool_policies.values()))
+        return any(policy.takes_lock for policy in (self.default_policy, *self.tool_policies.values()))
 
     def policy(self, tool: str) -> Policy:
         return self.tool_policies.get(fold(tool), self.default_policy) if self.tool_policies else self.default_policy
@@ -125,6 +147,7 @@ class UpstreamSettings(Policy, frozen=True):
     client_cert: ReadableFile | None = None
     client_key: ReadableFile | None = None
     forward_proxy: ForwardProxy | None = Field(default=None, repr=False)
+    lock_group: LockGroup | None = None
     tools: dict[str, Policy] = {}
 
     @model_validator(mode="after")
@@ -281,6 +304,7 @@ class Settings(Policy, frozen=True):
             tool_policies={fold(tool): _merged(self, upstream, own) for tool, own in upstream.tools.items()},
             header_files=upstream.header_files,
             forward_proxy=None if forward_proxy == NO_FORWARD_PROXY else forward_proxy,
+            lock_group=upstream.lock_group or "",
         )
 
     def check_servable(self) -> None:

@@ -155,6 +155,14 @@ def _argument_name(name: str) -> str:
     return _matching(r"[^\[*,][^*,]*", name, "should be one argument's whole name, with no wildcard, comma or brackets")
 
 
+def _lock_value(value: object) -> object:
+    """A board is often a number, which TOML lets one write bare. An empty text stands for no value."""
+    if value == "":
+        return ()
+    parts = [value] if type(value) is int else _items(value)
+    return [str(part) if type(part) is int else part for part in parts] if isinstance(parts, list) else parts
+
+
 def _grant(pattern: str) -> str:
     return _matching(r"[^/\s,]+(/[^,]+)?", pattern, "should be upstream or upstream/tool, where * stands for any text")
 
@@ -253,5 +261,7 @@ ForwardProxy = Annotated[str, AfterValidator(_forward_proxy)]
 CallerName = Annotated[str, AfterValidator(_caller_name)]
 Word = Annotated[str, AfterValidator(_word)]
 ArgumentName = Annotated[Word, AfterValidator(_argument_name)]
+LockValue = Annotated[tuple[Word, ...], BeforeValidator(_lock_value)]
+LockGroup = Lowered[Word]
 Patterns = Annotated[Items[Word], AfterValidator(_not_empty)]
 Grants = Annotated[Items[Annotated[Word, AfterValidator(_grant)]], AfterValidator(_not_empty)]
