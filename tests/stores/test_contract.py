@@ -11,7 +11,7 @@ from mcp_task_proxy.errors import StoreUnavailable
 from mcp_task_proxy.store import Changes, Entry
 from mcp_task_proxy.store.formats import CHANGES_KEPT
 
-from .entries import MIB, all_changes, departure_of_peers, entry, expiry_of, holds, peers_of, plain
+from .entries import MIB, all_changes, departure_of_peers, entry, expiry_of, holds, peers_of, plain, until
 
 pytestmark = pytest.mark.anyio
 
@@ -61,6 +61,39 @@ async def test_a_rewrite_extends_an_entry_and_its_tags(store):
     await expiry_of(store, "clock")
     assert await holds(store, longer)
     assert await store.find("t") == ["a"]
+
+
+@pytest.mark.parametrize("size", [10, 3 * MIB])
+async def test_a_ttl_alone_can_be_changed(store, size):
+    kept, shortened = entry("kept", b"k" * size, ttl=3), entry("shortened", b"s" * size)
+    await store.write([kept, shortened])
+    await store.write([Entry(key, b"", ttl, ttl_only=True) for key, ttl in [("kept", 600), ("absent", 600)]])
+    await store.write([Entry("shortened", b"", (await store.get("kept")).ttl / 200, ttl_only=True)])
+    await expiry_of(store, "shortened")
+    assert await holds(store, kept)
+    assert await store.get("absent") is None
+
+
+async def test_a_tags_entries_are_counted_and_the_latest_listed(store):
+    for number in range(5):
+        await store.write([entry(f"key-{number}", ttl=600 + number, tags=("t",))])
+    await store.write([entry("expired", ttl=0.1, tags=("t",)), entry("other", tags=("u",))])
+    await expiry_of(store, "expired")
+    assert await store.latest("t", 2) == ["key-4", "key-3"]
+    assert len(await store.latest("t", 9)) == await store.count("t") == 5
+    assert (await store.latest("none", 9), await store.count("none")) == ([], 0)
+
+
+async def test_health_shows_a_replica_whose_beat_has_stopped_rising(store, peer):
+    async def lagging():
+        await store.heartbeat(1)
+        return (await peer.health()).lags.get(store.replica, 0) > 0.5
+
+    assert await peer.health() == ({}, False, 0)
+    await until(lagging)
+    raised_at = time.time()
+    await store.heartbeat(2)
+    assert (await peer.health()).lags[store.replica] <= time.time() - raised_at + 0.05
 
 
 async def test_a_write_over_another_version_is_refused_alone(store, peer):

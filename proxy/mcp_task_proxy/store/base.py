@@ -15,6 +15,8 @@ class Entry(NamedTuple):
     """Chosen by the writer, and never used twice for a key."""
     replaces: str | None = None
     """Makes a write compare-and-set: it is refused if the key has an entry of another version."""
+    ttl_only: bool = False
+    """Makes a write change only the `ttl` of the key's entry, if it has one. That entry must have no tags."""
 
 
 class Heartbeat(NamedTuple):
@@ -35,6 +37,17 @@ class Changes(NamedTuple):
     """The store has been emptied or set back since the last call. Implies `missed`."""
     partial: bool = False
     """The store may lack what other replicas know: it is full, or they are still writing back."""
+
+
+class Health(NamedTuple):
+    """What an operator must know before trusting what the store says."""
+
+    lags: dict[str, float]
+    """Each live replica, with the seconds for which its `beat` has failed to rise."""
+    full: bool = False
+    """The store is known to be refusing writes for lack of room."""
+    emptied_at: float = 0
+    """The Unix time at which the store was last found to have lost its entries, or 0."""
 
 
 class Store(Protocol):
@@ -72,6 +85,9 @@ class Store(Protocol):
     async def alive(self) -> frozenset[str]:
         """The replicas that are alive, for an onlooker that does not want to be their peer."""
 
+    async def health(self) -> Health:
+        """Like `alive`, this does not make the caller a peer."""
+
     async def changes(self) -> Changes:
         """The tagged entries that other processes have written or deleted since the last call that returned.
 
@@ -89,3 +105,12 @@ class Store(Protocol):
 
     async def find(self, tag: str, skip: int = 0) -> list[str]:
         """The key of each entry with this tag, latest expiry first, less the first `skip`."""
+
+    async def latest(self, tag: str, limit: int) -> list[str]:
+        """The keys of the newest `limit` entries with this tag, at a cost that does not grow with the rest.
+
+        A store may judge an entry's age by its first write or by its expiry, whichever it has an index of.
+        """
+
+    async def count(self, tag: str) -> int:
+        """How many entries have this tag."""

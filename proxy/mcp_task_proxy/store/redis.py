@@ -16,7 +16,7 @@ import msgspec
 
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.store import redis_scripts as scripts
-from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
+from mcp_task_proxy.store.base import Changes, Entry, Health, Heartbeat
 from mcp_task_proxy.store.formats import (
     FORMAT,
     KEYS_PER_PAGE,
@@ -33,6 +33,7 @@ LONGEST_TTL = 1e12  # Redis refuses an expiry that overflows its milliseconds
 
 _json = msgspec.json.encode
 _decode_rows = msgspec.json.Decoder(list[tuple[str, float, str, str, int, str]]).decode
+_decode_health = msgspec.json.Decoder(tuple[dict[str, float], bool, str, float, float]).decode
 _decode_tags = msgspec.json.Decoder(tuple[str, ...]).decode
 
 
@@ -45,6 +46,7 @@ class _Written(msgspec.Struct, omit_defaults=True):
     version: str
     replaces: str | None = None
     upload: Upload | None = None
+    ttl_only: bool = False
 
 
 class RedisStore:
@@ -69,6 +71,8 @@ class RedisStore:
         self._peers: dict[str, int] = {}
         self._gaps = self._gaps_reported = 0
         self._epoch, self._position = b"", 0
+        self._epoch_at_last_health: str | None = None
+        self._emptied_at = 0.0
 
     async def open(self) -> None:
         try:
@@ -103,6 +107,14 @@ class RedisStore:
 
     async def alive(self) -> frozenset[str]:
         return frozenset(name.decode() for name in await self._run(self._read_lane, scripts.ALIVE)) - {self.replica}
+
+    async def health(self) -> Health:
+        lags, full, epoch, emptied_at, now = _decode_health(await self._run(self._read_lane, scripts.HEALTH))
+        # Only a proxy that outlives the loss notes it in the store, so this process also watches for itself.
+        if self._epoch_at_last_health and epoch != self._epoch_at_last_health:
+            self._emptied_at = now
+        self._epoch_at_last_health = epoch
+        return Health(lags, full, emptied_at or self._emptied_at)
 
     async def changes(self) -> Changes:
         while not (reply := await self._run(self._changes_lane, scripts.CHANGES, self._epoch, self._position)):
@@ -139,7 +151,13 @@ class RedisStore:
         return found
 
     async def find(self, tag: str, skip: int = 0) -> list[str]:
-        return msgspec.json.decode(await self._run(self._read_lane, scripts.FIND, tag, skip), type=list[str])
+        return msgspec.json.decode(await self._run(self._read_lane, scripts.FIND, tag, skip, -1), type=list[str])
+
+    async def latest(self, tag: str, limit: int) -> list[str]:
+        return msgspec.json.decode(await self._run(self._read_lane, scripts.FIND, tag, 0, limit), type=list[str])
+
+    async def count(self, tag: str) -> int:
+        return int(await self._run(self._read_lane, scripts.COUNT, tag))
 
     async def _write_small(self, entries: list[Entry]) -> list[Any]:
         try:
@@ -166,8 +184,16 @@ class RedisStore:
 
     async def _commit(self, script: str, entries: list[Entry], uploads: dict[str, Upload]) -> Any:
         described = [
-            _Written(e.key, min(e.ttl, LONGEST_TTL), _json(e.tags).decode(), e.version, e.replaces, uploads.get(e.key))
-            for e in entries
+            _Written(
+                key=each.key,
+                ttl=min(each.ttl, LONGEST_TTL),
+                tags=_json(each.tags).decode(),
+                version=each.version,
+                replaces=each.replaces,
+                upload=uploads.get(each.key),
+                ttl_only=each.ttl_only,
+            )
+            for each in entries
         ]
         sent = [_json(described), *(b"" if each.key in uploads or each.ttl <= 0 else each.value for each in entries)]
         await self._require_open()

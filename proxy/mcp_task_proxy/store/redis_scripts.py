@@ -2,7 +2,8 @@
 
 Under the prefix are:
 
-    meta            hash: format, secret, and the log's `epoch` and `head` (how many changes it has ever had)
+    meta            hash: format, secret, the log's `epoch` and `head` (how many changes it has ever had), and
+                    `emptied_at` if a running proxy had to create it again
     leases          hash: each live replica's lease, as JSON
     entry:KEY       hash: expires_at, owner (the version), tags, and either value, or parts and size
     parts:NAME      list: the pieces of a large value, called upload:NAME until they are committed
@@ -53,6 +54,7 @@ end
 local function format_and_secret()
     if redis.call('EXISTS', META) == 0 then
         redis.call('HSET', META, 'format', FORMAT, 'secret', own_secret, 'epoch', clock[1] .. '.' .. clock[2])
+        if promised > 0 then redis.call('HSET', META, 'emptied_at', clock[1]) end
     end
     return unpack(redis.call('HMGET', META, 'format', 'secret'))
 end
@@ -92,6 +94,16 @@ end
 return alive
 """)
 
+HEALTH = _script("""
+local lags, leases = {}, redis.call('HGETALL', LEASES)
+for i = 1, #leases, 2 do
+    local lease = cjson.decode(leases[i + 1])
+    if lease.ends > now_ms then lags[leases[i]] = (now_ms - (lease.beat_at or now_ms)) / 1000 end
+end
+local epoch, emptied_at = unpack(redis.call('HMGET', META, 'epoch', 'emptied_at'))
+return cjson.encode({lags, redis.call('EXISTS', FULL) == 1, epoch or '', tonumber(emptied_at) or 0, now})
+""")
+
 LEAVE = _script("redis.call('HDEL', LEASES, replica)")
 
 # ARGV[5] is the beat. The lease records when settling ends, so that a gap is still seen if this reply is lost.
@@ -121,6 +133,7 @@ local lease = own_lease() or {
     settled = promised > 0 and now_ms + LEASE_MS or peers_settled,
     wrote = math.max(committed, tonumber(redis.call('GET', LAST_WRITE) or 0)),
 }
+if lease.beat ~= ARGV[5] then lease.beat_at = now_ms end
 lease.ends, lease.beat, lease.format = now_ms + LEASE_MS, ARGV[5], FORMAT
 redis.call('HSET', LEASES, replica, cjson.encode(lease))
 redis.call('PEXPIRE', LEASES, LEASE_MS)
@@ -212,10 +225,19 @@ local function put(entry, value, old_tags, old_parts)
     end
 end
 
+local function retime(entry, parts)
+    local expires_at = string.format('%.6f', now + entry.ttl)
+    redis.call('HSET', entry_key(entry.key), 'expires_at', expires_at)
+    expire(entry_key(entry.key), expires_at)
+    if parts then expire(PREFIX .. 'parts:' .. parts, expires_at) end
+end
+
 for i, entry in ipairs(entries) do
     local expires_at, version, tags, parts =
         unpack(redis.call('HMGET', entry_key(entry.key), 'expires_at', 'owner', 'tags', 'parts'))
-    if entry.replaces and is_live(expires_at) and version ~= entry.replaces then
+    if entry.ttl_only then
+        if is_live(expires_at) then retime(entry, parts) end
+    elseif entry.replaces and is_live(expires_at) and version ~= entry.replaces then
         add_entry(entry.key)
         if entry.upload then redis.call('UNLINK', PREFIX .. 'upload:' .. entry.upload.name) end
     else
@@ -267,7 +289,10 @@ end
 return {done, #rows < done and is_partial(own_lease()) and 1 or 0, json_list(rows), table.concat(values)}
 """)
 
+# ARGV[5] is the tag, ARGV[6] how many keys to skip, and ARGV[7] the most to give, or -1 for all.
 FIND = _script("""
 local after = string.format('(%.6f', now)
-return json_list(redis.call('ZRANGE', tag_key(ARGV[5]), '+inf', after, 'BYSCORE', 'REV', 'LIMIT', ARGV[6], -1))
+return json_list(redis.call('ZRANGE', tag_key(ARGV[5]), '+inf', after, 'BYSCORE', 'REV', 'LIMIT', ARGV[6], ARGV[7]))
 """)
+
+COUNT = _script("return redis.call('ZCOUNT', tag_key(ARGV[5]), string.format('(%.6f', now), '+inf')")

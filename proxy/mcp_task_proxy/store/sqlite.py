@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.store import sqlite_queries as queries
-from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
+from mcp_task_proxy.store.base import Changes, Entry, Health, Heartbeat
 from mcp_task_proxy.store.formats import FORMAT, LARGE_VALUE_BYTES, newer_format, not_upgraded, older_proxy_running
 from mcp_task_proxy.store.sqlite_file import error_code, format_of, is_contention, open_file, transaction, upgrade
 from mcp_task_proxy.store.sqlite_presence import SETTLE_SECONDS, Presence
@@ -48,8 +48,8 @@ class _Lane:
 class SqliteStore:
     """A `Store` in which writes, reads, changes and heartbeats do not wait for each other."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path.resolve()
+    def __init__(self, path: Path, *, verify: bool = True) -> None:
+        self._path, self._verify = path.resolve(), verify
         self.replica = secrets.token_hex(8)
         self.secret = secrets.token_bytes(32)
         self.location = str(self._path)
@@ -60,6 +60,7 @@ class SqliteStore:
         self._checked_file: tuple[int, int] | None = None
         self._upgraded = self._closed = False
         self._settled_at = float("-inf")
+        self._emptied_at = 0.0
         self._position: int | None = None
         self._losses_reported = 0
         self._purge: Future[None] | None = None
@@ -93,6 +94,12 @@ class SqliteStore:
     async def alive(self) -> frozenset[str]:
         with self._available():
             return await asyncio.wrap_future(self._presence_thread.submit(self._presence.others))
+
+    async def health(self) -> Health:
+        await self._run(self._read_lane, lambda db: None)  # Connecting is what notices a deleted file.
+        with self._available():
+            lags = await asyncio.wrap_future(self._presence_thread.submit(self._presence.lags))
+        return Health(lags, emptied_at=self._emptied_at)
 
     async def changes(self) -> Changes:
         def job(db: sqlite3.Connection) -> tuple[Changes, int, int]:
@@ -142,6 +149,12 @@ class SqliteStore:
 
     async def find(self, tag: str, skip: int = 0) -> list[str]:
         return await self._run(self._read_lane, lambda db: queries.find(db, tag, skip))
+
+    async def latest(self, tag: str, limit: int) -> list[str]:
+        return await self._run(self._read_lane, lambda db: queries.latest(db, tag, limit))
+
+    async def count(self, tag: str) -> int:
+        return await self._run(self._read_lane, lambda db: queries.count(db, tag))
 
     def _is_settling(self) -> bool:
         return bool(self._presence.peers) and time.monotonic() < self._settled_at
@@ -196,12 +209,13 @@ class SqliteStore:
         """A connection to the file that is at the path now. SQLite would go on writing to a deleted one."""
         file = _identity(self._path)
         if file != self._checked_file and self._checked_file is not None:
-            self._settled_at = time.monotonic() + SETTLE_SECONDS
+            self._settled_at, self._emptied_at = time.monotonic() + SETTLE_SECONDS, time.time()
         if lane.db is not None and file != lane.file:
             lane.disconnect()
             lane.files_lost += 1
         if lane.db is None:
-            lane.db, self.secret = open_file(self._path, self.secret, thorough=file != self._checked_file)
+            thorough = self._verify and file != self._checked_file
+            lane.db, self.secret = open_file(self._path, self.secret, thorough=thorough)
             lane.file = self._checked_file = file or _identity(self._path)
         return lane.db
 

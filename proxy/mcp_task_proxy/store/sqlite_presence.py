@@ -1,5 +1,6 @@
 """Who is alive on one machine. Each replica locks a file of its own, and the kernel frees that at its death."""
 
+import struct
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,8 @@ from mcp_task_proxy.store.formats import FORMAT
 
 LOCK_SECONDS = 1.0
 SETTLE_SECONDS = 2.0
+_BEAT = struct.Struct(">Qd")
+"""A beat file holds the beat, and the Unix time since which it has failed to rise, or 0."""
 
 
 class Presence:
@@ -21,6 +24,8 @@ class Presence:
         self._file = folder / f"{replica}.lock"
         self._lock = _lock_on(self._file)
         self._settled_at = float("-inf")
+        self._beat: int | None = None
+        self._stuck_since = 0.0
 
     def heartbeat(self, beat: int) -> dict[str, int]:
         # A peer that finds our file created but not yet locked removes it, so look again after locking.
@@ -31,13 +36,23 @@ class Presence:
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
             _beat_file(self._file).touch(mode=0o600)
+            self._write_beat(beat)  # The file gets its room now, since the disk may be full when it matters.
             self._lock.acquire(timeout=LOCK_SECONDS)
-        alive = {file.stem: _beat_of(file) for file in self._held()}
+        alive = {file.stem: _read_beat(file)[0] for file in self._held()}
         self.peers = self.peers | alive if time.monotonic() < self._settled_at else alive
-        if self.peers:
-            with _beat_file(self._file).open("r+b") as file:  # in place, so that a reader never finds it empty
-                file.write(beat.to_bytes(8))
+        stuck_before = self._stuck_since
+        self._beat, self._stuck_since = beat, (stuck_before or time.time()) if beat == self._beat else 0
+        if self.peers or self._stuck_since != stuck_before:  # An idle replica that is alone leaves the disk alone.
+            self._write_beat(beat)
         return dict(self.peers)
+
+    def _write_beat(self, beat: int) -> None:
+        with _beat_file(self._file).open("r+b") as file:  # in place, so that a reader never finds it empty
+            file.write(_BEAT.pack(beat, self._stuck_since))
+
+    def lags(self) -> dict[str, float]:
+        now = time.time()
+        return {file.stem: now - (_read_beat(file)[1] or now) for file in self._held()}
 
     def others(self) -> frozenset[str]:
         return frozenset(file.stem for file in self._held())
@@ -74,8 +89,9 @@ def _beat_file(lock_file: Path) -> Path:
     return lock_file.with_suffix(f".beat{FORMAT}")
 
 
-def _beat_of(lock_file: Path) -> int:
+def _read_beat(lock_file: Path) -> tuple[int, float]:
     try:
-        return int.from_bytes(_beat_file(lock_file).read_bytes())
-    except FileNotFoundError:
-        return 0
+        beat, stuck_since = _BEAT.unpack(_beat_file(lock_file).read_bytes())
+    except (FileNotFoundError, struct.error):  # The replica is of an older release, or is joining or leaving.
+        return 0, 0
+    return beat, stuck_since

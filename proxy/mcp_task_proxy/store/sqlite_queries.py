@@ -37,8 +37,10 @@ def write(db: sqlite3.Connection, entries: dict[str, Entry], writer: str) -> dic
     refused = {key for key, version, _ in stored if entries[key].replaces not in (None, version)}
     was_tagged = {key for key, _, tagged in stored if tagged}
     in_the_way = {entry.key: entry for entry in read(db, list(refused), now)}
-    accepted = [entry for key, entry in entries.items() if key not in refused]
+    accepted = [entry for key, entry in entries.items() if key not in refused and not entry.ttl_only]
 
+    if retimed := [(now + entry.ttl, key, now) for key, entry in entries.items() if entry.ttl_only]:
+        db.executemany("UPDATE entries SET expires_at = ? WHERE key = ? AND expires_at > ?", retimed)
     if deleted := [entry.key for entry in accepted if entry.ttl <= 0]:
         db.execute(f"DELETE FROM entries WHERE key IN {_LISTED}", (_json(deleted),))
     _insert(db, [entry for entry in accepted if entry.ttl > 0], now)
@@ -95,6 +97,27 @@ def find(db: sqlite3.Connection, tag: str, skip: int) -> list[str]:
         (tag, time.time(), skip),
     ).fetchone()
     return msgspec.json.decode(keys, type=list[str])
+
+
+def latest(db: sqlite3.Connection, tag: str, limit: int) -> list[str]:
+    (keys,) = db.execute(
+        """SELECT json_group_array(key) FROM (
+            SELECT key FROM tags CROSS JOIN entries ON id = entry WHERE tag = ? AND expires_at > ?
+            ORDER BY entry DESC LIMIT ?
+        )""",
+        (tag, time.time(), limit),
+    ).fetchone()
+    return msgspec.json.decode(keys, type=list[str])
+
+
+def count(db: sqlite3.Connection, tag: str) -> int:
+    """Subtracting the few expired entries that await a purge is far cheaper than looking up every entry's expiry."""
+    (total,) = db.execute(
+        """SELECT (SELECT count(*) FROM tags WHERE tag = :tag)
+            - (SELECT count(*) FROM entries CROSS JOIN tags ON tag = :tag AND entry = id WHERE expires_at <= :now)""",
+        {"tag": tag, "now": time.time()},
+    ).fetchone()
+    return int(total)
 
 
 def changes(db: sqlite3.Connection, position: int | None, reader: str) -> tuple[Changes, int]:
