@@ -3,7 +3,6 @@
 from base64 import urlsafe_b64decode
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from hashlib import sha256
 from typing import NamedTuple, Self
 
@@ -54,9 +53,13 @@ class _Grant(NamedTuple):
     allows_tool: Callable[[str], bool] | None = None
 
     @classmethod
-    def of(cls, caller: CallerSettings, upstream: str) -> Self:
-        allows_tool = None if caller.allows_every_tool(upstream) else partial(caller.allows_tool, upstream)
-        return cls(caller.max_held_calls, caller.allows_upstream(upstream), allows_tool)
+    def of(cls, caller: CallerSettings, route: Route) -> Self:
+        def allows_tool(tool: str) -> bool:
+            # An upstream's own list may be narrowed before a job has taken the place of its start tool.
+            return caller.allows_tool(route.name, route.job_started_by(tool) or tool)
+
+        is_narrowed = not caller.allows_every_tool(route.name)
+        return cls(caller.max_held_calls, caller.allows_upstream(route.name), allows_tool if is_narrowed else None)
 
 
 _NOTHING = _Grant(allows_upstream=False)
@@ -70,9 +73,7 @@ class Authenticator:
         """The settings cannot name an upstream that they have dropped, so its callers keep their grants."""
         self._keyring = keyring
         if not keeps_grants:
-            self._grants = {"": _Grant()} | {
-                name: _Grant.of(each, route.name) for name, each in settings.callers.items()
-            }
+            self._grants = {"": _Grant()} | {name: _Grant.of(each, route) for name, each in settings.callers.items()}
         self._identity_headers = settings.identity_headers
         self._withheld = {"authorization"} if settings.requires_token else set()
         if route.headers:

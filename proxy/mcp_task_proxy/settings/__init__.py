@@ -1,5 +1,6 @@
 """What can be configured. `config` reads it from the outside world."""
 
+from mcp_task_proxy.settings.jobs import JobSettings, Selector
 from mcp_task_proxy.settings.models import (
     DEFAULT_ROUTE,
     CallerSettings,
@@ -18,8 +19,10 @@ __all__ = [
     "ClientSettings",
     "HeaderName",
     "HeaderValue",
+    "JobSettings",
     "Policy",
     "Route",
+    "Selector",
     "Settings",
     "UpstreamSettings",
     "fold",

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import StartupError
+from mcp_task_proxy.settings.jobs import JobSettings
 from mcp_task_proxy.settings.values import (
     NO_FORWARD_PROXY,
     SQLITE,
@@ -43,6 +44,7 @@ from mcp_task_proxy.settings.values import (
     TokenFile,
     UpstreamName,
     UpstreamUrl,
+    Word,
     fold,
     is_loopback,
     read_header,
@@ -124,6 +126,8 @@ class Route:
     """Those of `headers` that came from files."""
     forward_proxy: str | None = field(default=None, repr=False)
     """A URL, which may hold a password, or `env`. None to connect directly."""
+    jobs: Mapping[str, JobSettings] = field(default_factory=dict, hash=False)
+    """By the name of the tool that clients see."""
     lock_group: str = ""
 
     @cached_property
@@ -134,6 +138,10 @@ class Route:
     @cached_property
     def has_lock(self) -> bool:
         return any(policy.takes_lock for policy in (self.default_policy, *self.tool_policies.values()))
+
+    def job_started_by(self, tool: str) -> str | None:
+        """The name of the job whose start tool this is. Names are folded, since a server may ignore their case."""
+        return next((name for name, job in self.jobs.items() if fold(job.start) == fold(tool)), None)
 
     def policy(self, tool: str) -> Policy:
         return self.tool_policies.get(fold(tool), self.default_policy) if self.tool_policies else self.default_policy
@@ -149,6 +157,7 @@ class UpstreamSettings(Policy, frozen=True):
     forward_proxy: ForwardProxy | None = Field(default=None, repr=False)
     lock_group: LockGroup | None = None
     tools: dict[str, Policy] = {}
+    jobs: dict[Word, JobSettings] = {}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -156,6 +165,20 @@ class UpstreamSettings(Policy, frozen=True):
             raise ValueError("client_key needs client_cert")
         if twice := self.headers.keys() & self.header_files.keys():
             raise ValueError(f"{min(twice)} is in both headers and header_files; keep one")
+        return self
+
+    @model_validator(mode="after")
+    def _jobs_are_distinct(self) -> Self:
+        started: dict[str, str] = {}
+        for name, job in self.jobs.items():
+            if (first := started.setdefault(fold(job.start), name)) != name:
+                raise Conflict(("jobs", name, "start"), f"{job.start} already starts the job {first}")
+        for name, job in self.jobs.items():
+            if name in job.follow_up_tools.values() or started.get(fold(name), name) != name:
+                raise Conflict(("jobs", name), "has the name of a tool that a job calls; choose another")
+        for tool in self.tools:
+            if fold(name := started.get(fold(tool), tool)) != fold(tool):
+                raise Conflict(("tools", tool), f"starts the job {name}, so its settings belong under tools.{name}")
         return self
 
 
@@ -303,6 +326,7 @@ class Settings(Policy, frozen=True):
             default_policy=_merged(self, upstream),
             tool_policies={fold(tool): _merged(self, upstream, own) for tool, own in upstream.tools.items()},
             header_files=upstream.header_files,
+            jobs=upstream.jobs,
             forward_proxy=None if forward_proxy == NO_FORWARD_PROXY else forward_proxy,
             lock_group=upstream.lock_group or "",
         )

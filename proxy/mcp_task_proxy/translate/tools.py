@@ -49,6 +49,8 @@ class Traits(NamedTuple):
     """Why the tool must be hidden."""
     defaults: Defaults = NO_DEFAULTS
     task_support: TaskSupport = TaskSupport.FORBIDDEN
+    number_arguments: tuple[str, ...] = ()
+    """The arguments that take a number. A job's id is kept as text, and is sent to one of these without quotes."""
 
     def headers_for(self, arguments: Json) -> headers.Headers:
         mirrored = {}
@@ -74,8 +76,16 @@ def traits(tool: Object) -> Traits:
             return Traits(invalid=f"its {_ANNOTATION} {name!r} is not on a string, integer or boolean property")
         found[header] = path
     return Traits(
-        tuple(found.items()), _needs_wrapping(tool.get("outputSchema")), None, defaults(tool.get("inputSchema"))
+        header_params=tuple(found.items()),
+        wraps_output=_needs_wrapping(tool.get("outputSchema")),
+        defaults=defaults(tool.get("inputSchema")),
+        number_arguments=number_arguments(tool.get("inputSchema")),
     )
+
+
+def number_arguments(input_schema: Json) -> tuple[str, ...]:
+    properties = members(member(input_schema, "properties"))
+    return tuple(name for name, schema in properties.items() if text(member(schema, "type")) in ("integer", "number"))
 
 
 def _annotated(node: Json, path: tuple[str, ...] | None) -> Iterator[tuple[Object, tuple[str, ...] | None]]:

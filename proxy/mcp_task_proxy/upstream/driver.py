@@ -26,6 +26,8 @@ class Outgoing(Struct):
     """From a legacy client, which neither mirrors arguments into headers nor repeats with input."""
     may_make_task: bool = True
     """False if a legacy upstream has said that it has none."""
+    starts_job: bool = False
+    """It is a plain call of a job's start tool. Its answer stands for a task's handle, and is not the result."""
 
 
 class Started(NamedTuple):

@@ -52,11 +52,21 @@ class LegacyDriver:
         list_tools = partial(LegacySession(self.upstream, lambda: headers).request, "tools/list")
         return await self._catalog.traits(tool, _viewer(caller), list_tools, fresh=fresh)
 
+    async def traits_of(self, link: Link, tool: str) -> Traits | None:
+        list_tools = partial(self._session(link).request, "tools/list")
+        return await self._catalog.traits(tool, _viewer(link.caller), list_tools)
+
+    async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
+        params = {"name": tool, "arguments": arguments}
+        answer = await self._in_session(link, lambda _, session: session.request(TOOL_CALL, params, read_timeout=None))
+        link.keep_cookies(answer.cookies)
+        return answer
+
     def saw_tools(self, caller: Caller, params: Object, result: Object) -> None:
         self._catalog.saw(_viewer(caller), params, result)
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
-        if outgoing.takes_tasks or not outgoing.may_make_task:
+        if outgoing.takes_tasks or outgoing.starts_job or not outgoing.may_make_task:
             return await self._call(link, outgoing, make_task=False)
         traits = await self.traits(link.call.name, link.caller, outgoing) or ORDINARY
         make_task = traits.task_support is not TaskSupport.FORBIDDEN
@@ -90,7 +100,8 @@ class LegacyDriver:
     async def _call(self, link: Link, outgoing: Outgoing, *, make_task: bool) -> Started:
         request, call_id, is_task = outgoing.request, request_id(link.call.id), make_task or outgoing.takes_tasks
         session = self._session(link, outgoing.headers)
-        link.sending(taskless=not is_task)
+        is_taskless = not (is_task or outgoing.starts_job)
+        link.sending(taskless=is_taskless)
         try:
             answer = await session.request(
                 TOOL_CALL,
@@ -99,7 +110,7 @@ class LegacyDriver:
                 fields=request.fields,
                 read_timeout=None,
                 on_message=partial(_pass_on, link),
-                on_resumable=None if is_task else link.resumable,
+                on_resumable=link.resumable if is_taskless else None,
             )
         except asyncio.CancelledError:
             if link.call.cancelled_at:  # in these revisions, hanging up cancels nothing

@@ -12,6 +12,7 @@ from mcp_task_proxy.spec import (
     HEADER_MISMATCH,
     PROTOCOL_VERSION_META_KEY,
 )
+from mcp_task_proxy.translate.jobs import with_jobs
 from mcp_task_proxy.translate.tools import Traits, traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
@@ -21,7 +22,7 @@ from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.tasks import Task
-from mcp_task_proxy.wire.values import Json, Object, detached, is_null, members, without
+from mcp_task_proxy.wire.values import Json, Object, detached, is_null, members, text, without
 
 ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
 
@@ -41,13 +42,25 @@ class ModernDriver:
         meta = outgoing.request.params["_meta"]
         return await self._look_up(tool, caller, {key: meta[key] for key in ENVELOPE if key in meta})
 
+    async def traits_of(self, link: Link, tool: str) -> Traits | None:
+        return await self._look_up(tool, link.caller, link.call.envelope)
+
+    async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
+        mirrored = (await self.traits_of(link, tool) or ORDINARY).headers_for(arguments)
+        params = _without_tasks({"name": tool, "arguments": arguments, "_meta": link.call.envelope})
+        answer = await self.upstream.request(TOOL_CALL, params, link.headers | mirrored, read_timeout=None)
+        link.keep_cookies(answer.cookies)
+        return answer
+
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
-        params = outgoing.request.params
+        params = _without_tasks(outgoing.request.params) if outgoing.starts_job else outgoing.request.params
         for _ in range(limits.INPUT_ROUNDS + 1):
             answer = await self._request(link, outgoing, params)
             result = answer.result
             if link.call.method == "tools/list" and result:
                 self._catalog.saw(link.caller.credentials, params, result)
+                if self.upstream.route.jobs:
+                    answer.body["result"] = with_jobs(result, self.upstream.route)
             if tasks.is_handle(result) and (link.call.lock or not outgoing.takes_tasks):
                 return Started(answer, tasks.read_task(result))
             kind = tasks.result_type(result)
@@ -91,14 +104,16 @@ class ModernDriver:
         async def post(traits: Traits) -> Answer:
             if traits.invalid:
                 raise Refused(f"the tool is hidden because {traits.invalid}")
-            return await self._post(link, outgoing, params, traits.headers_for(arguments), traits.wraps_output)
+            wraps_output = traits.wraps_output and not outgoing.starts_job
+            return await self._post(link, outgoing, params, traits.headers_for(arguments), wraps_output)
 
         # With no list, the call itself finds out whether it needed one.
-        arguments, traits = params.get("arguments"), await self.traits(call.name, link.caller, outgoing) or ORDINARY
+        tool, arguments = text(params.get("name")) or "", params.get("arguments")
+        traits = await self.traits(tool, link.caller, outgoing) or ORDINARY
         answer = await post(traits)
         if (answer.status, answer.error_code) != (400, HEADER_MISMATCH):
             return answer
-        fresh = await self._look_up(call.name, link.caller, call.envelope, fresh=True)
+        fresh = await self._look_up(tool, link.caller, call.envelope, fresh=True)
         if fresh is None or fresh.headers_for(arguments) == traits.headers_for(arguments):
             return answer  # no schema explains the rejection, so it may be the tool's own, after its work
         return await post(fresh)
@@ -124,6 +139,14 @@ class ModernDriver:
         answer = await self.upstream.request(method, about | (params or {}), link.headers)
         link.keep_cookies(answer.cookies)
         return answer.about_task(method)
+
+
+def _without_tasks(params: Object) -> Object:
+    """The same parameters from a client that takes no tasks, so that the tool answers plainly."""
+    meta = members(params["_meta"])
+    capabilities = members(meta[CLIENT_CAPABILITIES_META_KEY])
+    capabilities["extensions"] = without(members(capabilities.get("extensions")), tasks.EXTENSION)
+    return params | {"_meta": meta | {CLIENT_CAPABILITIES_META_KEY: capabilities}}
 
 
 def _asks_nothing(result: Object) -> bool:

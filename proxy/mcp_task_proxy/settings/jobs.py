@@ -1,0 +1,80 @@
+"""The settings of a job: one tool made of a server's start, status and result tools."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Annotated, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, PlainValidator, model_validator
+
+from mcp_task_proxy.settings.values import ArgumentName, Patterns, Word, fold
+
+Selector: TypeAlias = tuple[str, ...] | re.Pattern[str]
+"""Where a value is in a tool's result: the names that lead to it in the JSON, or a pattern whose group is its text."""
+
+
+def _selector(value: object) -> Selector:
+    match value:
+        case str() if re.fullmatch(r"[^.$\[\]()*\\]+(\.[^.\[\]()*\\]+)*", value.strip()):
+            return tuple(value.strip().split("."))
+        case {"pattern": str(source), **others} if not others:
+            try:
+                pattern = re.compile(source, re.MULTILINE)
+            except re.error as error:
+                raise ValueError(f"its pattern is not a regular expression: {error}") from None
+            if pattern.groups != 1:
+                raise ValueError(f"its pattern should have one group in parentheses, not {pattern.groups}")
+            return pattern
+    raise ValueError("""should be a path such as "job.id" or "jobs.0.id", or { pattern = '…' } with one group""")
+
+
+_CheckedSelector = Annotated[Selector, PlainValidator(_selector)]
+
+
+class JobSettings(BaseModel, frozen=True):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    start: Word
+    status: Word
+    result: Word | None = None
+    cancel: Word | None = None
+    id: _CheckedSelector
+    id_argument: ArgumentName | None = None
+    state: _CheckedSelector
+    succeeded: Patterns
+    failed: Patterns
+    message: _CheckedSelector | None = None
+    description: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.id_parameter:
+            raise ValueError("needs id_argument, since id is a pattern: name the argument that takes the job's id")
+        if fold(self.start) in map(fold, self.follow_up_tools.values()):
+            raise ValueError("start should be a tool of its own, since it is called only once")
+        if self.cancel and self.cancel in (self.status, self.result):
+            raise ValueError("cancel should be a tool of its own, or reading the job would stop it")
+        for state in self.failed:
+            if _matches(state, self.succeeded):
+                raise ValueError(f"the state {state} is both in failed and in succeeded")
+        return self
+
+    @property
+    def id_parameter(self) -> str:
+        """The argument by which the follow-up tools take the job's id."""
+        return self.id_argument or (self.id[-1] if isinstance(self.id, tuple) else "")
+
+    @property
+    def follow_up_tools(self) -> dict[str, str]:
+        """The tools that take the job's id, by the name of their setting."""
+        tools = {"status": self.status, "result": self.result, "cancel": self.cancel}
+        return {role: tool for role, tool in tools.items() if tool}
+
+    def has_succeeded(self, state: str) -> bool:
+        return _matches(state, self.succeeded)
+
+    def has_ended(self, state: str) -> bool:
+        return _matches(state, self.succeeded + self.failed)
+
+
+def _matches(state: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(state.casefold(), pattern.casefold()) for pattern in patterns)
