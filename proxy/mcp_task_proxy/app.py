@@ -7,8 +7,8 @@ from itertools import count
 from logging import ERROR, WARNING
 from time import monotonic
 
-from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.record import INTERRUPTED, Outcome
+from mcp_task_proxy.core import endings
+from mcp_task_proxy.core.record import Outcome
 from mcp_task_proxy.core.response import PROBE_SECONDS
 from mcp_task_proxy.downstream import web
 from mcp_task_proxy.downstream.reply import Reply
@@ -118,7 +118,7 @@ class Proxy:
         self._end_responses(within=seconds + _LAST_WORDS_SECONDS)
         await _until(lambda: not self._open_replies and not supervisor.without_task(), seconds)
         for live in supervisor.without_task():
-            live.apply(on.Ended(Outcome.UNKNOWN, INTERRUPTED))
+            live.apply(endings.INTERRUPTED)
         await _until(lambda: not self._open_replies, 3 * PROBE_SECONDS)  # those answers check the line first too
         self._end_responses(within=0)
         await _until(lambda: not self._open_replies, _LAST_WORDS_SECONDS)

@@ -9,9 +9,7 @@ import asyncio
 from typing import Self
 
 from mcp_task_proxy.limits import MIB
-
-SMALL_BYTES = 256 * 1024
-"""A message of up to this size is not counted, and never waits."""
+from mcp_task_proxy.limits import SMALL_BYTES as SMALL_BYTES
 
 
 class Budget:

@@ -1,6 +1,8 @@
 """Fixed limits, each set well above real use."""
 
 MIB = 1024 * 1024
+SMALL_BYTES = 256 * 1024
+"""A message of up to this size does not count against `max_buffered_mib`, and never waits for room."""
 
 REQUEST_HEAD_BYTES = 128 * 1024
 """The request line and the headers together."""

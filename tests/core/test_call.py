@@ -9,7 +9,7 @@ from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.call import Effect
 from mcp_task_proxy.core.clients import Client
-from mcp_task_proxy.core.record import HUNG_UP, Closing, Outcome, Phase
+from mcp_task_proxy.core.record import Closing, Outcome, Phase, Reason
 from tests.core.script import COMPLETED, FORM, MODERN, START, YES, Script, task
 
 ALONE = duties.Standing("a", frozenset("a"), in_touch_since=0, has_credentials=True, has_client=False)
@@ -144,7 +144,7 @@ def test_a_question_whose_answer_died_with_the_poller_is_asked_anew(move):
         (on.Ended(Outcome.FAILED), False),
         (on.Ended(Outcome.CANCELLED), False),
         (on.Ended(Outcome.NOT_STARTED), False),
-        (on.Ended(Outcome.CANCELLED, HUNG_UP), True),
+        (on.Ended(Outcome.CANCELLED, reason=Reason.HUNG_UP), True),
         (on.Ended(Outcome.UNKNOWN), True),
         (on.Ended(Outcome.VANISHED), True),
         (on.ContactLost("down"), True),
@@ -202,7 +202,7 @@ def test_a_legacy_clients_disconnect_never_does():
 def test_a_cancel_with_no_task_waits_for_one_and_then_hangs_up():
     script = Script()
     script.cancel()
-    assert duties.next_event(script.call, ALONE) == (START + 5, on.Ended(Outcome.CANCELLED, HUNG_UP))
+    assert duties.next_event(script.call, ALONE) == (START + 5, on.Ended(Outcome.CANCELLED, reason=Reason.HUNG_UP))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@
 `record` is a call's state, and `events` is what can happen to it. Each other module answers one question:
 
     call      What does this event do to the call?
+    endings   What does this answer, or this failure, say of its outcome?
+    polling   When is its task polled, and what does a poll that fails mean?
     merge     What do two replicas' copies of it add up to?
     duties    What should this replica do for it next?
     response  What should this stream do next?

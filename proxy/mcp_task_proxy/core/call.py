@@ -11,7 +11,8 @@ The rules that keep the promises:
 - Only the newest ticket takes delivery. An older one may belong to a client that gave up without a
   word, and is about to call again.
 - A client's cancel counts only if nobody else is waiting.
-- An event with no row for the call's phase is ignored.
+- Events race with each other, so one that comes in a phase for which it has no row is late, and is ignored. An
+  event with no row at all is a bug, and raises.
 """
 
 from collections.abc import Callable
@@ -22,13 +23,14 @@ from msgspec import Raw
 
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import (
-    INTERRUPTED,
+    DETAILS,
     TOOL_CALL,
     Call,
     Closing,
     Outcome,
     Phase,
     Question,
+    Reason,
     Ticket,
     in_order,
 )
@@ -49,7 +51,7 @@ class Effect(Enum):
 
 def apply(call: Call, event: on.Event, now: float) -> tuple[Effect, ...]:
     """Change the call, and return what must follow from that, in order."""
-    row = _TABLE.get((type(event), call.phase))
+    row = _TABLE[type(event)].get(call.phase)
     change = row.change(call, event, now) if row else False
     if not row or change is False:
         return ()
@@ -78,15 +80,20 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
         return False
     elif event.after_cut and call.phase is not Phase.FINISHED:
         _learn_limit(call, ticket, now)
-    if ticket.closing is Closing.DELIVERED:  # or it would not be back
-        ticket.closing, ticket.reason = None, ""
+    # A client that resumes has not received the result, so the delivery is taken back.
+    if ticket.closing is Closing.DELIVERED:
+        ticket.closing, ticket.told_interrupted = None, False
     ticket.identity, ticket.subject, ticket.tags = event.ticket.identity, event.ticket.subject, event.ticket.tags
     ticket.stream, ticket.replica, ticket.opened_at, ticket.challenged = event.stream, event.replica, now, False
     return True
 
 
 def _learn_limit(call: Call, ticket: Ticket, now: float) -> None:
-    """A Go gateway's timeout shows only at the next write, so the age at the cut says too much."""
+    """Shorten the call's streams to fit a gateway that has just cut one.
+
+    A Go gateway's timeout shows only at the next write, so the stream's age at the cut overstates the limit. Its age at
+    the last write that got through is used where that is known.
+    """
     limit = (now - ticket.opened_at) / 2 if ticket.replica or ticket.survived is None else 0.9 * ticket.survived
     call.stream_limit = max(min(limit, call.stream_limit or limit), SHORTEST_STREAM_SECONDS)
 
@@ -101,7 +108,7 @@ def _detach(call: Call, event: on.Detached, now: float) -> bool:
     return True
 
 
-def _challenge(call: Call, event: on.Challenged, _: float) -> bool:
+def _challenge(call: Call, event: on.ResumeUnauthorized, _: float) -> bool:
     ticket = call.ticket(event.ticket)
     if not ticket or ticket.challenged or ticket.closing:
         return False
@@ -113,7 +120,7 @@ def _close(call: Call, event: on.Closed, now: float) -> bool:
     ticket = call.ticket(event.ticket)
     if not ticket or (ticket.closing and not _overrules(event, ticket)):
         return False
-    ticket.closing, ticket.reason = event.closing, event.reason
+    ticket.closing, ticket.reason, ticket.told_interrupted = event.closing, event.reason, event.interrupted
     call.held |= event.closing is Closing.ROUND or (event.closing is not Closing.DELIVERED and call.method == TOOL_CALL)
     gives_up = event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE) and ticket is call.newest
     if event.closing is Closing.WITHDRAWN and _another_waits(call, ticket, event.alive, now):
@@ -124,14 +131,14 @@ def _close(call: Call, event: on.Closed, now: float) -> bool:
 
 
 def _overrules(event: on.Closed, ticket: Ticket) -> bool:
-    """Written is not received: a delivery is taken back by any later sign that the client missed it."""
+    """Whether the event replaces the ticket's closing. Only a delivery is replaced, by a sign that it was missed."""
     if ticket.closing is not Closing.DELIVERED or event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE):
         return False
-    return (event.closing, event.reason) != (ticket.closing, ticket.reason)
+    return (event.closing, event.interrupted) != (ticket.closing, ticket.told_interrupted)
 
 
 def _another_waits(call: Call, leaving: Ticket, alive: frozenset[str], now: float) -> bool:
-    """An older ticket of the same session does not count: its caller has moved on to this one."""
+    """Whether another client still waits. An older ticket of the same session is a request that its client gave up."""
     others = (each for each in call.tickets if not (leaving.session and each.session == leaving.session))
     return leaving is call.newest and any(each.is_waiting(alive, now) for each in others)
 
@@ -201,7 +208,8 @@ def _add_questions(call: Call, requests: Object) -> bool:
     new = [key for key in requests if key not in known]
     for key in new:
         call.asked += 1
-        # A task never reuses a key. Rounds before it may, but only the sender numbers those.
+        # A task never reuses a key, so every poller derives the same name from it. The rounds before a task may reuse
+        # keys, but only the sender sees those, so their numbers serve as names.
         ref = "k" + digest(b"question", key)[:12] if call.task_id else ""
         call.questions.append(Question(call.asked, key, detached(requests[key]), ref))
     call.rounds += bool(new)
@@ -217,7 +225,8 @@ def _note_answers(call: Call, event: on.AnswersSent, _: float) -> bool:
     sent = [each for each in call.questions if each.key in event.keys]
     for question in sent:
         _settle(call, question)
-        if not event.accepted:  # forgotten, so that it is asked again if the task still wants it
+        # A question whose answer was refused is forgotten, so that it is asked again if the task still wants it.
+        if not event.accepted:
             call.questions.remove(question)
     return bool(sent)
 
@@ -243,7 +252,8 @@ def _report(call: Call, event: on.Reported, now: float) -> bool:
     call.message = call.message if task.message is None else task.message
     call.poll_seconds = call.poll_seconds if task.poll_seconds is None else task.poll_seconds
     wanted = {} if call.gives_handle else task.input_requests
-    # A slow poll may be older than a question, so one that it lacks keeps its answer, and can be asked again.
+    # A slow poll may be older than a question. So a question that the report lacks is kept if it has an answer, and
+    # otherwise is forgotten, to be asked again if a later report has it.
     withdrawn = [each for each in call.questions if not (each.answered or each.pushed or each.key in wanted)]
     for question in withdrawn:
         call.questions.remove(question)
@@ -258,7 +268,19 @@ def _miss(call: Call, _: on.Missed, now: float) -> bool:
     return True
 
 
-def _park(call: Call, _: on.CredentialsRefused, now: float) -> bool:
+def _note_failure(call: Call, event: on.PollFailed, now: float) -> bool:
+    is_news = call.failure != event.reason
+    call.failing_since, call.failure = call.failing_since or now, event.reason
+    return is_news
+
+
+def _clear_failure(call: Call, _: on.Event, __: float) -> bool:
+    call.failing_since, call.failure = 0, ""
+    return True
+
+
+def _park(call: Call, event: on.CredentialsRefused, now: float) -> bool:
+    _clear_failure(call, event, now)
     call.refused_at, call.missing_since = call.refused_at or now, 0
     return _enter(call, Phase.PARKED, now)
 
@@ -269,8 +291,10 @@ def _lose_contact(call: Call, event: on.ContactLost, now: float) -> bool:
 
 
 def _end(call: Call, event: on.Ended, now: float) -> bool:
-    call.outcome, call.detail, call.is_error = event.outcome, event.detail, event.is_error
-    call.result_bytes = event.result_bytes
+    _clear_failure(call, event, now)
+    call.outcome, call.reason = event.outcome, event.reason
+    call.detail = DETAILS[event.reason] if event.reason and not event.detail else event.detail
+    call.is_error, call.result_bytes = event.is_error, event.result_bytes
     call.questions, call.answers = [], {}
     return _enter(call, Phase.FINISHED, now)
 
@@ -301,19 +325,26 @@ def _adopt(call: Call, event: on.Adopted, now: float) -> bool:
 
 
 def _interrupt(call: Call, event: on.Adopted, now: float) -> bool:
-    """Unless its stream can be taken up, the poller stays, since it alone may still turn out to know better."""
+    """Take over a call whose sender died before there was a task, by resuming its stream or else by ending it.
+
+    An ended call keeps its poller's name, so that a sender which had only paused can replace the outcome.
+    """
     if call.resume_from:
         call.task_id, call.status = call.resume_from, "working"
         _adopt(call, event, now)
         return _enter(call, Phase.POLLING, now)
-    return _end(call, on.Ended(Outcome.UNKNOWN, INTERRUPTED), now)
+    return _end(call, on.Ended(Outcome.UNKNOWN, reason=Reason.INTERRUPTED), now)
+
+
+def _only_observe(_: Call, __: on.Event, ___: float) -> None:
+    return None
 
 
 class _Row(NamedTuple):
     event: type[on.Event]
     phases: tuple[Phase, ...]
     change: Callable[[Call, Any, float], bool | None]
-    """False if the event is ignored, and None if it is worth reporting but changes nothing."""
+    """Returns True if it changed the call, False if it ignored the event, and None if only observers should hear."""
     upstream_side: bool = False
 
 
@@ -327,7 +358,7 @@ _ANY = tuple(Phase)
 _ROWS = (
     _Row(on.Attached,           _ANY,               _attach),
     _Row(on.Detached,           _ANY,               _detach),
-    _Row(on.Challenged,         _ANY,               _challenge),
+    _Row(on.ResumeUnauthorized, _ANY,               _challenge),
     _Row(on.Closed,             _ANY,               _close),
     _Row(on.Answered,           _UNFINISHED,        _answer),
     _Row(on.CancelOrdered,      _UNFINISHED,        _order_cancel),
@@ -346,11 +377,22 @@ _ROWS = (
     _Row(on.AnswersSent,        _UNFINISHED,        _note_answers,  upstream_side=True),
     _Row(on.AnswersLost,        _WITH_TASK,         _ask_anew,      upstream_side=True),
     _Row(on.CredentialsRefused, (Phase.POLLING,),   _park,          upstream_side=True),
+    _Row(on.PollFailed,         (Phase.POLLING,),   _note_failure,  upstream_side=True),
+    _Row(on.PollsRecovered,     (Phase.POLLING,),   _clear_failure, upstream_side=True),
     _Row(on.ContactLost,        (Phase.POLLING,),   _lose_contact,  upstream_side=True),
     _Row(on.Ended,              _UNFINISHED,        _end,           upstream_side=True),
     _Row(on.Claimed,            _STALLED,           _poll_again,    upstream_side=True),
     _Row(on.Adopted,            _WITH_TASK,         _adopt,         upstream_side=True),
     _Row(on.Adopted,            _BEFORE_TASK,       _interrupt,     upstream_side=True),
+
+    _Row(on.Refused,            _ANY,               _only_observe),
+    _Row(on.AccessDenied,       _ANY,               _only_observe),
+    _Row(on.LargeEventSent,     _ANY,               _only_observe),
+    _Row(on.Expired,            _ANY,               _only_observe),
+    _Row(on.InternalError,      _ANY,               _only_observe),
 )
 # fmt: on
-_TABLE = {(row.event, phase): row for row in _ROWS for phase in row.phases}
+_TABLE = {
+    event: {phase: row for row in _ROWS if row.event is event for phase in row.phases}
+    for event in {row.event for row in _ROWS}
+}

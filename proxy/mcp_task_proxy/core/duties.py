@@ -4,32 +4,33 @@ from math import inf
 from typing import NamedTuple
 
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.record import HUNG_UP, TOOL_CALL, Call, Closing, Outcome, Phase
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase, Reason
 from mcp_task_proxy.translate.revisions import REVISIONS
 
 ABANDON_SECONDS = 30
-"""A modern client cancels by disconnecting, which is also what a gateway's cut looks like."""
+"""A modern client cancels by disconnecting. A gateway's cut looks the same, so the client has this long to return."""
 HANDLE_SECONDS = 5
 """After a cancel, how long a task id may still come before the request is hung up on."""
 PARKED_SECONDS = 24 * 3600
-_ANSWER_SECONDS = 2  # polling follows the client, and a live poller passes its answers on by then
+_ANSWER_SECONDS = 2
+"""After polling has moved to a client's replica, the earlier poller has this long to pass on the answers it holds."""
 
 
 class Standing(NamedTuple):
-    """How a replica stands to a call."""
+    """What one replica knows, and has, that bears on its duties for a call."""
 
     replica: str
     heard: frozenset[str]
     """The replicas whose changes are getting through, this one among them."""
     in_touch_since: float
-    """Since when no replica's news can have been missed. Infinite while some may be."""
+    """Since when this replica has had every peer's changes. It is infinite while some may be missing."""
     has_credentials: bool
-    """A client has brought some, and the upstream has not refused them."""
+    """A client has brought credentials to this replica, and the upstream has not refused them."""
     has_client: bool
 
 
 def polls(call: Call, here: Standing) -> bool:
-    """Whoever has the credentials and a reason does not wait for a poller that is getting nowhere."""
+    """Whether this replica polls: as the call's poller, or in place of a silent one while the call needs it."""
     if call.phase is not Phase.POLLING:
         return False
     needed = here.has_client or call.owes_cancel or bool(call.answers)
@@ -37,13 +38,13 @@ def polls(call: Call, here: Standing) -> bool:
 
 
 def claims(call: Call, here: Standing) -> bool:
-    """Whether polling moves to a client that has just arrived. That is where fresh credentials will come."""
+    """Whether polling moves to the replica at which a client has just arrived, where fresh credentials will come."""
     return not (call.sticky and call.phase is Phase.POLLING and call.poller in here.heard)
 
 
 def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
-    """When, and what."""
-    # A poller that has lost contact tells only its own clients. One that waits here must not be left hanging.
+    """The next event that the passing of time brings, and when it is due. The time is infinite if there is none."""
+    # A poller that has lost contact tells only its own clients, so a replica with a waiting client takes polling over.
     is_stranded = call.phase is Phase.UNREACHABLE and here.has_client and call.poller != here.replica
     if is_stranded or (call.phase is Phase.PARKED and here.has_credentials):
         return 0, on.Claimed(here.replica)
@@ -58,7 +59,7 @@ def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     by_choice = (
         cut and REVISIONS[ticket.revision].modern and not ticket.client.timed_out(ticket.left_at - ticket.asked_at)
     )
-    # A parked task could not be sent the cancel, so a repeat would run beside it.
+    # A parked call is not cancelled, because the cancel could not be sent, and a repeat would run beside the task.
     if by_choice and not (call.keep_on_cancel or call.gives_handle or call.phase is Phase.PARKED):
         event = on.Closed(ticket.id, Closing.WITHDRAWN, "it disconnected and did not return", here.heard)
         return max(ticket.left_at, here.in_touch_since) + ABANDON_SECONDS, event
@@ -70,14 +71,14 @@ def _after_cancel(call: Call, here: Standing) -> tuple[float, on.Event | None]:
         return 0, on.Ended(Outcome.CANCELLED, "the upstream was waiting for input")
     if call.phase is Phase.SENDING:
         grace = HANDLE_SECONDS if call.method == TOOL_CALL and not call.taskless else 0
-        return call.cancelled_at + grace, on.Ended(Outcome.CANCELLED, HUNG_UP)
+        return call.cancelled_at + grace, on.Ended(Outcome.CANCELLED, reason=Reason.HUNG_UP)
     if call.phase is Phase.UNREACHABLE and call.owes_cancel and call.cancelled_at > call.since:
         return 0, on.Claimed(here.replica)
     return inf, None
 
 
 def expiry(call: Call, retention_seconds: float) -> float:
-    """When the call is forgotten. Never, while it is in touch with the upstream or waits on a client's answer."""
+    """When the call is forgotten. That is never while it is sent or polled, or a client has its question open."""
     if call.phase is Phase.PARKED:
         return call.since + max(retention_seconds, PARKED_SECONDS)
     if call.phase in (Phase.FINISHED, Phase.UNREACHABLE):

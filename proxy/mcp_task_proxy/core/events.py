@@ -2,7 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from mcp_task_proxy.core.record import Closing, Outcome, Ticket
+from mcp_task_proxy.core.record import Closing, Outcome, Reason, Ticket
 from mcp_task_proxy.wire.tasks import Task
 from mcp_task_proxy.wire.values import Object
 
@@ -11,7 +11,7 @@ class Event(Struct, frozen=True, tag=True):
     pass
 
 
-# From a client.
+# These events come from a client.
 
 
 class Attached(Event, frozen=True):
@@ -31,8 +31,8 @@ class Detached(Event, frozen=True):
     survived: float | None = None
 
 
-class Challenged(Event, frozen=True):
-    """A resume got the upstream's 401."""
+class ResumeUnauthorized(Event, frozen=True):
+    """A resume was answered with the upstream's 401, so that the client renews its token."""
 
     ticket: str
 
@@ -43,6 +43,8 @@ class Closed(Event, frozen=True):
     reason: str = ""
     alive: frozenset[str] = frozenset()
     """For a cancel: the replicas at which another ticket's stream may still be open."""
+    interrupted: bool = False
+    """For a delivery: the outcome was that of an interrupted call, which a real outcome may yet replace."""
 
 
 class Answered(Event, frozen=True):
@@ -50,7 +52,7 @@ class Answered(Event, frozen=True):
     answer: Raw
 
 
-# From the operator.
+# These events come from the operator.
 
 
 class CancelOrdered(Event, frozen=True):
@@ -61,24 +63,24 @@ class Released(Event, frozen=True):
     """The lock is free, whatever became of the operation."""
 
 
-# From the upstream.
+# These events come from the upstream.
 
 
 class InputRequired(Event, frozen=True):
-    """Asked before any task exists."""
+    """The upstream asked for input before it made a task."""
 
     requests: Object
 
 
 class Pushed(Event, frozen=True):
-    """A legacy upstream sent a request of its own. `AnswersSent` ends it."""
+    """A legacy upstream sent a request of its own. The request stays open until `AnswersSent`."""
 
     key: str
     request: Raw
 
 
 class Resumable(Event, frozen=True):
-    """A legacy upstream's stream has an event id, from which another process could take it up."""
+    """A legacy upstream's stream has an event id, from which another process could resume the stream."""
 
     event_id: str
 
@@ -103,7 +105,7 @@ class AnswersSent(Event, frozen=True):
 
 
 class AnswersLost(Event, frozen=True):
-    """They were given to an earlier poller, which has passed them on neither to the upstream nor to this one."""
+    """The client's answers went to an earlier poller, which passed them on neither to the upstream nor to this one."""
 
 
 class CancelSent(Event, frozen=True):
@@ -111,6 +113,14 @@ class CancelSent(Event, frozen=True):
 
 
 class CredentialsRefused(Event, frozen=True):
+    pass
+
+
+class PollFailed(Event, frozen=True):
+    reason: str
+
+
+class PollsRecovered(Event, frozen=True):
     pass
 
 
@@ -123,9 +133,10 @@ class Ended(Event, frozen=True):
     detail: str = ""
     is_error: bool = False
     result_bytes: int = 0
+    reason: Reason | None = None
 
 
-# From the proxy itself.
+# These events come from the proxy itself.
 
 
 class Sent(Event, frozen=True):
@@ -151,7 +162,7 @@ class Adopted(Event, frozen=True):
     replica: str
 
 
-# These change nothing. Observers see them all the same.
+# These events leave the call as it is, and exist only for the observers.
 
 
 class Refused(Event, frozen=True):
@@ -162,10 +173,6 @@ class Refused(Event, frozen=True):
 
 class AccessDenied(Event, frozen=True):
     pass
-
-
-class PollFailed(Event, frozen=True):
-    reason: str
 
 
 class LargeEventSent(Event, frozen=True):

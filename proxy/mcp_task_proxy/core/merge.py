@@ -6,11 +6,11 @@ and merging again changes nothing. So a refused write, a write of unknown fate a
 
 from msgspec.structs import replace
 
-from mcp_task_proxy.core.record import INTERRUPTED, WITH_PAYLOAD, Call, Closing, Question, Ticket, in_order
+from mcp_task_proxy.core.record import WITH_PAYLOAD, Call, Closing, Question, Ticket, in_order
 
 
 def merge(ours: Call, stored: Call, replica: str) -> Call:
-    """`ours` is the copy at `replica`. Ties go to `stored`, which every replica will see."""
+    """Combine `ours`, the copy at `replica`, with the stored one. Ties go to `stored`, which every replica sees."""
     if stored.interrupted and ours.poller == replica and not ours.outcome and not ours.task_id:
         ours = _revived(ours, stored)
     ahead, behind = (ours, stored) if _progress(ours) > _progress(stored) else (stored, ours)
@@ -26,7 +26,8 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         cancelled_by_operator=(stored if stored.cancelled_at else ours).cancelled_by_operator,
         cancel_sent=ours.cancel_sent or stored.cancel_sent,
         released=ours.released or stored.released,
-        asked=max(ours.asked, stored.asked),  # a question that only the copy behind had is asked anew
+        # Numbering goes on from the higher count, so a question that only the copy behind had is asked anew.
+        asked=max(ours.asked, stored.asked),
     )
     if ahead.questions:
         _merge_questions(merged, behind)
@@ -36,14 +37,17 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
 
 
 def _revived(ours: Call, stored: Call) -> Call:
-    """Its sender is alive after all. Whoever gave it up dropped any answers, so what is open is asked anew."""
+    """Put the sender's copy ahead of one in which a peer took the sender for dead and ended the call.
+
+    That peer dropped the client's answers, so the open questions get new numbers and are asked again.
+    """
     questions = [each if each.answered else replace(each, number=each.number + ours.asked) for each in ours.questions]
     asked = max([ours.asked, *(each.number for each in questions)])
     return replace(ours, edition=max(ours.edition, stored.edition + 1), questions=questions, asked=asked)
 
 
 def _progress(call: Call) -> tuple[bool, bool, bool, int]:
-    """A real outcome beats "interrupted", and one with a result beats one without."""
+    """Rank a copy by how far along it is. A real outcome beats "interrupted", and one with a result beats the rest."""
     return call.outcome in WITH_PAYLOAD, bool(call.outcome) and not call.interrupted, bool(call.task_id), call.edition
 
 
@@ -52,9 +56,12 @@ def _tickets(ours: list[Ticket], stored: list[Ticket]) -> list[Ticket]:
     for ticket in ours:
         other = merged.get(ticket.id, ticket)
         latest, closed = max(other, ticket, key=_stream_progress), max(other, ticket, key=_finality)
-        if closed.closing is Closing.DELIVERED and closed.stream < latest.stream:  # the client came back for it
+        # A client that opened a later stream did not receive the result, so that delivery no longer counts.
+        if closed.closing is Closing.DELIVERED and closed.stream < latest.stream:
             closed = latest
-        merged[ticket.id] = replace(latest, closing=closed.closing, reason=closed.reason)
+        merged[ticket.id] = replace(
+            latest, closing=closed.closing, reason=closed.reason, told_interrupted=closed.told_interrupted
+        )
     return in_order(list(merged.values()))
 
 
@@ -63,9 +70,9 @@ def _stream_progress(ticket: Ticket) -> tuple[int, bool, bool]:
 
 
 def _finality(ticket: Ticket) -> tuple[bool, bool, bool, int]:
-    """A timeout shows that a result which crossed it was missed."""
+    """Rank a ticket's closing. A client's timeout beats a delivery, since it shows that the result came too late."""
     closing = ticket.closing
-    return closing is not None, closing is Closing.TIMED_OUT, ticket.reason != INTERRUPTED, ticket.stream
+    return closing is not None, closing is Closing.TIMED_OUT, not ticket.told_interrupted, ticket.stream
 
 
 def _merge_questions(merged: Call, behind: Call) -> None:
@@ -79,7 +86,8 @@ def _merge_questions(merged: Call, behind: Call) -> None:
             if question.ref in behind.answers:
                 merged.answers.setdefault(question.ref, behind.answers[question.ref])
         elif not question.answered and question.number <= behind.asked and not behind.outcome:
-            # Two pollers numbered differently, so a client's event id may claim to have seen this one.
+            # The other copy gave this number to another question, so a client's event id may wrongly claim to have
+            # seen this one. A new number makes sure that it is sent.
             merged.asked, merged.edition = merged.asked + 1, merged.edition + 1
             question = replace(question, number=merged.asked)
         if question.settled:
@@ -89,7 +97,7 @@ def _merge_questions(merged: Call, behind: Call) -> None:
 
 
 def _keep_pushed(merged: Call, behind: Call) -> None:
-    """A legacy upstream sends its request once, so no poll would bring it back."""
+    """Keep the pushed requests that only the copy behind has. A legacy upstream sends each once, and not on a poll."""
     known = {each.key for each in merged.questions}
     for question in behind.open_questions:
         if question.pushed and question.key not in known:

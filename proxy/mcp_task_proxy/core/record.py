@@ -12,10 +12,8 @@ from mcp_task_proxy.core.clients import Client
 
 TOOL_CALL = "tools/call"
 MODERN_DRIVER = "modern"
-
-INTERRUPTED = "the proxy stopped before the upstream had answered"
-HUNG_UP = "the proxy hung up on the upstream"
-FORGOTTEN = "the upstream has forgotten the task, without confirming that it stopped"
+JOB_SUFFIX = "-job"
+"""A job's driver is named after the driver that it sends its requests through, with this added."""
 
 _TICKETS_KEPT = 16
 _BETWEEN_STREAMS_SECONDS = 10
@@ -37,7 +35,7 @@ class Phase(StrEnum):
 class Outcome(StrEnum):
     COMPLETED = auto()
     ERROR = auto()
-    """The upstream's own immediate JSON-RPC error."""
+    """The upstream answered the request at once with a JSON-RPC error."""
     FAILED = auto()
     CANCELLED = auto()
     VANISHED = auto()
@@ -46,6 +44,32 @@ class Outcome(StrEnum):
 
 
 WITH_PAYLOAD = (Outcome.COMPLETED, Outcome.ERROR, Outcome.FAILED)
+
+
+class Reason(StrEnum):
+    """Why a call ended, where the proxy's later decisions depend on that. People read `Call.detail` instead."""
+
+    INTERRUPTED = auto()
+    """The call's sender stopped, or seemed dead, before the upstream had given a task or an answer."""
+    INTERNAL_ERROR = auto()
+    HUNG_UP = auto()
+    """A call with no task was cancelled by hanging up, which the tool may ignore."""
+    FORGOTTEN = auto()
+    """After a cancel the upstream no longer knew the task."""
+    UNCONFIRMED = auto()
+    """The upstream ended the task after a cancel, but says that its operation may be going on."""
+
+
+UNCONFIRMED_STOPS = (Reason.HUNG_UP, Reason.FORGOTTEN, Reason.UNCONFIRMED)
+"""The reasons for a `cancelled` outcome that do not show that the operation has stopped."""
+
+DETAILS = {
+    Reason.INTERRUPTED: "the proxy stopped before the upstream had answered",
+    Reason.INTERNAL_ERROR: "the proxy hit an internal error, which is in its log",
+    Reason.HUNG_UP: "the proxy hung up on the upstream",
+    Reason.FORGOTTEN: "the upstream has forgotten the task, without confirming that it stopped",
+    Reason.UNCONFIRMED: "the upstream passed the cancel on, but nothing confirmed that the operation stopped",
+}
 
 
 class Closing(StrEnum):
@@ -63,28 +87,30 @@ class Closing(StrEnum):
     ASKED = auto()
     """A modern client was sent the questions, and comes back with a new request."""
     ROUND = auto()
-    """The same, with no questions."""
+    """A modern client was sent `input_required` with no questions, only so that it comes back with a new request."""
     RESEND = auto()
     """The client was sent the error on which it repeats the call by itself."""
     OUT_OF_CONTACT = auto()
 
 
 class Ticket(Struct, omit_defaults=True, gc=False):
+    """One client request that waits on a call."""
+
     id: str
-    """Secret: it is what makes an event id or a `requestState` unguessable."""
+    """The id is a secret. It makes the ticket's event ids and its `requestState` unguessable."""
     request_id: str
-    """As JSON text, like `progress_token`."""
+    """The request's JSON-RPC id, as JSON text. `progress_token` is JSON text too."""
     revision: str
     asked_at: float
     order: int = 0
-    """Its place among the call's tickets. Replicas' clocks may disagree."""
+    """The ticket's place among those of its call. `asked_at` cannot tell, since replicas' clocks may disagree."""
     client: Client = Client()
     session: str = ""
-    """A digest, like `identity` and `subject`."""
+    """A digest of the client's session id. `identity` and `subject` are digests too."""
     identity: str = ""
     subject: str = ""
     tags: tuple[str, ...] = ()
-    """What a repeat of this request would look the call up by."""
+    """The digests by which a repeat of this request finds the call."""
     progress_token: str = ""
     abilities: tuple[str, ...] = ()
     joined: bool = False
@@ -92,21 +118,24 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     """How many `input_required` results led to this request."""
 
     stream: int = 0
-    """How many streams it has had. The fields down to `challenged` are about the latest."""
+    """How many streams the ticket has had. The fields from here to `challenged` describe the latest stream."""
     replica: str = ""
-    """Where it is open, or was when that replica died."""
+    """The replica at which the stream is open, or was open when that replica died. Empty once the stream has ended."""
     opened_at: float = 0
     left_at: float = 0
     survived: float | None = None
-    """Its age at the last write that is known to have got through."""
+    """The stream's age at the last write that is known to have reached the client."""
     progress: float = -1
     sent_away: bool = False
-    """The proxy ended it, so the client should be back soon."""
+    """The proxy ended the stream itself, so the client should resume soon."""
     challenged: bool = False
-    """Since it ended, a resume was told to renew its token."""
+    """Since the stream ended, a resume has been answered 401, so that the client renews its token."""
 
     closing: Closing | None = None
     reason: str = ""
+    """Why the ticket was closed, in words for people."""
+    told_interrupted: bool = False
+    """The outcome delivered was that of an interrupted call, which a real outcome may yet replace."""
 
     def is_open_at(self, replicas: Container[str]) -> bool:
         return self.replica in replicas and not self.closing
@@ -119,13 +148,13 @@ class Ticket(Struct, omit_defaults=True, gc=False):
 
 class Question(Struct, omit_defaults=True):
     number: int
-    """Rises through a call, so that an event id can say which ones a client has been sent."""
+    """The numbers rise through a call, so that an event id can say which questions a client has been sent."""
     key: str
     request: Raw
     ref: str = ""
-    """What an answer names it by. Replicas agree on it, so no answer is taken for consent to something else."""
+    """The name by which an answer refers to the question. Replicas agree on it, so no answer goes to a wrong one."""
     pushed: bool = False
-    """A legacy upstream's own request, which passes as it is, like its reply."""
+    """The question is a legacy upstream's own request. It and the client's reply are relayed unchanged."""
     answered: bool = False
     settled: bool = False
     """The upstream has the answer, or no longer wants one."""
@@ -135,7 +164,9 @@ class Question(Struct, omit_defaults=True):
 
 
 class Call(Struct, omit_defaults=True):
-    # Fixed when the call is made.
+    """One request to the upstream, and all that follows from it."""
+
+    # These fields are fixed when the call is made.
     id: str
     upstream: str
     url: str
@@ -149,34 +180,34 @@ class Call(Struct, omit_defaults=True):
     signature: str = ""
     """A digest of the upstream, the tool and the arguments."""
     arguments: dict[str, Raw] = {}
-    """Only those named in `show_arguments`."""
+    """The arguments named in `show_arguments`. No others are stored."""
     lock: str = ""
     """A digest of the values of the arguments named in `lock`."""
     caller: str = ""
-    """Its name under `callers`."""
+    """The caller's name in the setting `callers`."""
     user: str = ""
-    """The subject that its JWT claims."""
+    """The subject that the caller's JWT claims."""
     tenant: str = ""
-    """A digest of that name, or of the proxy's own token that the caller showed."""
+    """A digest of the caller's name, or of the proxy's own token that the caller showed."""
     context: str = ""
     """A digest of the headers that the upstream saw."""
     principal: str = ""
-    """The same, of only those that name a user."""
+    """A digest of only those headers that name a user."""
     needs_client: bool = False
     """Polls need credentials that only the client has."""
     envelope: Raw = field(default_factory=lambda: Raw(b"{}"))
     trace: dict[str, str] = {}
     keep_on_cancel: bool = False
 
-    # The upstream's side. Of two copies, the one that is further along counts.
+    # These fields are the upstream's side of the call. A merge takes them all from the copy that is further along.
     edition: int = 0
-    """How often this side has changed."""
+    """How often the upstream's side has changed."""
     phase: Phase = Phase.SENDING
     since: float = 0
     """When the phase began."""
     wraps_output: bool = False
     taskless: bool = False
-    """It was sent in a form that cannot be answered with a task."""
+    """The request was sent in a form that cannot be answered with a task."""
     resume_from: str = ""
     """An event id of the upstream's stream. If the sender of a taskless call dies, it stands in for a task's id."""
     task_id: str = ""
@@ -190,29 +221,35 @@ class Call(Struct, omit_defaults=True):
     refused_at: float = 0
     """When the upstream began to refuse the credentials."""
     missing_since: float = 0
-    """When it began to deny the task. Stored, since polling may move between replicas meanwhile."""
+    """When the upstream began to deny the task. This is stored, since polling may move to another replica."""
+    failing_since: float = 0
+    """When polls began to fail, or 0 while they succeed."""
+    failure: str = ""
+    """Why the latest poll failed."""
     outcome: Outcome | None = None
+    reason: Reason | None = None
     detail: str = ""
+    """Why the call ended or is unreachable, in words for people. No decision reads them."""
     is_error: bool = False
-    """It completed with the tool's own `isError`."""
+    """The call completed, and its result has the tool's own `isError`."""
     result_bytes: int = 0
     """The size of a large result, for which room must be found before it is read back."""
     questions: list[Question] = []
     asked: int = 0
     rounds: int = 0
 
-    # The replica that sends or polls. Once there is a task this is only a hint, as two pollers do no harm.
+    # `poller` is the replica that sends or polls. Once there is a task it is only a hint, as two pollers do no harm.
     poller: str = ""
     term: int = 0
 
-    # The clients' and the operator's side. Copies add up.
+    # These fields are the clients' and the operator's side of the call. A merge keeps what either copy has.
     held: bool = False
-    """Worth storing. A quick call never is."""
+    """The call is kept in the store, and can outlive its response. A quick call is not held."""
     tickets: list[Ticket] = []
     answers: dict[str, Raw] = {}
-    """By `Question.ref`, on their way to the upstream. Stored only to reach another replica."""
+    """The client's answers that have yet to go upstream, by `Question.ref`. They are stored only to reach a peer."""
     stream_limit: float | None = None
-    """Learned from a cut."""
+    """How long a stream may last, as learned from a gateway that cut one."""
     cancelled_at: float = 0
     cancelled_by_operator: bool = False
     cancel_sent: bool = False
@@ -229,36 +266,44 @@ class Call(Struct, omit_defaults=True):
     @property
     def relayed(self) -> bool:
         """The upstream speaks the client's own revision, so nothing is translated."""
-        return self.driver != MODERN_DRIVER
+        return not self.driver.startswith(MODERN_DRIVER)
+
+    @property
+    def is_job(self) -> bool:
+        return self.driver.endswith(JOB_SUFFIX)
 
     @property
     def interrupted(self) -> bool:
-        """Given up because its sender seemed dead. The sender may yet say otherwise."""
-        return self.detail == INTERRUPTED
+        """Whether the call was given up because its sender seemed dead. A sender that lives may yet replace that."""
+        return self.reason is Reason.INTERRUPTED
 
     @property
     def delivered(self) -> bool:
         return self.delivered_to(self.newest)
 
     def delivered_to(self, ticket: Ticket) -> bool:
-        return ticket.closing is Closing.DELIVERED and (ticket.reason != INTERRUPTED or self.interrupted)
+        return ticket.closing is Closing.DELIVERED and (self.interrupted or not ticket.told_interrupted)
 
     @property
     def awaited(self) -> bool:
-        """Someone may still come for the outcome. A client must hear of an operator's cancel, but not of its own."""
+        """Whether a client may still come for the outcome. It must hear of an operator's cancel, but not of its own."""
         if self.cancelled_at and (not self.cancelled_by_operator or self.newest.closing is Closing.WITHDRAWN):
             return False
         return not self.delivered and self.outcome is not Outcome.NOT_STARTED
 
     @property
+    def in_doubt(self) -> bool:
+        """Whether the call has ended with nothing to show that its operation has stopped."""
+        return self.outcome in (Outcome.UNKNOWN, Outcome.VANISHED) or self.reason in UNCONFIRMED_STOPS
+
+    @property
     def holds_lock(self) -> bool:
-        """Until the upstream is known to be done."""
-        in_doubt = self.outcome in (None, Outcome.UNKNOWN, Outcome.VANISHED) or self.detail in (HUNG_UP, FORGOTTEN)
-        return bool(self.lock) and in_doubt and not self.released
+        """A call holds its lock until its operation is known to have stopped, or an operator releases it."""
+        return bool(self.lock) and (self.outcome is None or self.in_doubt) and not self.released
 
     @property
     def settled(self) -> bool:
-        """Nothing is left to do but replay its answer."""
+        """Whether nothing is left to do for the call, except to send its answer again to a client that resumes."""
         return self.phase is Phase.FINISHED and not self.awaited and not self.holds_lock
 
     @property
@@ -276,7 +321,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def lost_answers(self) -> list[Question]:
-        """As the poller sees it. Another replica is not shown the answers that the poller has."""
+        """The answered questions whose answers this copy lacks. Only the poller can tell, as it keeps answers back."""
         return [each for each in self.questions if each.answered and not (each.settled or each.ref in self.answers)]
 
     def is_attached_at(self, replicas: Container[str]) -> bool:
@@ -290,6 +335,6 @@ class Call(Struct, omit_defaults=True):
 
 
 def in_order(tickets: list[Ticket]) -> list[Ticket]:
-    """The first, and the latest few."""
+    """Sort the tickets, and keep only the first and the latest few, so that a record's size is bounded."""
     tickets = sorted(tickets, key=lambda each: (each.order, each.asked_at, each.id))
     return tickets[:1] + tickets[1:][1 - _TICKETS_KEPT :]

@@ -10,7 +10,7 @@ from mcp_task_proxy.budget import Share
 from mcp_task_proxy.core import answers
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.core.record import INTERRUPTED, TOOL_CALL, WITH_PAYLOAD, Call, Closing, Outcome, Question, Ticket
+from mcp_task_proxy.core.record import TOOL_CALL, WITH_PAYLOAD, Call, Closing, Outcome, Question, Ticket
 from mcp_task_proxy.core.response import PROBE_SECONDS, Do, Step, Stream, Wait, can_carry, next_steps
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
@@ -149,7 +149,7 @@ class CallResponse:
             passed_on=without(relayable(http.headers), *headers.PROTOCOL) if http else None,
         )
         if reply.complete and live.call.held:
-            live.apply(on.Closed(ticket.id, Closing.DELIVERED, INTERRUPTED if call.interrupted else ""))
+            live.apply(on.Closed(ticket.id, Closing.DELIVERED, interrupted=call.interrupted))
 
     async def _fetch(self, share: Share) -> Object | None:
         """The store or the upstream may take longer than a gateway's idle limit."""

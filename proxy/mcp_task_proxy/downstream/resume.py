@@ -33,7 +33,7 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
             await _challenge_once(found[0], caller)
     except Challenged as challenge:
         if live := service.repository.calls.get(last.call):
-            live.apply(on.Challenged(last.ticket))
+            live.apply(on.ResumeUnauthorized(last.ticket))
             await service.repository.committed(live)
         return reply.pass_on(challenge.answer)
     except (Undecided, StoreUnavailable) as trouble:

@@ -10,6 +10,7 @@ from msgspec import Raw
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.endings import Ending
 from mcp_task_proxy.core.record import Call, Phase
 from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.upstream.driver import Driver
@@ -35,32 +36,32 @@ class Backlog:
             self._size -= len(self._messages.popleft()[1])
 
     def after(self, number: int) -> tuple[int, Raw]:
-        """The oldest that is kept of those after `number`, which must not be the last."""
+        """The first kept notification after the one with this number, and its own number. One must exist."""
         return self._messages[-min(self.last - number, len(self._messages))]
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class LiveCall:
     call: Call
-    """A merge replaces it, so read it again after each `await`."""
+    """A merge replaces this object, so read the attribute again after each `await`."""
     driver: Driver
     on_event: Callable[["LiveCall", on.Event], None]
     version: str = ""
-    """Of the stored record that this copy has taken in."""
+    """The version of the stored record that this copy last took in or wrote."""
 
     phase_before: Phase = Phase.SENDING
     """For observers: the phase in which the latest event found the call."""
     times_sent: int = 0
-    """By this process. Each round of an `input_required` exchange is one."""
+    """How often this process has sent the request. Each round of an `input_required` exchange counts."""
 
     caller: Caller | None = None
-    """Whose credentials it is polled with."""
+    """The caller with whose credentials the task is polled."""
     refused: bool = False
-    """The upstream no longer takes those."""
+    """The upstream no longer accepts the credentials of `caller`."""
     challenged: float = 0
-    """The `refused_at` that a resume was last challenged for."""
+    """The call's `refused_at` when a resume was last answered 401, so that each refusal causes only one 401."""
     cookies: Headers | None = None
-    """Set by the upstream during this call, as a sticky load balancer does."""
+    """The cookies that the upstream set during this call. A sticky load balancer needs them on each poll."""
     session_id: str = ""
     """The legacy upstream's session that the call was made in."""
     missed: bool = False
@@ -69,15 +70,15 @@ class LiveCall:
     payload: Object | None = None
     """The `result` or `error` that goes with the outcome."""
     payload_saved: bool | None = None
-    """False while it is being written."""
+    """False while the payload is being written to the store, and True once it is there."""
     http: HttpAnswer | None = None
     """The upstream's own status and headers, for a response that has not begun."""
     backlog: Backlog | None = None
 
     watchers: list[Waker] = field(default_factory=list)
-    """One for each stream open here."""
+    """The wakers of the call's streams that are open in this process."""
     runner: asyncio.Task[None] | None = None
-    """Its sender or its poller."""
+    """The asyncio task that sends the call, or the one that polls it."""
     runner_waker: Waker = field(default_factory=Waker)
     timer: asyncio.TimerHandle | None = None
     settled_at: float = 0
@@ -88,6 +89,11 @@ class LiveCall:
 
     def apply(self, event: on.Event) -> None:
         self.on_event(self, event)
+
+    def end(self, ending: Ending) -> None:
+        if not self.call.outcome:
+            self.payload, self.payload_saved = ending.payload, None
+            self.apply(ending.event)
 
     def notify(self) -> None:
         self.runner_waker.wake()

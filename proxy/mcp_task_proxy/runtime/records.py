@@ -11,19 +11,24 @@ import msgspec
 from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.call import apply
-from mcp_task_proxy.core.record import Call
+from mcp_task_proxy.core.record import Call, Reason
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.store import Entry, Store
 from mcp_task_proxy.wire.values import Object, members, parse
 
-FORMAT = 2
 ALL_CALLS = "calls"
 CALL_PREFIX = "call:"
 FORMAT_1_MAIL = "mail"
 """Format 1 passed events between replicas as entries with this tag."""
 
 UNFINISHED_SECONDS = 7 * 24 * 3600
-"""From the last write. A call's poller writes it again long before that."""
+"""How long the store keeps an unfinished call after its last write. Its poller writes it again long before then."""
+
+_REASONS_BY_SENTENCE = {
+    "the proxy stopped before the upstream had answered": Reason.INTERRUPTED,
+    "the proxy hung up on the upstream": Reason.HUNG_UP,
+    "the upstream has forgotten the task, without confirming that it stopped": Reason.FORGOTTEN,
+}
 
 _read_call = msgspec.json.Decoder(Call).decode
 
@@ -41,12 +46,12 @@ def call_id_of(key: str) -> str:
 
 
 def unsettled_tag(upstream_id: str) -> str:
-    """Marks the calls that every replica keeps a copy of."""
+    """The tag of the calls that every replica keeps a copy of."""
     return f"unsettled:{upstream_id}"
 
 
 def call_entry(call: Call, replaces: str, now: float, retention_seconds: float) -> Entry:
-    """A cancel that crosses a settled call's result finds it by its session."""
+    """The entry is tagged with the call's sessions, so that a cancel which crossed the result can still find it."""
     expiry = duties.expiry(call, retention_seconds)
     sessions = {ticket.session for ticket in call.tickets} - {""}
     return Entry(
@@ -61,10 +66,20 @@ def call_entry(call: Call, replaces: str, now: float, retention_seconds: float) 
 
 def read_call(entry: Entry) -> Call | None:
     try:
-        return _read_call(entry.value)
+        call = _read_call(entry.value)
     except msgspec.DecodeError as error:
         log(ERROR, "skipping a stored call that cannot be read", key=entry.key, reason=error)
         return None
+    _type_reasons(call)
+    return call
+
+
+def _type_reasons(call: Call) -> None:
+    """Formats 1 and 2 gave a reason only as its sentence."""
+    call.reason = call.reason or _REASONS_BY_SENTENCE.get(call.detail)
+    for ticket in call.tickets:
+        if _REASONS_BY_SENTENCE.get(ticket.reason) is Reason.INTERRUPTED:
+            ticket.reason, ticket.told_interrupted = "", True
 
 
 def read_result(entry: Entry) -> Object:
@@ -72,7 +87,7 @@ def read_result(entry: Entry) -> Object:
 
 
 async def apply_in_store(store: Store, call_id: str, event: on.Event) -> Call | None:
-    """For a process that serves no calls. Returns the call as it then stands, or None if there is none."""
+    """Apply an event from a process that serves no calls. Returns the call as it then stands, if there is one."""
     entry = next(iter(await store.read([call_key(call_id)])), None)
     while entry and (call := read_call(entry)):
         if not apply(call, event, max(time(), call.since + 0.001)):
@@ -92,7 +107,7 @@ _read_mail = msgspec.json.Decoder(tuple[on.Attached | on.Detached | on.Closed | 
 
 
 def read_mail(entries: list[Entry]) -> Iterator[tuple[str, on.Event]]:
-    """Each call id and event that a replica of format 1 posted, and that none took."""
+    """The events, each with its call's id, that replicas of format 1 posted to each other and left unread."""
     for entry in sorted(entries):
         event, _ = _read_mail.decode(entry.value)
         yield (

@@ -22,7 +22,6 @@ from mcp_task_proxy.upstream.driver import Driver
 Observer = Callable[[LiveCall, on.Event], None]
 
 _ATTACHED_CANDIDATES = 8  # the oldest few stand for a crowd of twins
-_NOTICES = {on.Refused, on.AccessDenied, on.PollFailed, on.LargeEventSent, on.Expired, on.InternalError}
 
 
 class _Index:
@@ -131,9 +130,6 @@ class Repository:
     # Changing
 
     def _apply(self, live: LiveCall, event: on.Event) -> None:
-        if type(event) in _NOTICES:
-            self._observe(live, event)
-            return
         live.phase_before = live.call.phase
         effects = apply(live.call, event, self._clock.now())
         if effects == (Effect.OBSERVE,):

@@ -16,7 +16,6 @@ from mcp_task_proxy.core.operation import Operation
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase, Ticket
 from mcp_task_proxy.errors import Forbidden, Refused, StoreUnavailable, Undecided
 from mcp_task_proxy.offload import offload
-from mcp_task_proxy.runtime import records
 from mcp_task_proxy.runtime.admission import admit
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
@@ -30,6 +29,7 @@ from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.runtime.write_buffer import WriteBuffer
 from mcp_task_proxy.settings import Policy, Settings
 from mcp_task_proxy.store import Store
+from mcp_task_proxy.store.formats import FORMAT
 from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults
 from mcp_task_proxy.upstream.driver import Driver, Outgoing
 from mcp_task_proxy.upstream.failures import Challenged
@@ -187,7 +187,7 @@ class CallService:
             method=request.method,
             name=name,
             started_at=now,
-            format=records.FORMAT,
+            format=FORMAT,
             route=route.name,
             driver=driver.name,
             signature=asked.signatures[0] if asked.signatures else "",

@@ -6,9 +6,9 @@ from contextvars import Context
 from functools import partial
 from math import inf
 
-from mcp_task_proxy.core import duties
+from mcp_task_proxy.core import duties, endings
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.record import Outcome, Phase
+from mcp_task_proxy.core.record import Phase
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.poller import Poller
@@ -18,7 +18,8 @@ from mcp_task_proxy.runtime.results import Results
 from mcp_task_proxy.runtime.sender import send
 from mcp_task_proxy.upstream.driver import Outgoing
 
-_SETTLED_SECONDS = 30  # a copy that is still in memory corrects an older one that turns up
+_SETTLED_SECONDS = 30
+"""A settled call stays in memory this long, so that it can correct an older copy that another replica stores late."""
 _REFRESH_SECONDS = 24 * 3600
 
 
@@ -33,8 +34,9 @@ class Supervisor:
         self._membership, self._feed, self._replica = membership, feed, membership.replica
         self._tasks: set[asyncio.Task[None]] = set()
         self._suspects: dict[tuple[LiveCall, str], float] = {}
-        """Since when a call has named a poller that is not among the peers."""
-        self._context = Context()  # an empty one: a call must not keep the request that began it alive
+        """For each call and the poller that it names: since when that poller has been missing from the peers."""
+        # Tasks and timers run in an empty context, so that a call does not keep alive the request that began it.
+        self._context = Context()
         self._refreshed_at = clock.now()
         self._stopped = False
         repository.on_change, membership.on_heartbeat = self.review, self._on_heartbeat
@@ -49,7 +51,7 @@ class Supervisor:
         return duties.Standing(self._replica, heard, in_touch_since, has_credentials, bool(live.watchers))
 
     def review(self, live: LiveCall, *, is_new: bool = False) -> None:
-        """Do what the call calls for as it stands. It is safe to ask at any time."""
+        """Start or stop the call's poller and set its timer, as its record now requires. This is safe at any time."""
         call = live.call
         if call.phase is Phase.FINISHED:
             self._halt(live)
@@ -72,7 +74,7 @@ class Supervisor:
         self._set_timer(live)
 
     def without_task(self) -> list[LiveCall]:
-        """Calls that no other process could carry on."""
+        """The calls that no other process could carry on, since they have neither a task nor a stream to resume."""
         return [
             live for live in self.unfinished if not (live.call.task_id or (live.call.held and live.call.resume_from))
         ]
@@ -85,7 +87,8 @@ class Supervisor:
 
     def _polls(self, live: LiveCall) -> bool:
         call = live.call
-        if call.poller == self._replica:  # the usual case, asked at every poll
+        # This is asked before every poll, so the usual case is answered without building a `Standing`.
+        if call.poller == self._replica:
             return call.phase is Phase.POLLING
         return duties.polls(call, self.standing(live))
 
@@ -93,9 +96,9 @@ class Supervisor:
         async def run() -> None:
             try:
                 await work()
-            except Exception:  # a bug must not leave a client waiting for ever
+            except Exception:  # A bug must not leave a client waiting for ever.
                 live.apply(on.InternalError())
-                live.apply(on.Ended(Outcome.UNKNOWN, "the proxy hit an internal error, which is in its log"))
+                live.apply(endings.CRASHED)
             if live.runner is task:
                 live.runner = None
                 self._tasks.discard(task)
@@ -145,19 +148,20 @@ class Supervisor:
             self._set_timer(live)
 
     def speaks_for(self, live: LiveCall) -> bool:
-        """So that what every replica sees is counted once."""
+        """Whether this replica reports on the call. Every replica has a copy, but only one may count and log it."""
         alive = self._membership.alive
         return self._replica == (live.call.poller if live.call.poller in alive else min(alive))
 
     def _is_spare(self, live: LiveCall) -> bool:
-        """The store has it, and no silent replica may come back with an older copy."""
+        """Whether the call may leave memory: the store has it, and no silent replica may return with an older copy."""
         return not live.watchers and self._repository.is_saved(live) and self._membership.in_touch_since < inf
 
     def _on_heartbeat(self, changed: bool) -> None:
         if changed:
             for live in list(self._repository.calls.values()):
                 self.review(live)
-        # Its poller may have started since the heartbeat before, or have stored more before it died.
+        # A call is adopted only after a later heartbeat and a later read of the store. Its poller may have only
+        # just started, or may have stored more before it died.
         known_until = min(self._membership.asked_at, self._feed.synced_from)
         for (live, poller), since in list(self._suspects.items()):
             if since <= known_until and self.adopts:

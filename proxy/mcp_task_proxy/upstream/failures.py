@@ -6,6 +6,7 @@ from email.utils import parsedate_to_datetime
 from time import time
 from typing import ClassVar, NamedTuple
 
+from mcp_task_proxy.core.endings import Failure, Fate
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.headers import Headers
 
@@ -18,14 +19,20 @@ class HttpAnswer(NamedTuple):
 
 class UpstreamFailure(Exception):
     kind: ClassVar[str]
+    """The label under which the metrics count this failure."""
+    fate: ClassVar[Fate]
 
     def __init__(self, problem: str, answer: HttpAnswer | None = None) -> None:
         super().__init__(problem)
         self.answer = answer
 
     @property
+    def facts(self) -> Failure:
+        return Failure(self.fate, str(self), self.answer.status if self.answer else None, self.retry_after)
+
+    @property
     def retry_after(self) -> float:
-        """In seconds. A date is read against the server's own clock, which need not agree with ours."""
+        """The seconds that `Retry-After` asks for. A date is read against the server's own clock."""
         headers = self.answer.headers if self.answer else {}
         asked = headers.get("retry-after", "")
         with suppress(ValueError, OverflowError):
@@ -39,20 +46,20 @@ class UpstreamFailure(Exception):
 class NotSent(UpstreamFailure):
     """No connection was made, so the request did not run."""
 
-    kind = "not_sent"
+    kind, fate = "not_sent", Fate.NOT_SENT
 
 
 class Rejected(UpstreamFailure):
-    """A redirect or a 4xx turned the request away, so it did not run."""
+    """A redirect or a 4xx came back. If it came at once, the request did not run."""
 
-    kind = "rejected"
+    kind, fate = "rejected", Fate.REJECTED
     answer: HttpAnswer
 
 
 class Challenged(Rejected):
     """A 401 or 403 for the client's credentials: the client can do something about it."""
 
-    kind = "challenged"
+    kind, fate = "challenged", Fate.CHALLENGED
 
 
 class OwnCredentialRefused(Rejected):
@@ -62,16 +69,18 @@ class OwnCredentialRefused(Rejected):
 class Unanswered(UpstreamFailure):
     """The request went out and may have run."""
 
-    kind = "unanswered"
+    kind, fate = "unanswered", Fate.UNANSWERED
 
 
 class Oversized(Unanswered):
     """The answer is past a limit, so asking again is no use."""
 
+    fate = Fate.OVERSIZED
+
 
 @contextmanager
 def reading_answer() -> Iterator[None]:
-    """An answer that makes no sense is none. Further out, `Malformed` would be blamed on the client."""
+    """Treat an answer that cannot be read as no answer. Further out, `Malformed` would be blamed on the client."""
     try:
         yield
     except Malformed as error:

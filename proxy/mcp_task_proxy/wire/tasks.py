@@ -3,9 +3,11 @@
 from msgspec import Struct
 
 from mcp_task_proxy.errors import Malformed
-from mcp_task_proxy.wire.values import Json, Object, is_object, members, number, text
+from mcp_task_proxy.wire.values import Json, Object, boolean, is_object, member, members, number, text
 
 EXTENSION = "io.modelcontextprotocol/tasks"
+IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
+"""True in a task's `_meta`, or in an error's `data`, when the server cannot tell whether the operation has stopped."""
 
 
 class Task(Struct):
@@ -18,6 +20,8 @@ class Task(Struct):
     input_requests: Object = {}
     body: Object = {}
     """`result` or `error`, once the task has one."""
+    in_doubt: bool = False
+    """The task is over, but the server cannot tell whether its operation has stopped."""
 
 
 def is_handle(result: Object) -> bool:
@@ -44,6 +48,7 @@ def read_task(result: Object) -> Task:
         poll_seconds=None if hint is None else hint / 1000,
         input_requests=members(result.get("inputRequests")),
         body={key: result[key] for key in ("result", "error") if is_object(result.get(key))},
+        in_doubt="_meta" in result and bool(boolean(member(result["_meta"], IN_DOUBT_META_KEY))),
     )
 
 

@@ -1,0 +1,139 @@
+"""How a call ends, given what the upstream answered or how the request failed.
+
+A call ends as `not_started` only on proof that the tool did not run, and as `failed` or `cancelled` only when the
+server that ran the tool says so. Everything else is `unknown`, which keeps the call's lock.
+"""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.deadlines import IMMEDIATE_SECONDS
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome, Reason
+from mcp_task_proxy.errors import Refused, TooManyRounds
+from mcp_task_proxy.limits import SMALL_BYTES
+from mcp_task_proxy.spec import HEADER_MISMATCH, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
+from mcp_task_proxy.wire import jsonrpc
+from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, Task
+from mcp_task_proxy.wire.values import Object, boolean, items, member, size, text
+
+INTERRUPTED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERRUPTED)
+"""The process that sent the request stops before the upstream has given a task or an answer."""
+CRASHED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERNAL_ERROR)
+
+_REFUSALS = (METHOD_NOT_FOUND, INVALID_PARAMS, HEADER_MISMATCH, MISSING_REQUIRED_CLIENT_CAPABILITY)
+_TIMEOUT_CODES = (-32001, 408, 504)
+"""The SDKs give these codes to their own timeouts. Some servers also use -32001 to say "not found", but at once."""
+_SDK_GAVE_UP = re.compile(
+    r"(MCP error -?\d+: )*(Request ('\S+' )?timed out|Connection closed|Maximum total timeout exceeded"
+    r"|Timed out while waiting for response to .*)\.?",
+    re.IGNORECASE,
+)
+"""What the SDK inside a bridge says when it stops waiting for the server behind it, whose tool may be working on."""
+_LONGEST_DETAIL = 4096
+
+
+class Fate(Enum):
+    """What became of a request that got no JSON-RPC answer."""
+
+    NOT_SENT = auto()
+    REJECTED = auto()
+    """A redirect or a 4xx came back."""
+    CHALLENGED = auto()
+    """A 401 or 403 came back for the client's credentials."""
+    UNANSWERED = auto()
+    OVERSIZED = auto()
+    """The answer is past a limit, so asking for it again is no use."""
+
+
+class Failure(NamedTuple):
+    """What the core needs to know of an `UpstreamFailure`."""
+
+    fate: Fate
+    detail: str
+    status: int | None = None
+    retry_after: float = 0
+
+
+class Ending(NamedTuple):
+    event: on.Ended
+    payload: Object | None = None
+    """The upstream's `result` or `error`, to be kept for the client."""
+
+
+def after_refusal(refusal: Refused | TooManyRounds) -> on.Ended:
+    """The proxy itself would not send the request, or its next round."""
+    return on.Ended(Outcome.CANCELLED if isinstance(refusal, TooManyRounds) else Outcome.NOT_STARTED, str(refusal))
+
+
+def after_failure(call: Call, failure: Failure, waited: float) -> on.Ended:
+    """The request itself failed, `waited` seconds after it went out."""
+    if failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED):
+        return on.Ended(Outcome.UNKNOWN, failure.detail)
+    # A gateway that inspects responses rejects the answer, with the same statuses, after the tool has run.
+    if failure.fate is not Fate.NOT_SENT and call.method == TOOL_CALL and waited > IMMEDIATE_SECONDS:
+        late = f"HTTP {failure.status} came back only after {waited:.0f} s"
+        return on.Ended(Outcome.UNKNOWN, f"{late}, perhaps from a gateway that refused the tool's result")
+    return on.Ended(Outcome.NOT_STARTED, failure.detail)
+
+
+def after_answer(call: Call, body: Object, waited: float, *, takes_tasks: bool) -> Ending:
+    """The upstream answered the request with a `result` or an `error`, and made no task."""
+    is_late = waited > IMMEDIATE_SECONDS
+    if doubt := _doubt(call, body, is_late=is_late):
+        return doubt
+    if "result" in body:
+        return _with_payload(call, Outcome.COMPLETED, body)
+    had_begun = is_late and call.method == TOOL_CALL and jsonrpc.error_code(body) not in _REFUSALS
+    return _with_payload(call, Outcome.FAILED if had_begun and not takes_tasks else Outcome.ERROR, body)
+
+
+def after_report(call: Call, task: Task, *, polled: bool) -> Ending | None:
+    """None while the task goes on. A task that is over at its creation, but lacks its details, is polled for them."""
+    if task.status == "cancelled":
+        # A stream that stands in for a task reports only that the cancel was sent, not that the tool stopped.
+        reason = Reason.HUNG_UP if call.taskless else Reason.UNCONFIRMED if task.in_doubt else None
+        return Ending(on.Ended(Outcome.CANCELLED, reason=reason))
+    if task.status not in ("completed", "failed"):
+        return None
+    key, outcome = ("result", Outcome.COMPLETED) if task.status == "completed" else ("error", Outcome.FAILED)
+    if key in task.body:
+        body = {key: task.body[key]}
+        return _doubt(call, body, is_late=True, declared=task.in_doubt) or _with_payload(call, outcome, body)
+    if not polled:
+        return None
+    if outcome is Outcome.FAILED and not task.in_doubt:
+        return Ending(on.Ended(outcome))
+    return Ending(on.Ended(Outcome.UNKNOWN, f"the upstream says that the task {task.status}, but gave no {key}"))
+
+
+def _with_payload(call: Call, outcome: Outcome, payload: Object) -> Ending:
+    is_error = call.method == TOOL_CALL and bool(boolean(member(payload.get("result"), "isError")))
+    length = size(payload)
+    return Ending(on.Ended(outcome, is_error=is_error, result_bytes=length if length > SMALL_BYTES else 0), payload)
+
+
+def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -> Ending | None:
+    """The ending for an error that says only that someone stopped waiting, or that is declared to be in doubt."""
+    if call.method != TOOL_CALL:
+        return None
+    if "error" in body:
+        words = jsonrpc.error_message(body)
+        declared |= bool(boolean(member(member(body["error"], "data"), IN_DOUBT_META_KEY)))
+        in_doubt = declared or (is_late and jsonrpc.error_code(body) in _TIMEOUT_CODES)
+    else:
+        words, in_doubt = _tool_error_text(body), False
+    if in_doubt or _SDK_GAVE_UP.fullmatch(words):
+        detail = words if declared else f'the upstream said "{words}", which does not show that the tool stopped'
+        return Ending(on.Ended(Outcome.UNKNOWN, detail[:_LONGEST_DETAIL]))
+    return None
+
+
+def _tool_error_text(body: Object) -> str:
+    """Some bridges turn their own timeout into a tool's error, with one block of text."""
+    result = body["result"]
+    if not boolean(member(result, "isError")) or size(result) > _LONGEST_DETAIL:
+        return ""
+    blocks = items(member(result, "content"))
+    return (text(member(blocks[0], "text")) or "") if len(blocks) == 1 else ""

@@ -1,0 +1,106 @@
+"""When a task is polled, and what a poll means if it fails or does not find the task."""
+
+from dataclasses import dataclass
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.endings import Failure, Fate
+from mcp_task_proxy.core.record import Call, Outcome, Reason
+
+VANISH_SECONDS = 5
+"""A task counts as gone only after this long, since a second worker or a lagging store may deny it for a moment."""
+
+_DEFAULT_SECONDS = 1.0
+_FLOOR_SECONDS = 0.1
+_EARLY_SECONDS = 0.05
+_FIRST_BACKOFF_SECONDS = 0.25
+_LONGEST_BACKOFF_SECONDS = 10
+_CANCEL_MISSES = 5
+_SERVERS_OWN_STATUSES = (200, 400, 404)
+
+
+@dataclass(slots=True)
+class Polling:
+    """What one replica's poller knows besides the call's record. Its methods return the events to apply, in order."""
+
+    replica: str
+    outage_seconds: float
+    polled_at: float
+    stirred_at: float
+    """When the task last had a reason to change soon: it began, or was sent an answer or a cancel."""
+    failures: int = 0
+    failing_since: float = 0
+    retry_at: float = 0
+    throttled: bool = False
+    """The upstream has answered 429, so this task is never again polled early."""
+    cancel_misses: int = 0
+
+    def due(self, call: Call, *, early_polls: bool) -> float:
+        """When the upstream is next asked about the task."""
+        if self.failures:
+            return self.retry_at
+        has_news = call.answers or (call.owes_cancel and not self.cancel_misses)
+        if has_news or (call.status in ("completed", "failed") and not call.missing_since):
+            return 0
+        interval = _hint(call)
+        if early_polls and not self.throttled:
+            # An early poll waits as long again as the task has had so far, so the interval doubles up to the hint.
+            stirred_at = max(self.stirred_at, call.missing_since)
+            interval = min(interval, max(self.polled_at - stirred_at, _EARLY_SECONDS))
+        return self.polled_at + interval
+
+    def after_success(self, call: Call) -> list[on.Event]:
+        """The upstream has answered the poll, and any cancel or answers that went before it."""
+        self.failures = 0
+        return [on.PollsRecovered()] if call.failing_since else []
+
+    def after_failure(self, call: Call, failure: Failure, now: float, *, early_polls: bool) -> list[on.Event]:
+        if failure.fate is Fate.OVERSIZED:
+            return [on.Ended(Outcome.UNKNOWN, failure.detail)]
+        if failure.fate is Fate.CHALLENGED:
+            return self._park()
+        if not self.failures:
+            self.failing_since = now
+        self.throttled |= failure.status == 429
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(self.failures, 10), _LONGEST_BACKOFF_SECONDS)
+        if self.throttled or not early_polls:
+            backoff = max(backoff, _hint(call))
+        give_up_at = self.failing_since + self.outage_seconds
+        self.failures += 1
+        self.retry_at = min(now + max(backoff, failure.retry_after), give_up_at)
+        return [on.PollFailed(failure.detail), *([on.ContactLost(failure.detail)] if now >= give_up_at else [])]
+
+    def after_miss(self, call: Call, now: float, *, has_credentials: bool, lacks_session: bool) -> list[on.Event]:
+        """The upstream has answered a poll with "no such task"."""
+        if call.sticky and call.poller != self.replica:
+            return []
+        # Without the client's headers or session the task may only look like another user's, so polling waits for them.
+        may_get_session = lacks_session and now < (call.refused_at or now) + self.outage_seconds
+        if may_get_session or not has_credentials:
+            return self._park()
+        if not call.missing_since:
+            return [on.Missed()]
+        if now < call.missing_since + max(VANISH_SECONDS, _hint(call)):
+            return []
+        return [
+            on.Ended(Outcome.CANCELLED, reason=Reason.FORGOTTEN) if call.cancelled_at else on.Ended(Outcome.VANISHED)
+        ]
+
+    def after_cancel(self, call: Call, *, knew_task: bool) -> list[on.Event]:
+        """The server has answered a cancel. One of its workers may not know the task, so a miss is tried again."""
+        self.cancel_misses += not knew_task
+        # While polls do not find the task either, a missed cancel is no sign that the server refuses cancels.
+        if call.missing_since:
+            self.cancel_misses = min(self.cancel_misses, 1)
+        return [on.CancelSent()] if knew_task or self.cancel_misses >= _CANCEL_MISSES else []
+
+    def _park(self) -> list[on.Event]:
+        return [on.Claimed(self.replica), on.CredentialsRefused()]
+
+
+def cancel_reached_server(failure: Failure) -> bool:
+    """Whether a cancel that failed counts as sent. The server's own error does, but a gateway's 503 does not."""
+    return failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED) and failure.status in _SERVERS_OWN_STATUSES
+
+
+def _hint(call: Call) -> float:
+    return _DEFAULT_SECONDS if call.poll_seconds is None else max(call.poll_seconds, _FLOOR_SECONDS)
