@@ -1,0 +1,132 @@
+"""Every call that is running, and every outcome that is kept for a client to fetch."""
+
+import asyncio
+from logging import ERROR, INFO, WARNING
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.adapter.call import TOOL_CALL, Call, Status
+from mcp_task_proxy.adapter.failures import CancelUnconfirmed, InDoubt, NotStarted, SessionForgotten, Stopped
+from mcp_task_proxy.adapter.supervisor import Supervisor
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.spec import IN_DOUBT_META_KEY, INTERNAL_ERROR
+from mcp_task_proxy.wire import jsonrpc
+from mcp_task_proxy.wire.values import Object, size, text
+
+UNFETCHED_SECONDS = 24 * 3600
+FETCHED_SECONDS = 900
+"""A fetched outcome is kept too, if there is room, since the proxy may have died before it stored it."""
+MOST_CALLS = 10_000
+MOST_BYTES = 256 * limits.MIB
+"""Of requests and outcomes together. Past it new calls are refused, and past twice as much a new result is dropped."""
+
+
+class Calls:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.draining = False
+        self._supervisor = supervisor
+        self._running: dict[Call, asyncio.Task[None]] = {}
+        self._by_id: dict[str, Call] = {}
+        """The calls whose ids a client has been given."""
+        self._unfetched: dict[Call, asyncio.TimerHandle] = {}
+        self._fetched: dict[Call, asyncio.TimerHandle] = {}
+        self._bytes = 0
+
+    @property
+    def running(self) -> int:
+        """How many tool calls are running."""
+        return sum(call.request.method == TOOL_CALL for call in self._running)
+
+    @property
+    def unfetched(self) -> int:
+        return len(self._unfetched)
+
+    def start(self, request: jsonrpc.Request) -> Call:
+        """The call runs in the background, so that it does not depend on the client's connection."""
+        call = Call(request)
+        if self.draining and request.method == TOOL_CALL:
+            call.end("failed", _not_started("the adapter is stopping"))
+        elif not self._make_room(calls=1, most_bytes=MOST_BYTES - request.size):
+            call.end("failed", _not_started("the adapter is full of running calls and unfetched results"))
+        else:
+            self._bytes += request.size
+            self._running[call] = asyncio.create_task(self._run(call))
+        return call
+
+    def publish(self, call: Call) -> None:
+        """Let a running call be found by its id, and keep its outcome when it ends."""
+        if call.id not in self._by_id:
+            self._by_id[call.id] = call
+            log(INFO, "call held", exc_info=False, **_named(call))
+
+    def find(self, call_id: str | None) -> Call | None:
+        return self._by_id.get(call_id or "")
+
+    def note_fetched(self, call: Call) -> None:
+        if timer := self._unfetched.pop(call, None):
+            timer.cancel()
+            self._fetched[call] = asyncio.get_running_loop().call_later(FETCHED_SECONDS, self._drop, call)
+
+    async def _run(self, call: Call) -> None:
+        try:
+            body = await self._perform(call)
+            if call.id in self._by_id and not self._make_room(calls=0, most_bytes=2 * MOST_BYTES - size(body)):
+                raise InDoubt("the server answered, but the adapter has no room to keep the answer")
+            call.end("failed" if "error" in body else "completed", body)
+        except NotStarted as failure:
+            call.end("failed", _not_started(str(failure)))
+        except Stopped:
+            call.end("cancelled", jsonrpc.error(INTERNAL_ERROR, "The call was cancelled."))
+        except InDoubt as failure:
+            status: Status = "cancelled" if isinstance(failure, CancelUnconfirmed) else "failed"
+            call.end(status, _in_doubt(str(failure)), in_doubt=True)
+        except Exception:
+            log(ERROR, "internal error", exc_info=True)
+            call.end("failed", _in_doubt("the adapter had an internal error"), in_doubt=True)
+        self._retire(call)
+
+    async def _perform(self, call: Call) -> Object:
+        try:
+            return await (await self._supervisor.connected()).perform(call)
+        except SessionForgotten:
+            return await (await self._supervisor.connected()).perform(call)
+
+    def _retire(self, call: Call) -> None:
+        del self._running[call]
+        if call.in_doubt:
+            log(WARNING, "call in doubt", exc_info=False, **_named(call), reason=call.message)
+        elif call.id in self._by_id:
+            log(INFO, "call ended", exc_info=False, **_named(call), status=call.status)
+        if call.id in self._by_id:
+            self._bytes += size(call.body)
+            self._unfetched[call] = asyncio.get_running_loop().call_later(UNFETCHED_SECONDS, self._drop, call)
+        else:
+            self._bytes -= call.request.size
+
+    def _make_room(self, *, calls: int, most_bytes: int) -> bool:
+        """Drop fetched outcomes, oldest first, until so many more calls fit and at most so many bytes are kept."""
+
+        def fits() -> bool:
+            kept = len(self._running) + len(self._unfetched) + len(self._fetched)
+            return kept + calls <= MOST_CALLS and self._bytes <= most_bytes
+
+        while self._fetched and not fits():
+            self._drop(next(iter(self._fetched)))
+        return fits()
+
+    def _drop(self, call: Call) -> None:
+        (self._fetched.pop(call, None) or self._unfetched.pop(call)).cancel()
+        del self._by_id[call.id]
+        self._bytes -= call.request.size + size(call.body)
+
+
+def _named(call: Call) -> dict[str, str | None]:
+    """Fields for a log line. The whole id would let the log's readers fetch the result, so only its start is shown."""
+    return {"task": call.id[:8], "tool": text(call.request.params.get("name"))}
+
+
+def _not_started(reason: str) -> Object:
+    return jsonrpc.error(INTERNAL_ERROR, f"The request was not started: {reason}.")
+
+
+def _in_doubt(reason: str) -> Object:
+    return jsonrpc.error(INTERNAL_ERROR, f"The outcome is not known: {reason}.", {IN_DOUBT_META_KEY: True})

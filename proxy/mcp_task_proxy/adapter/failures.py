@@ -1,0 +1,21 @@
+"""The ways in which a request can end with no answer from the server, named by what each proves."""
+
+
+class NotStarted(Exception):
+    """The request did not run."""
+
+
+class SessionForgotten(NotStarted):
+    """The server turned the request away because it no longer knows the session, so a new session may carry it."""
+
+
+class InDoubt(Exception):
+    """The request may have run, and may be running still."""
+
+
+class Stopped(Exception):
+    """The client cancelled the request, and it was never sent or the server says that it has stopped."""
+
+
+class CancelUnconfirmed(InDoubt):
+    """The client cancelled the request, and the server has not said that it stopped."""

@@ -1,0 +1,146 @@
+"""HTTP from the adapter's clients: the token, the request's body, and a response that is JSON or a stream."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from contextlib import suppress
+from hmac import compare_digest
+from logging import WARNING
+from typing import Any, TypeAlias
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.logs import ThrottledLog
+from mcp_task_proxy.wire import headers, jsonrpc, sse
+from mcp_task_proxy.wire.headers import Headers
+from mcp_task_proxy.wire.values import Object, encode
+
+PATH = "/mcp"
+_KEEPALIVE_SECONDS = 10
+
+_Message: TypeAlias = MutableMapping[str, Any]
+_Receive: TypeAlias = Callable[[], Awaitable[_Message]]
+_Send: TypeAlias = Callable[[_Message], Awaitable[None]]
+
+
+class Reply:
+    """The response to one request. It is plain JSON, unless something must be sent before the answer."""
+
+    def __init__(self, receive: _Receive, send: _Send, *, takes_stream: bool) -> None:
+        self._receive, self._send, self._takes_stream = receive, send, takes_stream
+        self._is_stream = False
+        self._hang_up: asyncio.Future[_Message] | None = None
+
+    @property
+    def client_left(self) -> bool:
+        """Known only once `wait` has been called."""
+        return self._hang_up is not None and self._hang_up.done()
+
+    async def wait(self, changed: asyncio.Event) -> None:
+        """Wait until the event is set or the client hangs up, or else send a keepalive after a while."""
+        if self._hang_up is None:
+            self._hang_up = asyncio.ensure_future(self._receive())
+            self._hang_up.add_done_callback(lambda _: changed.set())
+        try:
+            async with asyncio.timeout(_KEEPALIVE_SECONDS):
+                await changed.wait()
+        except TimeoutError:
+            await self._stream(sse.KEEPALIVE)
+
+    async def notify(self, message: Object) -> None:
+        await self._stream(_event(message))
+
+    async def finish(self, message: Object, status: int = 200) -> None:
+        if self._is_stream:
+            await self._end(_event(message))
+        else:
+            await self.whole(status, encode(message), {"content-type": headers.JSON})
+
+    async def whole(self, status: int, body: bytes, fields: Headers) -> None:
+        await self._begin(status, fields | {"content-length": str(len(body))})
+        await self._end(body)
+
+    async def _stream(self, data: bytes) -> None:
+        if not self._takes_stream:
+            return
+        if not self._is_stream:
+            self._is_stream = True
+            await self._begin(200, {"content-type": headers.EVENT_STREAM, "cache-control": "no-cache"})
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _begin(self, status: int, fields: Headers) -> None:
+        await self._send({"type": "http.response.start", "status": status, "headers": headers.to_pairs(fields)})
+
+    async def _end(self, data: bytes) -> None:
+        """Uvicorn waits for its buffer to empty before each write, so the empty last one returns when `data` has left."""
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        await self._send({"type": "http.response.body"})
+
+
+def _event(message: Object) -> bytes:
+    return b"".join(sse.frame(sse.Event(encode(message))))
+
+
+class _TurnedAway(Exception):
+    def __init__(self, status: int, words: str, fields: Headers | None = None) -> None:
+        self.answer = status, f"{words}\n".encode(), {"content-type": "text/plain; charset=utf-8"} | (fields or {})
+
+
+class HttpApp:
+    """The ASGI app. It hands each well-formed request to `handle`."""
+
+    def __init__(self, handle: Callable[[jsonrpc.Request, Headers, Reply], Awaitable[None]], tokens: Sequence[str]):
+        self._handle = handle
+        self._tokens = [token.encode() for token in tokens]
+        self._log_refusal = ThrottledLog()
+
+    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+        received = headers.from_pairs(scope["headers"])
+        reply = Reply(receive, send, takes_stream=headers.accepts(received.get("accept", "")).events)
+        try:
+            self._screen(scope, received)
+            message = jsonrpc.decode(await _read_body(receive))
+        except _TurnedAway as refusal:
+            await reply.whole(*refusal.answer)
+        except Malformed as error:
+            await reply.finish(jsonrpc.response(error.request_id, jsonrpc.error(error.code, str(error))), 400)
+        else:
+            if jsonrpc.wants_answer(message):
+                await self._handle(message, received, reply)
+            else:  # A modern client's notifications name nothing that the shared session could act on.
+                await reply.whole(202, b"", {})
+
+    def _screen(self, scope: _Message, received: Headers) -> None:
+        if scope["path"].removesuffix("/") != PATH:
+            raise _TurnedAway(404, f"Not found. MCP is served at {PATH}.")
+        if self._tokens and not self._has_token(received.get("authorization", "")):
+            self._log_refusal(WARNING, "request refused", reason="its token is missing or wrong")
+            raise _TurnedAway(401, "Send the adapter's token as Authorization: Bearer.", {"www-authenticate": "Bearer"})
+        if scope["method"] != "POST":
+            raise _TurnedAway(405, "Only POST is served.", {"allow": "POST"})
+        if headers.media_type(received.get("content-type", "")) != headers.JSON:
+            raise _TurnedAway(415, f"Send the body as {headers.JSON}.")
+        _check_size(int(received.get("content-length", 0)))
+
+    def _has_token(self, authorization: str) -> bool:
+        scheme, _, given = authorization.encode("latin-1").partition(b" ")
+        return scheme.lower() == b"bearer" and any(compare_digest(given.strip(), each) for each in self._tokens)
+
+
+async def _read_body(receive: _Receive) -> bytearray:
+    body = bytearray()
+    with suppress(TimeoutError):
+        while True:
+            async with asyncio.timeout(limits.REQUEST_SECONDS):
+                message = await receive()
+            if message["type"] != "http.request":
+                break
+            body += message.get("body", b"")
+            _check_size(len(body))
+            if not message.get("more_body"):
+                return body
+    raise _TurnedAway(408, "The request's body did not arrive.")
+
+
+def _check_size(size: int) -> None:
+    if size > limits.REQUEST_BYTES:
+        raise _TurnedAway(413, f"The request is larger than the limit of {limits.REQUEST_BYTES // limits.MIB} MiB.")

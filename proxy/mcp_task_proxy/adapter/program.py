@@ -1,0 +1,86 @@
+"""The adapter's life: start the server, serve, and on a signal stop without losing a call."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from logging import INFO, WARNING
+
+import uvicorn
+
+from mcp_task_proxy.adapter.calls import Calls
+from mcp_task_proxy.adapter.changes import Changes
+from mcp_task_proxy.adapter.endpoint import Endpoint
+from mcp_task_proxy.adapter.http import PATH, HttpApp
+from mcp_task_proxy.adapter.session import Transport
+from mcp_task_proxy.adapter.supervisor import Supervisor
+from mcp_task_proxy.downstream.guards import BrowserGuard
+from mcp_task_proxy.downstream.http_server import BACKLOG, report_loop_error, server_config
+from mcp_task_proxy.errors import StartupError
+from mcp_task_proxy.logs import ThrottledLog, log
+from mcp_task_proxy.settings import Settings
+
+_DRAIN_CHECK_SECONDS = 0.1
+
+
+async def run(transports: Sequence[Transport], settings: Settings, listener: socket.socket) -> int:
+    """Returns the exit status: 1 if a second signal cut off a call or a result, and otherwise 0."""
+    asyncio.get_running_loop().set_exception_handler(report_loop_error)
+    supervisor = Supervisor(transports)
+    calls, changes = Calls(supervisor), Changes(supervisor)
+    tokens = [token.get_secret_value() for token in settings.auth_tokens]
+    app = BrowserGuard(HttpApp(Endpoint(supervisor, calls, changes).handle, tokens), settings, ThrottledLog())
+    http = _HttpServer(server_config(app, backlog=BACKLOG))
+
+    async def serve() -> None:
+        await supervisor.connected(seconds=None)
+        host, port = listener.getsockname()[:2]
+        log(INFO, "serving", url=f"http://{f'[{host}]' if ':' in host else host}:{port}{PATH}")
+        await http.serve([listener])
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            stopping = group.create_task(_wait_to_stop(calls))
+            background = [group.create_task(supervisor.run()), group.create_task(changes.run())]
+            serving = group.create_task(serve())
+            is_clean = await stopping
+            changes.stop()
+            http.should_exit = True
+            for task in background if http.started else (*background, serving):
+                task.cancel()
+    except* StartupError as errors:
+        raise errors.exceptions[0] from None
+    log(INFO, "stopped")
+    return 0 if is_clean else 1
+
+
+async def _wait_to_stop(calls: Calls) -> bool:
+    """Wait for a signal, and then until nothing would be lost. Returns False if a second signal ended the wait."""
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.put_nowait, number)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under `nohup`.
+        # A terminal that closes may send several, so SIGHUP never counts as the second signal.
+        loop.add_signal_handler(signal.SIGHUP, lambda: calls.draining or signals.put_nowait(signal.SIGHUP))
+    await signals.get()
+    calls.draining = True
+    reported = None
+    while any(counts := (calls.running, calls.unfetched)):
+        running, unfetched = counts
+        if not signals.empty():
+            log(WARNING, "stopping without waiting", running_calls=running, unfetched_results=unfetched)
+            return False
+        if counts != reported:
+            remedy = "a second signal stops at once"
+            log(INFO, "waiting before stopping", running_calls=running, unfetched_results=unfetched, remedy=remedy)
+            reported = counts
+        await asyncio.sleep(_DRAIN_CHECK_SECONDS)
+    return True
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leave the signals alone. Uvicorn would stop listening at the first, when results are yet to be fetched."""
+        yield

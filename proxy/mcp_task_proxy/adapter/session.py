@@ -1,0 +1,219 @@
+"""JSON-RPC with the server: matches answers to requests, and finds the call that any other message belongs to."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from itertools import count
+from logging import DEBUG, INFO, WARNING
+from typing import TypeAlias
+
+from mcp_task_proxy.adapter.call import METHODS_THAT_ASK, TOOL_CALL, Call, Question
+from mcp_task_proxy.adapter.failures import CancelUnconfirmed, InDoubt, NotStarted, Stopped
+from mcp_task_proxy.logs import ThrottledLog, log
+from mcp_task_proxy.spec import INTERNAL_ERROR, METHOD_NOT_FOUND
+from mcp_task_proxy.wire import jsonrpc, tasks
+from mcp_task_proxy.wire.values import Json, Object, encode, member, number, text, without
+
+CONFIRM_SECONDS = 5
+"""How long the server has to answer a request after being told to cancel it."""
+MAY_STILL_ASK_SECONDS = 3600
+"""How long a call whose cancel was not confirmed counts as a possible source of the server's questions."""
+
+# The server numbers its own requests from 0 or 1. Ours start far above, so that a server which prints the
+# messages it receives cannot seem to answer one of ours.
+_FIRST_ID = 1_000_001
+_RELATED_TASK = "io.modelcontextprotocol/related-task"
+_ELICIT = "elicitation/create"
+
+Send: TypeAlias = Callable[[Object], None]
+"""Queues a message for the server. Raises `NotStarted` if it cannot."""
+Transport: TypeAlias = Callable[["Session"], AbstractAsyncContextManager[Send]]
+"""Reaches the server, and reports to the session by `receive`, `fail` and `close`."""
+
+
+class Session:
+    def __init__(self, on_change: Callable[[jsonrpc.Request], None]) -> None:
+        self.send: Send = self._refuse
+        self.revision: str | None = None
+        self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Gives the reason."""
+        self._on_change = on_change
+        self._ids = count(_FIRST_ID)
+        self._answers: dict[float | None, asyncio.Future[Object]] = {}
+        self._calls: dict[float | None, Call] = {}
+        """The calls that the server may be working on, by request id, which is also their progress token."""
+        self._calls_by_task: dict[str | None, Call] = {}
+        self._open_questions: dict[bytes, tuple[Call, str]] = {}
+        self._log_declined = ThrottledLog()
+
+    # Towards the server
+
+    async def request(self, method: str, params: Object) -> Object:
+        """Send a request of the adapter's own, and return the `result` or `error` that answers it."""
+        request_id = next(self._ids)
+        try:
+            return await self._start({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
+        except asyncio.CancelledError:
+            if method != "initialize":  # The specification forbids cancelling the handshake.
+                self.notify("notifications/cancelled", {"requestId": request_id})
+            raise
+        finally:
+            self._answers.pop(request_id, None)
+
+    def notify(self, method: str, params: Object) -> None:
+        with suppress(NotStarted):
+            self.send(jsonrpc.notification(method, params))
+
+    @contextmanager
+    def working_on(self, call: Call) -> Iterator[int]:
+        """Gives a request id for `forward`. Inside the block, the server's progress and questions reach the call."""
+        request_id, is_over = next(self._ids), True
+        self._calls[request_id] = call
+        try:
+            yield request_id
+        except CancelUnconfirmed:
+            is_over = False
+            asyncio.get_running_loop().call_later(MAY_STILL_ASK_SECONDS, self._forget, request_id)
+            raise
+        finally:
+            if is_over:
+                self._forget(request_id)
+
+    async def forward(self, request_id: int, params: Object, meta: Object) -> Object:
+        """Send a client's request, once, and return the answer. If the client cancels, tell the server."""
+        call = self._calls[request_id]
+        if call.cancel_requested.done():
+            raise Stopped
+        if call.request.method in METHODS_THAT_ASK:
+            meta = meta | {"progressToken": request_id}
+        params = without(params, "_meta") | ({"_meta": meta} if meta else {})
+        answer = self._start(call.request.fields | {"id": request_id, "params": params})
+        await asyncio.wait((answer, call.cancel_requested), return_when=asyncio.FIRST_COMPLETED)
+        if answer.done():
+            return answer.result()
+
+        self.notify("notifications/cancelled", {"requestId": request_id, "reason": "The client cancelled."})
+        call.decline_questions()
+        await asyncio.wait((answer,), timeout=CONFIRM_SECONDS)
+        if not answer.done():
+            answer.add_done_callback(lambda _: self._note_late_answer(request_id, call, answer))
+            raise CancelUnconfirmed(f"the server did not confirm within {CONFIRM_SECONDS} s that it stopped")
+        if "error" in answer.result():
+            raise Stopped
+        return answer.result()
+
+    def _start(self, request: Object) -> asyncio.Future[Object]:
+        self.send(request)
+        answer = self._answers[request["id"]] = asyncio.get_running_loop().create_future()
+        return answer
+
+    def _refuse(self, _: Object) -> None:
+        raise NotStarted(self.closed.result() if self.closed.done() else "the server is not connected")
+
+    def _forget(self, request_id: int) -> None:
+        if call := self._calls.pop(request_id, None):
+            self._calls_by_task.pop(call.server_task_id, None)
+        self._answers.pop(request_id, None)
+
+    def _note_late_answer(self, request_id: int, call: Call, answer: asyncio.Future[Object]) -> None:
+        self._forget(request_id)
+        if not answer.exception():
+            tool = text(call.request.params.get("name"))
+            log(INFO, "a cancelled call has now ended", tool=tool, ran_to_its_end="result" in answer.result())
+
+    # From the transport
+
+    def receive(self, message: jsonrpc.Request | jsonrpc.Response, stream_of: int | None = None) -> None:
+        """`stream_of` is the id of the request on whose HTTP response the message came, if it came on one."""
+        if isinstance(message, jsonrpc.Response):
+            self._take_answer(number(message.id), message.body)
+        elif message.id is None:
+            self._take_notification(message, stream_of)
+        elif message.method in (_ELICIT, "sampling/createMessage"):
+            self._take_question(message, stream_of)
+        elif message.method == "ping":
+            self._reply(message, {"result": {}})
+        elif number(message.id) not in self._answers:  # With an id of ours, it is our own request, printed back.
+            self._reply(message, jsonrpc.error(METHOD_NOT_FOUND, "Method not found"))
+
+    def fail(self, request_id: float | None, failure: NotStarted | InDoubt) -> None:
+        if (answer := self._answers.pop(request_id, None)) and not answer.done():
+            answer.set_exception(failure)
+
+    def close(self, reason: str) -> None:
+        if not self.closed.done():
+            self.closed.set_result(reason)
+        self.send = self._refuse
+        for request_id in list(self._answers):
+            self.fail(request_id, InDoubt(reason))
+
+    def _take_answer(self, request_id: float | None, body: Object) -> None:
+        """A task's id is noted at once, because the very next message may be a question that names the task."""
+        if not (answer := self._answers.pop(request_id, None)) or answer.done():
+            return
+        call, result = self._calls.get(request_id), body.get("result", {})
+        if call and call.request.method == TOOL_CALL and tasks.is_handle(result):
+            call.server_task_id = text(tasks.task_fields(result).get("taskId"))
+            self._calls_by_task[call.server_task_id] = call
+        answer.set_result(body)
+
+    def _take_notification(self, message: jsonrpc.Request, stream_of: int | None) -> None:
+        params = message.params
+        match message.method:
+            case "notifications/progress":
+                if call := self._calls.get(number(params.get("progressToken"))):
+                    call.show_progress(params)
+            case "notifications/tasks/status":
+                if call := self._calls_by_task.get(text(params.get("taskId")) or ""):
+                    call.show_status(text(params.get("statusMessage")))
+            case "notifications/message":
+                log(DEBUG, "server log message", severity=text(params.get("level")), data=text(params.get("data")))
+                if call := self._source_of(message, stream_of):
+                    call.show_log(params)
+            case "notifications/cancelled":
+                if asked := self._open_questions.pop(encode(params.get("requestId")), None):
+                    call, key = asked
+                    call.withdraw(key)
+            case _:
+                self._on_change(message)
+
+    def _source_of(self, message: jsonrpc.Request, stream_of: int | None) -> Call | None:
+        """The call that caused a message, if that is certain.
+
+        A pipe does not say which request a message belongs to. Unless it names a task, it can be placed only while
+        the server is working on a single call.
+        """
+        if task_id := text(member(message.meta.get(_RELATED_TASK), "taskId")):
+            return self._calls_by_task.get(task_id)
+        if stream_of is not None:
+            return self._calls.get(stream_of)
+        candidates = (call for call in self._calls.values() if call.request.method in METHODS_THAT_ASK)
+        first, second = next(candidates, None), next(candidates, None)
+        return None if second else first
+
+    def _take_question(self, message: jsonrpc.Request, stream_of: int | None) -> None:
+        question_id = encode(message.id)
+
+        def on_answer(answer: Json) -> None:
+            self._open_questions.pop(question_id, None)
+            self._reply(message, declined(message.method) if answer is None else {"result": answer})
+
+        meta = without(message.meta, _RELATED_TASK)
+        params = without(message.params, "_meta", "task") | ({"_meta": meta} if meta else {})
+        call = self._source_of(message, stream_of)
+        if call and (key := call.ask(Question({"method": message.method, "params": params}, on_answer))):
+            self._open_questions[question_id] = call, key
+            return
+        reason = "its caller cannot answer it" if call else "it cannot be told which call asked"
+        self._log_declined(WARNING, "question declined", method=message.method, reason=reason)
+        on_answer(None)
+
+    def _reply(self, request: jsonrpc.Request, body: Object) -> None:
+        with suppress(NotStarted):
+            self.send(jsonrpc.response(request.id, body))
+
+
+def declined(method: str | None) -> Object:
+    if method == _ELICIT:
+        return {"result": {"action": "decline"}}
+    return jsonrpc.error(INTERNAL_ERROR, "No client can be asked this question.")

@@ -1,0 +1,115 @@
+"""Keeps one session with the server, and opens another when it ends."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from logging import INFO, WARNING
+from time import monotonic
+from typing import NoReturn
+
+from mcp_task_proxy.adapter.failures import InDoubt, NotStarted
+from mcp_task_proxy.adapter.legacy import LegacyServer
+from mcp_task_proxy.adapter.modern import ModernServer
+from mcp_task_proxy.adapter.server import Server
+from mcp_task_proxy.adapter.session import Session, Transport
+from mcp_task_proxy.errors import StartupError
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.wire import jsonrpc
+
+WAIT_SECONDS = 15
+"""How long a request waits for a server that is starting again."""
+
+_HANDSHAKE_SECONDS = 120  # `npx` and `uvx` download the server when they first run it.
+_SLOW_HANDSHAKE_SECONDS = 10
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 30
+
+
+class Supervisor:
+    def __init__(self, transports: Sequence[Transport]) -> None:
+        """The transports are tried in order, and the first on which the server answers is used."""
+        self.server: Server | None = None
+        """The latest to have answered the handshake, even if its session has since closed."""
+        self.on_change: Callable[[jsonrpc.Request], None] = lambda _: None
+        self.on_connect: Callable[[], None] = lambda: None
+        self._transports = transports
+        self._connected = asyncio.Event()
+        self._problem = "it has not started yet"
+
+    @property
+    def is_connected(self) -> bool:
+        return self.server is not None and not self.server.session.closed.done()
+
+    async def connected(self, seconds: float | None = WAIT_SECONDS) -> Server:
+        try:
+            while not (self.server and self.is_connected):
+                self._connected.clear()
+                await asyncio.wait_for(self._connected.wait(), seconds)
+        except TimeoutError:
+            raise NotStarted(f"the server is down ({self._problem})") from None
+        return self.server
+
+    async def run(self) -> NoReturn:
+        """Raises `StartupError` if the very first attempt fails, since that is most likely a mistake in the command."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                async with self._connection() as server:
+                    self.server, connected_at = server, monotonic()
+                    log(INFO, "server ready", revision=server.session.revision)
+                    self._connected.set()
+                    self.on_connect()
+                    self._problem = await asyncio.shield(server.session.closed)
+                    if monotonic() - connected_at > _LONGEST_PAUSE_SECONDS:
+                        pause = _FIRST_PAUSE_SECONDS
+            except NotStarted as failure:
+                if self.server is None:
+                    raise StartupError(str(failure)) from failure
+                self._problem = str(failure)
+            log(WARNING, "server down", reason=self._problem, next_attempt_seconds=pause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[Server]:
+        problems = []
+        for transport in self._transports:
+            session = Session(self._note_change)
+            async with AsyncExitStack() as stack:
+                try:
+                    session.send = await stack.enter_async_context(transport(session))
+                    stack.callback(session.close, "the adapter stopped")
+                    server = await _greet(session)
+                except NotStarted as failure:
+                    problems.append(str(failure))
+                    continue
+                yield server
+                return
+        raise NotStarted(problems[0])
+
+    def _note_change(self, notification: jsonrpc.Request) -> None:
+        if self.server and notification.method == "notifications/tools/list_changed":
+            self.server.tools_changed()
+        self.on_change(notification)
+
+
+async def _greet(session: Session) -> Server:
+    """Prefer `initialize`: a server that knows both revisions can push its questions only in a legacy session."""
+    reminder = asyncio.get_running_loop().call_later(
+        _SLOW_HANDSHAKE_SECONDS, log, WARNING, "still waiting for the server to answer initialize"
+    )
+    try:
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            try:
+                return await LegacyServer.greet(session)
+            except NotStarted as refusal:
+                try:
+                    return await ModernServer.greet(session)
+                except NotStarted:
+                    raise refusal from None
+    except InDoubt as failure:
+        raise NotStarted(f"initialize got no answer: {failure}") from failure
+    except TimeoutError:
+        raise NotStarted(f"the server did not answer initialize within {_HANDSHAKE_SECONDS} s") from None
+    finally:
+        reminder.cancel()
