@@ -2,7 +2,7 @@
 
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
@@ -19,6 +19,8 @@ examples:
       Serve that server at http://127.0.0.1:8080/mcp.
   {_PROGRAM} serve --config proxy.toml --max-stream-seconds 30
       The same from a file, behind a gateway that cuts responses at 30 s.
+  {_PROGRAM} adapt -- python server.py
+      Show a stdio server at http://127.0.0.1:8000/mcp, as one with tasks.
   {_PROGRAM} check --config proxy.toml
       Try the settings, the store and each upstream.
   {_PROGRAM} calls list --config proxy.toml --watch
@@ -55,6 +57,10 @@ def _run(options: Namespace) -> int:
     """Each command is imported when it is chosen, so that a server does not carry the others' libraries."""
     if options.command == "calls":
         return _run_action(options)
+    if options.command == "adapt":
+        from mcp_task_proxy.commands.adapt import adapt
+
+        return adapt(options)
     if options.command == "dashboard":
         from mcp_task_proxy.commands.dashboard import dashboard
 
@@ -128,6 +134,18 @@ def _parser() -> ArgumentParser:
         formatter_class=RawDescriptionHelpFormatter,
     )
 
+    _add_adapt_options(
+        commands.add_parser(
+            "adapt",
+            help="show a stdio server, or one whose tools block, as a server with tasks",
+            usage="%(prog)s [options] -- COMMAND...\n       %(prog)s [options] --url URL",
+            description="Show any MCP server as one with tasks, for `serve` to use as its upstream. Its calls then "
+            "survive a restart of the proxy. SIGTERM and Ctrl-C wait for running calls; a second signal does not.",
+            epilog="Of the variables, it uses MCP_TASK_PROXY_ with AUTH_TOKENS, ALLOWED_HOSTS, ALLOWED_ORIGINS, "
+            "LOG_LEVEL and LOG_FORMAT. It needs a token on any address but loopback.",
+        )
+    )
+
     check = commands.add_parser("check", parents=[settings], help="try the settings, the store and each upstream")
     check.add_argument("name", nargs="?", metavar="NAME", help="the upstream to try (default: all)")
     check.add_argument(
@@ -151,6 +169,21 @@ def _parser() -> ArgumentParser:
         "--port", type=_port, default=8081, help="the port to listen on, or 0 for any (default: %(default)s)"
     )
     return parser
+
+
+def _add_adapt_options(adapt: ArgumentParser) -> None:
+    adapt.add_argument("server", nargs=REMAINDER, metavar="COMMAND", help="a stdio server's program and arguments")
+    adapt.add_argument("--url", help="a server to connect to instead, by streamable HTTP or HTTP+SSE")
+    adapt.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    adapt.add_argument("--port", type=_port, default=8000, help="the port to listen on (default: %(default)s)")
+    for source in ("variable", "file"):
+        adapt.add_argument(
+            f"--header-{source}",
+            action="append",
+            default=[],
+            metavar=f"NAME={source.upper()}",
+            help=f"send --url a header whose value is in this {source}; may be repeated",
+        )
 
 
 def _add_actions(calls: ArgumentParser, config: ArgumentParser) -> None:

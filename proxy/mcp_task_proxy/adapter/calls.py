@@ -8,10 +8,11 @@ from mcp_task_proxy.adapter.call import TOOL_CALL, Call, Status
 from mcp_task_proxy.adapter.failures import CancelUnconfirmed, InDoubt, NotStarted, SessionForgotten, Stopped
 from mcp_task_proxy.adapter.supervisor import Supervisor
 from mcp_task_proxy.logs import log
-from mcp_task_proxy.spec import IN_DOUBT_META_KEY, INTERNAL_ERROR
+from mcp_task_proxy.spec import INTERNAL_ERROR
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.values import Object, size, text
 
+IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 UNFETCHED_SECONDS = 24 * 3600
 FETCHED_SECONDS = 900
 """A fetched outcome is kept too, if there is room, since the proxy may have died before it stored it."""

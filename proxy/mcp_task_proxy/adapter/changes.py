@@ -12,7 +12,9 @@ from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.values import Object, boolean, items, member, members, text
 
 _UPDATED = "notifications/resources/updated"
-_LIST_CHANGES = {f"{kind}ListChanged": f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")}
+_LIST_CHANGES = {
+    f"{kind}ListChanged": f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")
+}
 _RESOURCES = "resourceSubscriptions"
 
 

@@ -4,14 +4,13 @@ import asyncio
 from contextlib import suppress
 
 from mcp_task_proxy.adapter.call import Call
-from mcp_task_proxy.adapter.calls import Calls
+from mcp_task_proxy.adapter.calls import IN_DOUBT_META_KEY, Calls
 from mcp_task_proxy.adapter.changes import Changes, Listener
 from mcp_task_proxy.adapter.http import Reply
 from mcp_task_proxy.adapter.supervisor import Supervisor
 from mcp_task_proxy.spec import (
     CACHEABLE_METHODS,
     CLIENT_CAPABILITIES_META_KEY,
-    IN_DOUBT_META_KEY,
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
     MISSING_REQUIRED_CLIENT_CAPABILITY,

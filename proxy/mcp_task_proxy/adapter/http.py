@@ -71,7 +71,7 @@ class Reply:
         await self._send({"type": "http.response.start", "status": status, "headers": headers.to_pairs(fields)})
 
     async def _end(self, data: bytes) -> None:
-        """Uvicorn waits for its buffer to empty before each write, so the empty last one returns when `data` has left."""
+        """Uvicorn lets its buffer drain before each write, so the empty last write returns once `data` has left."""
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
         await self._send({"type": "http.response.body"})
 

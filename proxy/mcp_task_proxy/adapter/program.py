@@ -61,14 +61,14 @@ async def _wait_to_stop(calls: Calls) -> bool:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, number)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under `nohup`.
-        # A terminal that closes may send several, so SIGHUP never counts as the second signal.
-        loop.add_signal_handler(signal.SIGHUP, lambda: calls.draining or signals.put_nowait(signal.SIGHUP))
+        loop.add_signal_handler(signal.SIGHUP, signals.put_nowait, signal.SIGHUP)
     await signals.get()
     calls.draining = True
     reported = None
     while any(counts := (calls.running, calls.unfetched)):
         running, unfetched = counts
-        if not signals.empty():
+        # A terminal that closes may send SIGHUP several times, so that one never counts as the second signal.
+        if not signals.empty() and signals.get_nowait() != signal.SIGHUP:
             log(WARNING, "stopping without waiting", running_calls=running, unfetched_results=unfetched)
             return False
         if counts != reported:
