@@ -1,6 +1,5 @@
 """The upstreams that are served. New settings change them without taking a call from its client."""
 
-from contextlib import suppress
 from logging import INFO
 from typing import NamedTuple
 
@@ -70,6 +69,8 @@ class RouteTable:
     def apply(self, plan: Plan) -> None:
         """An upstream that stays has its new settings at once. Others come and go with `settle`."""
         known = {mount.upstream.id: mount for mount in self._mounts()}
+        if not known:  # The process is starting, and the change feed's first read loads the calls.
+            self._service.feed.unread.update(upstream.id for upstream in plan.upstreams)
         self._clients = client_table(plan.settings)
         self._wanted = {}
         for fresh in plan.upstreams:
@@ -86,8 +87,10 @@ class RouteTable:
         """Before a new upstream is served: a repeat must find what an earlier process or another replica began."""
         for path, mount in self._wanted.items():
             if self._served.get(path) is not mount:
-                with suppress(StoreUnavailable):  # it is read whole when it is back
+                try:
                     await self._service.repository.load_unsettled(mount.upstream.id)
+                except StoreUnavailable:  # The change feed loads the calls when the store is back.
+                    self._service.feed.unread.add(mount.upstream.id)
 
     def settle(self) -> bool:
         """Serve what is wanted, as far as the calls allow. Returns whether that changed anything."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from math import inf
 from typing import NamedTuple
 
@@ -98,6 +99,8 @@ class ChangeFeed:
         self.reachable = False
         self.synced_from = -inf
         """All that was stored before this time has been taken in."""
+        self.unread: set[str] = set()
+        """The ids of the upstreams whose stored calls have yet to be loaded. A tool call might repeat one of those."""
         self.readers: list[Callable[[Changes], Awaitable[None]]] = []
         self._store, self._membership, self._clock = buffer.store, membership, clock
         self._partial = self._missed = self._lost = False
@@ -120,7 +123,8 @@ class ChangeFeed:
             await self.read()
 
     async def read(self) -> None:
-        began_at, more, reachable = self._clock.now(), True, False
+        began_at, more, reachable, unread = self._clock.now(), True, False, set(self.unread)
+        self._missed |= bool(unread)
         try:
             while more:
                 changes = await self._store.changes()
@@ -133,8 +137,11 @@ class ChangeFeed:
                 self._missed = self._lost = False
                 self._partial, more = changes.partial, changes.more
             self.synced_from, reachable = began_at, True
+            self.unread -= unread
         except StoreUnavailable:
-            pass
+            with suppress(StoreUnavailable):
+                if unread and not await self._store.exists():  # A store that was never created holds no calls.
+                    self.unread -= unread
         finally:
             self.reachable = reachable
             self._round.set()

@@ -167,6 +167,8 @@ class CallService:
             return
         if self.deadlines.draining:
             raise Refused("the proxy is shutting down")
+        if upstream.id in self.feed.unread:
+            raise Refused("the proxy has not been able to read its store, which may hold an earlier run of this call")
         if upstream.retired:
             raise Refused("this upstream has been taken out of the proxy's settings")
         if (quota := caller.max_held_calls) and self.repository.count_unfinished(caller.name) >= quota:
