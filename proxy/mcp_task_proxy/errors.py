@@ -22,7 +22,7 @@ class Refused(Exception):
 
 
 class Forbidden(Refused):
-    """The same request would be turned down again."""
+    """A refusal that is final: repeating the request would not help."""
 
 
 class Malformed(Exception):
@@ -32,7 +32,7 @@ class Malformed(Exception):
         super().__init__(problem)
         self.code = code
         self.request_id = request_id
-        """If it could be read, so that the answer can name it."""
+        """The message's id, if that could be read, so that the error response can carry it."""
 
 
 class OverLimit(Malformed):
@@ -40,8 +40,8 @@ class OverLimit(Malformed):
 
 
 class TooManyRounds(Exception):
-    """The upstream keeps asking for input, and has not started."""
+    """The upstream has asked for input more often than `limits.INPUT_ROUNDS`, without starting the tool."""
 
 
 class Undecided(Exception):
-    """The store or the upstream cannot say now whether a caller has such a call, or what its result is."""
+    """A call or its result cannot be looked up just now, so the client should try again."""

@@ -5,28 +5,29 @@ SMALL_BYTES = 256 * 1024
 """A message of up to this size does not count against `max_buffered_mib`, and never waits for room."""
 
 REQUEST_HEAD_BYTES = 128 * 1024
-"""The request line and the headers together."""
+"""The most that a request line and its headers may have together."""
 REQUEST_HEADERS = 1000
 REQUEST_SECONDS: float = 25
-"""For a request's head to arrive, and the longest pause in its body."""
+"""How long a request's head may take to arrive, and also the longest pause allowed in its body."""
 SLOWEST_BYTES_PER_SECOND = 500
 """A body must keep up this rate, so that a trickle cannot hold a connection."""
 STALLED_READER_SECONDS: float = 60
+"""How long a client may take no bytes of a response before its connection is dropped."""
 STALLED_READER_HASTE = 6
-"""How many times as fast that time runs while other results wait for memory."""
+"""While other results wait for memory, a client that has stopped reading is dropped this many times sooner."""
 REQUEST_BYTES = 32 * MIB
 UPSTREAM_MESSAGE_BYTES = 64 * MIB
-"""After decompression."""
+"""The most that one message from an upstream may have, after decompression."""
 UPSTREAM_HEADER_BYTES = 128 * 1024
-"""All the headers of an upstream's response together."""
+"""The most that the headers of an upstream's response may have together."""
 HANDSHAKE_BYTES = 64 * 1024
-"""What a session keeps of `initialize`, and as much again of subscribed URIs."""
+"""The most that a session stores of its `initialize` request. Its subscribed URIs have the same limit."""
 TOOL_LIST_BYTES = 16 * MIB
-"""The pages of `tools/list` that the proxy reads for itself."""
+"""The most that the proxy reads, over all pages, when it asks an upstream for `tools/list` itself."""
 NESTING = 256
 BATCH_LENGTH = 100
 INPUT_ROUNDS = 100
 RESUMPTIONS = 900
-"""Python clients resume by recursion, and overflow their stack at about 960."""
+"""The most times that a client is made to resume one call. Python clients overflow their stack at about 960."""
 BACKLOG_BYTES = MIB
-"""Notifications kept for a client that is slow or away. The oldest go first."""
+"""The most that is kept of notifications for a client that is slow or away. The oldest are dropped first."""

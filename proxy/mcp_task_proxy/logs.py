@@ -15,14 +15,17 @@ is_logged = _logger.isEnabledFor
 
 
 def log(level: int, event: str, *, exc_info: bool = False, **fields: object) -> None:
-    """`event` is the proxy's own words. What a client or an upstream wrote goes in `fields`."""
+    """Log one line. `event` must be a fixed text; anything from a client or an upstream goes in `fields`."""
     if is_logged(level):
         known = {name: _clipped(value) for name, value in fields.items() if value is not None and value != ""}
         _logger.log(level, _Line(event, known), exc_info=exc_info)
 
 
 class ThrottledLog:
-    """`log`, for what others can make happen at any rate. The next line says how many were `suppressed`."""
+    """Like `log`, but writes at most `lines` in each period of `seconds`, for events that a client can repeat at will.
+
+    The next line that is written counts the dropped ones in its field `suppressed`.
+    """
 
     def __init__(self, lines: int = 5, seconds: float = 60) -> None:
         self._lines = lines
@@ -53,12 +56,12 @@ def printable(words: str) -> str:
 
 
 def printable_json(document: str) -> str:
-    """The same for JSON on one line, whose value stays as it is."""
+    """Escape the unprintable characters in one line of JSON, in a way that leaves its value unchanged."""
     return _UNUSUAL.sub(lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], document)
 
 
 class _Line:
-    """Reads well under any handler, such as that of a program that embeds the proxy."""
+    """A log message with fields. Its `str` includes them, so an embedding program's own log handlers show them too."""
 
     def __init__(self, event: str, fields: dict[str, object]) -> None:
         self.event = event

@@ -143,3 +143,31 @@ def test_a_redis_cluster_is_refused(upstream, launch, has_slots):
     refused = run("serve", server.url, upstream)
     assert refused.returncode != 0
     assert "Redis Cluster, which is not supported" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("policy", "rights", "remedy"),
+    [
+        ("volatile-lru", "+info", "Set maxmemory-policy to noeviction"),
+        ("noeviction", "-info", "give the proxy's user +info"),
+        ("noeviction", "+info", None),
+    ],
+)
+def test_check_and_serve_warn_if_redis_may_evict(upstream, start_redis, start_proxy, caplog, policy, rights, remedy):
+    server = start_redis()
+    with redis.Redis.from_url(server.url) as admin:
+        admin.config_set("maxmemory-policy", policy)
+        admin.execute_command(
+            "ACL", "SETUSER", "proxy", "on", ">pw", "~mcp-task-proxy:*", "+@all", "-@dangerous", rights
+        )
+    url = server.url.replace("//", "//proxy:pw@")
+
+    checked = run("check", url, upstream)
+    start_proxy(upstream, store_url=url)
+    warnings = [each.message for each in caplog.records if "may lose calls and locks" in each.message]
+    assert checked.returncode == 0
+    if remedy:
+        assert "note    store" in checked.stdout and remedy in checked.stdout
+        assert [remedy in each for each in warnings] == [True]
+    else:
+        assert "ok      store" in checked.stdout and not warnings

@@ -105,14 +105,15 @@ async def _check_store(url: str) -> Finding:
             await store.open()
             with suppress(UpgradeBlocked):  # `serve` upgrades it
                 await store.write([Entry(f"check:{store.replica}", b"", ttl=0)])
-            serving = len(await store.alive())
+            serving, risk = len(await store.alive()), await store.data_loss_risk()
         finally:
             await store.close()
     except StartupError as error:
         return Finding(Verdict.FAILED, [str(error)])
     except StoreUnavailable as error:
         return Finding(Verdict.FAILED, [str(error), "Correct store_url, or make the store reachable and writable."])
-    return Finding(Verdict.OK, [store.location, f"proxies using it: {serving}" if existed else "created just now"])
+    lines = [store.location, f"proxies using it: {serving}" if existed else "created just now"]
+    return Finding(Verdict.NOTE, [*lines, f"{risk}."]) if risk else Finding(Verdict.OK, lines)
 
 
 def _check_audit_file(path: Path) -> Finding:

@@ -1,4 +1,4 @@
-"""Write-behind for the store: grouped commits, and memory as the fallback while it fails."""
+"""Queues writes to the store, and commits them in groups. While the store fails, they wait in memory."""
 
 import asyncio
 from collections.abc import Callable
@@ -27,13 +27,14 @@ class WriteBuffer:
         self.store = store
         self.healthy = True
         self.mark = 0
-        """Counts what has been put."""
+        """How many times `put` has been called."""
         self.committed_mark = 0
+        """The store has all the small entries that were put before `mark` passed this number."""
         self.on_large_failure: Callable[[], None] = lambda: None
         self._waiting: dict[str, _Write] = {}
         self._writing: dict[str, _Write] = {}
         self._large: dict[str, _Write] = {}
-        """Written one by one beside the rest, so that one that does not fit holds up nothing."""
+        """Large entries are written singly, by a loop of their own, so that one that does not fit delays no others."""
         self._takes_large = True
         self._work, self._large_work, self._attempt = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -43,9 +44,10 @@ class WriteBuffer:
         entry: Callable[[], Entry],
         done: Callable[[Entry, Entry | None], None] = lambda written, stored: None,
     ) -> None:
-        """Write soon. `entry` is called then, so many changes cost one encoding.
+        """Queue a write, in place of any that is waiting for the same key.
 
-        `done` gets that entry and, if it was refused, the one that is stored.
+        `entry` is called only when the write is made, so a burst of changes is encoded once. Afterwards `done` gets
+        the entry that was sent and, if its compare-and-set failed, the entry that the store has instead.
         """
         self._waiting[key] = _Write(entry, done)
         self.mark += 1
@@ -59,7 +61,10 @@ class WriteBuffer:
         return key in self._waiting or key in self._writing or key in self._large
 
     async def committed(self, key: str = "") -> bool:
-        """Wait until all that was put is durable, but of large entries only `key`. While that fails, nobody waits."""
+        """Wait until the store has every small entry put so far, and the entry of `key` even if that is large.
+
+        Returns whether it has them. While the store is failing, this returns False without waiting.
+        """
         mark = self.mark
         while self.healthy and (self.committed_mark < mark or (key in self._large and self._takes_large)):
             await self._attempt.wait()
@@ -102,7 +107,7 @@ class WriteBuffer:
                 failures = 0
 
     async def flush_all(self) -> None:
-        """One last attempt, once `run` and `run_large` have ended."""
+        """Try once to write all that is queued. Call this at shutdown, after `run` and `run_large` have ended."""
         if self._waiting:
             await self._flush()
         if failure := await self._flush_large():
@@ -158,10 +163,11 @@ class WriteBuffer:
                 if self._large.get(key) is write:
                     del self._large[key]
                 write.done(entry, refused.get(key))
-                if refused and key in self._waiting:  # it was merged, and is not committed until that is written
+                # After a conflict, `done` has queued a merged entry. The key stays pending until that is written.
+                if refused and key in self._waiting:
                     self._large[key] = self._waiting.pop(key)
                     self._large_work.set()
             self._takes_large = failure is None
             self._end_attempt()
-        self._takes_large = failure is None  # what failed before may have been discarded since
+        self._takes_large = failure is None  # If the entries that failed were discarded, the loop did not run.
         return failure

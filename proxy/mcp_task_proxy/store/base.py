@@ -10,9 +10,9 @@ class Entry(NamedTuple):
     ttl: float
     """Seconds left to live, by the store's own clock. Writing 0 deletes."""
     tags: tuple[str, ...] = ()
-    """What `find` finds it by."""
+    """Labels by which `Store.find` can list the entry."""
     version: str = ""
-    """Chosen by the writer, and never used twice for a key."""
+    """Names this value for compare-and-set. The writer chooses it, and never uses one twice for a key."""
     replaces: str | None = None
     """Makes a write compare-and-set: it is refused if the key has an entry of another version."""
     ttl_only: bool = False
@@ -21,22 +21,22 @@ class Entry(NamedTuple):
 
 class Heartbeat(NamedTuple):
     peers: dict[str, int]
-    """The other replicas that are alive, each with the last `beat` that it gave."""
+    """The other live replicas, each with the `beat` that it last passed to `Store.heartbeat`."""
     now: float
     """Unix time, by the store's clock."""
 
 
 class Changes(NamedTuple):
     entries: list[Entry]
-    """As they now stand. One that was deleted has a `ttl` of 0."""
+    """The changed entries, with their current values. A deleted entry has a `ttl` of 0."""
     more: bool = False
-    """There are further changes: ask again."""
+    """There are more changes than fit this page, so the caller should ask again."""
     missed: bool = False
-    """Some changes cannot be listed, as on the first call. Read again whatever matters."""
+    """Some changes cannot be listed, as on the first call, so the caller must reread the entries that it needs."""
     lost: bool = False
     """The store has been emptied or set back since the last call. Implies `missed`."""
     partial: bool = False
-    """The store may lack what other replicas know: it is full, or they are still writing back."""
+    """The store may lack entries that other replicas have, because it is full or they are still restoring them."""
 
 
 class Health(NamedTuple):
@@ -61,32 +61,38 @@ class Store(Protocol):
     replica: str
     """This process's name among its peers: random, and new at each start."""
     secret: bytes
-    """The key of the digests in calls of format 1. Provisional until the store is open."""
+    """The key with which format 1 made its digests. Until the store is open, this is a random placeholder."""
     location: str
-    """Where the store is, fit for a log: no password."""
+    """The store's path or URL, without a password, for logs and messages."""
 
     async def open(self) -> None:
         """Create or check the store. Raises `StartupError` if it is corrupt, foreign or of a newer format."""
 
     async def close(self) -> None:
-        """Leave, so that peers see at once that this replica is gone."""
+        """Disconnect, and end this replica's presence, so that its peers need not wait to find it gone."""
 
     async def exists(self) -> bool:
-        """Whether any process has created the store. Unlike the other methods, this never does."""
+        """Whether any process has created the store. Unlike the other methods, this does not create it."""
 
     async def heartbeat(self, beat: int) -> Heartbeat:
         """Show that this replica is alive, see who else is, and purge what has expired.
 
-        A server calls this several times a second, and no other traffic may delay it. A process that never
-        does is nobody's peer. The first call upgrades a store of an older format, or raises `UpgradeBlocked`
-        while an older release is running on it. Until then the store can be read, but not written.
+        `beat` is a counter that peers are shown, by which they tell that this replica's writes are getting through.
+        A serving proxy calls this several times a second, and no other traffic may delay it. A process that never
+        calls it is nobody's peer.
+
+        The first call upgrades a store of an older format, or raises `UpgradeBlocked` while an older release is
+        running on it. Until then the store can be read, but not written.
         """
 
     async def alive(self) -> frozenset[str]:
-        """The replicas that are alive, for an onlooker that does not want to be their peer."""
+        """The names of the live replicas. Unlike `heartbeat`, this does not make the caller one of them."""
 
     async def health(self) -> Health:
         """Like `alive`, this does not make the caller a peer."""
+
+    async def data_loss_risk(self) -> str | None:
+        """Describes a setting of the store's server under which entries may vanish early, with its remedy."""
 
     async def changes(self) -> Changes:
         """The tagged entries that other processes have written or deleted since the last call that returned.
@@ -95,10 +101,13 @@ class Store(Protocol):
         """
 
     async def write(self, entries: Sequence[Entry]) -> dict[str, Entry]:
-        """Commit the entries durably and together, except those refused. For these, returns what is stored."""
+        """Commit the entries durably and together, except those whose `replaces` names the wrong version.
+
+        Returns the stored entry of each key that was refused.
+        """
 
     async def get(self, key: str) -> Entry | None:
-        """None only if the entry is known to be absent: where `changes` would say `partial`, it raises."""
+        """The entry, or None if it is known to be absent. Raises if it is missing from a store that is `partial`."""
 
     async def read(self, keys: Sequence[str]) -> list[Entry]:
         """The entries that the store has, in the order asked for."""

@@ -1,20 +1,22 @@
 """The shared store: Redis or Valkey.
 
-Redis may restart without its data, and the replicas then write their entries back. A replica notices
-by its own lease having gone. From then until one lease after it has a new one it is *settling*, and
-trusts neither that an entry is absent nor that a peer is dead. Nor is absence trusted while Redis is
-too full to take a small write.
+Each replica shows that it is alive by renewing a short *lease*. Redis may restart without its data, and the replicas
+then write their entries back. A replica notices the loss because its own lease is gone. It takes a new one, and for
+the length of one lease it is *settling*: its peers may not have written back yet, so it trusts neither that an entry
+is absent nor that a peer is dead. Nor is absence trusted while Redis is too full to take a small write.
 """
 
 import itertools
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from logging import WARNING
 from typing import Any
 
 import msgspec
 
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
+from mcp_task_proxy.logs import log
 from mcp_task_proxy.store import redis_scripts as scripts
 from mcp_task_proxy.store.base import Changes, Entry, Health, Heartbeat
 from mcp_task_proxy.store.formats import (
@@ -29,7 +31,7 @@ from mcp_task_proxy.store.redis_lanes import Lane, Lanes, Misconfigured, OutOfMe
 from mcp_task_proxy.store.redis_values import PART_BYTES, Upload, download, upload
 
 READ_CONNECTIONS = 16
-LONGEST_TTL = 1e12  # Redis refuses an expiry that overflows its milliseconds
+LONGEST_TTL = 1e12  # Redis refuses an expiry time whose milliseconds overflow 64 bits.
 
 _json = msgspec.json.encode
 _decode_rows = msgspec.json.Decoder(list[tuple[str, float, str, str, int, str]]).decode
@@ -38,7 +40,7 @@ _decode_tags = msgspec.json.Decoder(tuple[str, ...]).decode
 
 
 class _Written(msgspec.Struct, omit_defaults=True):
-    """An entry as the script takes it, less its value."""
+    """An entry as the write script takes it in JSON. The value is sent as a separate argument."""
 
     key: str
     ttl: float
@@ -61,13 +63,14 @@ class RedisStore:
         self._changes_lane = self._lanes.add(1)
         self._write_lane = self._lanes.add(1)
         self._read_lane = self._lanes.add(READ_CONNECTIONS)
-        self._upload_lane = self._lanes.add(1)  # two values that each fit must not both fail half way
+        # One upload at a time, or two values that would each fit could together fill Redis, and both fail.
+        self._upload_lane = self._lanes.add(1)
         self._download_lane = self._lanes.add(2)
         self._opened = False
         self._write_numbers = itertools.count(1)
         self._committed = 0
         self._beat = 0
-        self._lease_ends = self._settled = 0  # milliseconds, by Redis's clock
+        self._lease_ends = self._settled = 0  # Both are times in milliseconds, by Redis's clock.
         self._peers: dict[str, int] = {}
         self._gaps = self._gaps_reported = 0
         self._epoch, self._position = b"", 0
@@ -116,13 +119,35 @@ class RedisStore:
         self._epoch_at_last_health = epoch
         return Health(lags, full, emptied_at or self._emptied_at)
 
+    async def data_loss_risk(self) -> str | None:
+        try:
+            async with self._read_lane.turn():
+                policy = (await self._read_lane.send(self._read_lane.redis.info("memory"))).get("maxmemory_policy")
+        except Misconfigured:
+            policy = None
+        if policy is None:
+            return (
+                "Redis does not show its eviction policy. Make sure that maxmemory-policy is noeviction,"
+                " and give the proxy's user +info so that this can be checked"
+            )
+        if policy != "noeviction":
+            return (
+                f"Redis has maxmemory-policy {policy}, so when it is full it deletes running calls and their locks."
+                " Set maxmemory-policy to noeviction"
+            )
+        return None
+
     async def changes(self) -> Changes:
         while not (reply := await self._run(self._changes_lane, scripts.CHANGES, self._epoch, self._position)):
-            await self.heartbeat(self._beat)  # the lease is lost: a new one counts the gap, once
+            # An empty reply means that our lease is lost. A heartbeat takes a new one, and notes the loss in `_gaps`.
+            await self.heartbeat(self._beat)
         gaps = self._gaps
         epoch, position, head, state, partial, *page = self._if_upgraded(reply)
         entries = await self._entries(*page)
         lost = bool(self._epoch) and (state == b"lost" or gaps != self._gaps_reported)
+        may_be_new_server = lost or not self._epoch
+        if may_be_new_server and (risk := await self.data_loss_risk()):
+            log(WARNING, "the store may lose calls and locks", store=self.location, reason=risk)
         self._epoch, self._position, self._gaps_reported = epoch, position, gaps
         return Changes(entries, position < head, lost or state != b"listed", lost, bool(partial))
 
@@ -168,7 +193,11 @@ class RedisStore:
         return self._if_upgraded(reply)
 
     async def _write_large(self, entries: list[Entry], large: dict[str, bytes]) -> list[Any]:
-        """The commit needs Redis to be within its limit with the parts and the reserve in it, so room is left."""
+        """Upload the large values in parts, and then commit all the entries.
+
+        A reserve of memory is allocated first. The commit succeeds only if the parts fit beside it, so a large value
+        never takes the last of the room that small writes need.
+        """
         lane, uploads = self._upload_lane, {key: Upload.of(value) for key, value in large.items()}
         async with lane.turn():
             await self._require_open()
@@ -217,7 +246,7 @@ class RedisStore:
         return entries
 
     def _if_upgraded(self, reply: list[Any]) -> list[Any]:
-        """The rest of a reply that begins with the format and the secret."""
+        """Strip the format and the secret from a script's reply. Raises if the store has another format."""
         if not self._adopt(reply[0], reply[1]):
             raise not_upgraded(self.location)
         return reply[2:]
@@ -240,11 +269,12 @@ class RedisStore:
         if not self._opened:
             try:
                 await self.open()
-            except StartupError as error:  # too late to refuse to start
+            except StartupError as error:  # The program is already running, so this counts as an outage.
                 raise StoreUnavailable(str(error)) from None
 
     async def _run(self, lane: Lane, script: str, *args: bytes | str | int) -> Any:
-        if lane is not self._lease_lane:  # a heartbeat checks the store itself, and must not queue behind reads
+        # Opening uses the read lane, behind which a heartbeat must not queue. Its script checks the format itself.
+        if lane is not self._lease_lane:
             await self._require_open()
         async with lane.turn():
             return await self._send(lane, script, *args)

@@ -40,7 +40,8 @@ local function tag_key(tag) return PREFIX .. 'tag:' .. tag end
 local function is_live(expires_at) return expires_at and tonumber(expires_at) > now end
 local function json_list(items) return #items > 0 and cjson.encode(items) or '[]' end
 
--- A lease that lacks a renewal or a write comes from an old snapshot, and counts as lost.
+-- Our lease, if it is live. A lease that lacks our latest renewal or write was restored from an old snapshot,
+-- and counts as lost.
 local function own_lease()
     local stored = redis.call('HGET', LEASES, replica)
     local lease = stored and cjson.decode(stored)
@@ -59,7 +60,7 @@ local function format_and_secret()
     return unpack(redis.call('HMGET', META, 'format', 'secret'))
 end
 
--- Entries are returned as one JSON list and one string of values: far cheaper for the client than nested arrays.
+-- Entries are returned as one JSON list and one string of values, which redis-py parses far faster than nested arrays.
 local rows, values, page_bytes = {{}}, {{}}, 0
 local function add_entry(key)
     local name = entry_key(key)
@@ -78,7 +79,10 @@ end
 
 
 def _script(body: str, *, when_full: bool = True) -> str:
-    """With the first line, Redis refuses the whole script up front if it is read-only, or full when that matters."""
+    """A complete script, which runs on a full Redis only if `when_full` is set.
+
+    The `#!lua` line makes a read-only or full Redis refuse the script before it starts, and not half way through.
+    """
     return f"#!lua{' flags=allow-oom' if when_full else ''}{_PRELUDE}{body}"
 
 
@@ -106,7 +110,8 @@ return cjson.encode({lags, redis.call('EXISTS', FULL) == 1, epoch or '', tonumbe
 
 LEAVE = _script("redis.call('HDEL', LEASES, replica)")
 
-# ARGV[5] is the beat. The lease records when settling ends, so that a gap is still seen if this reply is lost.
+# Renews our lease, and lists the peers. ARGV[5] is the beat. A lease that replaces a lost one has a new `settled`
+# time, so the caller learns of the loss from a later heartbeat even if this reply never reaches it.
 HEARTBEAT = _script("""
 local format, secret = format_and_secret()
 local is_older = (tonumber(format) or math.huge) < tonumber(FORMAT)
@@ -128,7 +133,7 @@ end
 -- The upgrade. Format 1 had no log of changes, and so no epoch. No other key differs between the formats.
 if is_older then redis.call('HSET', META, 'format', FORMAT, 'epoch', clock[1] .. '.' .. clock[2]) end
 
--- A newcomer has lost nothing, but waits with any peers that are still writing back.
+-- A replica's first lease replaces no lost one, so it settles only for as long as its peers are still writing back.
 local lease = own_lease() or {
     settled = promised > 0 and now_ms + LEASE_MS or peers_settled,
     wrote = math.max(committed, tonumber(redis.call('GET', LAST_WRITE) or 0)),
@@ -140,7 +145,8 @@ redis.call('PEXPIRE', LEASES, LEASE_MS)
 return {FORMAT, secret, now_ms, lease.ends, lease.settled, peers}
 """)
 
-# ARGV[5] is the epoch and ARGV[6] the position that the caller has reached. Gives nil if its lease is lost.
+# Lists a page of the log of changes. ARGV[5] is the log's epoch and ARGV[6] the position that the caller has reached.
+# Returns nil if the caller's lease is lost.
 CHANGES = _script("""
 local lease = own_lease()
 if promised > 0 and not lease then return nil end
@@ -170,7 +176,8 @@ local partial = is_partial(lease) and 1 or 0
 return {format, secret, epoch, position, head, state, partial, json_list(rows), table.concat(values)}
 """)
 
-# ARGV[5] numbers the write, ARGV[6] describes its entries, and their values follow. Gives the entries in the way.
+# ARGV[5] numbers the write, ARGV[6] describes its entries, and their values follow.
+# Returns the stored entries whose version made a compare-and-set fail.
 _WRITE = """
 local format, secret = format_and_secret()
 if format ~= FORMAT then return {format, secret} end
@@ -245,7 +252,7 @@ for i, entry in ipairs(entries) do
     end
 end
 
--- An index sheds its expired members whenever it changes, and expires with its last one.
+-- Remove the expired keys from each tag's set that changed, and let the set expire when its last key does.
 for index in pairs(touched) do
     redis.call('ZREMRANGEBYSCORE', index, '-inf', string.format('%.6f', now))
     local latest = redis.call('ZRANGE', index, -1, -1, 'WITHSCORES')[2]
@@ -261,8 +268,8 @@ return {format, secret, json_list(rows), table.concat(values)}
 
 WRITE = _script(_WRITE, when_full=False)
 
-# For a small write that did not fit. It goes ahead if a large value is in its way, since that one will fail
-# and be removed. Otherwise the store is full, and this gives nil.
+# The second try of a small write that Redis had no room for. If a reserve exists, a large upload is what filled Redis.
+# That upload will fail and be removed, so the small write goes ahead. Otherwise this returns nil.
 WRITE_ON_RESERVE = _script(f"""
 if redis.call('EXISTS', RESERVE) == 0 then
     redis.call('SET', FULL, 1, 'PX', LEASE_MS)
@@ -278,7 +285,8 @@ redis.call('EXPIRE', RESERVE, UPLOAD_SECONDS)
     when_full=False,
 )
 
-# ARGV[5] lists the keys. Gives how many of them fit the page, and whether one that is missing may exist after all.
+# ARGV[5] lists the keys. Returns how many of them fitted in this page, whether a missing key might exist at another
+# replica, and the entries.
 READ = _script("""
 local done = 0
 for _, key in ipairs(cjson.decode(ARGV[5])) do

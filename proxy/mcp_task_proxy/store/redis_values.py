@@ -1,4 +1,4 @@
-"""Large values travel in parts, outside Lua, so that neither Redis nor this process stalls on one or copies it."""
+"""Large values travel in parts and outside Lua, so that neither Redis nor this process stalls to copy one whole."""
 
 import io
 import math
@@ -9,7 +9,8 @@ import msgspec
 from mcp_task_proxy.store.redis_lanes import Lane
 from mcp_task_proxy.store.redis_scripts import PREFIX, UPLOAD_SECONDS
 
-PART_BYTES = 2 * 1024 * 1024 - 1024  # with Redis's own header, just within one of its allocator's sizes
+PART_BYTES = 2 * 1024 * 1024 - 1024
+"""Just under 2 MiB, so that a part and Redis's header for it fit one of the allocator's block sizes."""
 
 
 class Upload(msgspec.Struct):
@@ -27,7 +28,7 @@ class Upload(msgspec.Struct):
 
 
 async def upload(lane: Lane, target: Upload, value: bytes) -> None:
-    """Send the parts, during a turn of the lane. They expire unless a write commits them."""
+    """Send the value's parts, which expire unless a write commits them. Call this inside `lane.turn`."""
     for start in range(0, len(value), PART_BYTES):
         async with lane.redis.pipeline() as transaction:
             transaction.rpush(target.key, memoryview(value)[start : start + PART_BYTES])
@@ -38,8 +39,9 @@ async def upload(lane: Lane, target: Upload, value: bytes) -> None:
 
 async def download(lane: Lane, key: str, parts: str, size: int) -> bytes | None:
     """The value, or None if it has just been replaced or removed."""
-    async with lane.turn():  # for the whole value, so that only a few are half read at any time
-        if not parts:  # format 1 kept every value whole
+    # One turn covers all the parts, so that only a few half-read values are in memory at any time.
+    async with lane.turn():
+        if not parts:  # Format 1 stored even a large value whole.
             whole = await lane.send(lane.redis.hget(f"{PREFIX}entry:{key}", "value"), size)
             return whole if isinstance(whole, bytes) and len(whole) == size else None
         value = io.BytesIO()

@@ -1,7 +1,7 @@
 """The embedded store: one SQLite file, which the processes of one machine may share.
 
-If the file is deleted it is created again, and the replicas write their entries back. One that has peers is
-then *settling* for a moment, and does not trust that an entry is absent.
+If the file is deleted it is created again, and the replicas write their entries back. A replica that has peers is
+then *settling* for a moment: they may not have written back yet, so it does not trust that an entry is absent.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ PURGE_SECONDS = 1.0
 
 
 class _Lane:
-    """A connection that lives on one thread, where jobs run whole and in order."""
+    """A connection with a thread of its own, which runs the jobs given to it one at a time, in order."""
 
     def __init__(self, name: str) -> None:
         self.thread = ThreadPoolExecutor(1, f"store-{name}")
@@ -54,7 +54,8 @@ class SqliteStore:
         self.secret = secrets.token_bytes(32)
         self.location = str(self._path)
         self._write_lane, self._read_lane, self._changes_lane = _Lane("write"), _Lane("read"), _Lane("changes")
-        self._large_write = asyncio.Lock()  # so that a small write is never behind more than one
+        self._large_write = asyncio.Lock()
+        """Admits one large write at a time to the write lane, so that a small write never queues behind several."""
         self._presence = Presence(Path(f"{self._path}-replicas"), self.replica)
         self._presence_thread = ThreadPoolExecutor(1, "store-presence")
         self._checked_file: tuple[int, int] | None = None
@@ -79,7 +80,7 @@ class SqliteStore:
 
     async def exists(self) -> bool:
         with self._available():
-            return self._path.exists()
+            return self._path.exists() and self._path.stat().st_size > 0  # A full disk leaves an empty file.
 
     async def heartbeat(self, beat: int) -> Heartbeat:
         if not self._upgraded:
@@ -101,6 +102,9 @@ class SqliteStore:
             lags = await asyncio.wrap_future(self._presence_thread.submit(self._presence.lags))
         return Health(lags, emptied_at=self._emptied_at)
 
+    async def data_loss_risk(self) -> str | None:
+        return None
+
     async def changes(self) -> Changes:
         def job(db: sqlite3.Connection) -> tuple[Changes, int, int]:
             losses = self._changes_lane.files_lost
@@ -109,7 +113,7 @@ class SqliteStore:
                 position = self._position if losses == self._losses_reported else None
                 return *queries.changes(db, position, self.replica), losses
 
-        # The position moves only here, so that a call that is cancelled skips nothing.
+        # The position in the log is updated here and not in the job, so that no change is skipped if we are cancelled.
         changes, self._position, losses = await self._run(self._changes_lane, job)
         lost, self._losses_reported = changes.lost or losses != self._losses_reported, losses
         return changes._replace(lost=lost, partial=self._is_settling())
@@ -126,7 +130,8 @@ class SqliteStore:
                     self._require_upgraded(db)
                     return queries.write(db, latest, self.replica)
             except sqlite3.Error as error:
-                if is_large and error_code(error) != sqlite3.SQLITE_BUSY:  # it may have filled the disk
+                # A large write that failed may have filled the disk with its part of the write-ahead log.
+                if is_large and error_code(error) != sqlite3.SQLITE_BUSY:
                     queries.shrink(db)
                 raise
 
@@ -178,7 +183,7 @@ class SqliteStore:
     async def _run(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float | None = None) -> T:
         try:
             return await self._submit(lane, job, deadline)
-        except StartupError as error:  # found by a late open, when the program is already running
+        except StartupError as error:  # The program is already running, so an unusable file counts as an outage.
             raise StoreUnavailable(str(error)) from error
 
     async def _submit(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float | None = None) -> T:
@@ -196,7 +201,8 @@ class SqliteStore:
             raise StoreUnavailable(f"The store {self.location} is unavailable: {error}") from error
 
     def _attempt(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float) -> T:
-        # Not SQLite's busy timeout, which starts afresh for each queued job and skips the switch to WAL.
+        # We retry by ourselves because SQLite's busy timeout starts afresh for each queued job, so waits would add up,
+        # and because it does not apply to the switch to WAL mode.
         while True:
             try:
                 return job(self._connection(lane))
@@ -226,8 +232,8 @@ class SqliteStore:
             log.debug("Could not purge the store %s: %s", self.location, error)
 
     def _leave(self) -> None:
-        """Peers take over once we are gone, so our last write must come first."""
-        # One after another: only a connection that closes alone folds the WAL into the file.
+        """Finish the queued jobs and disconnect, and only then give up our presence, on which peers take over."""
+        # The lanes close in turn, because SQLite merges its write-ahead log only when a last, lone connection closes.
         for lane in (self._changes_lane, self._read_lane, self._write_lane):
             wait([lane.thread.submit(lane.disconnect)])
             lane.thread.shutdown(wait=False)

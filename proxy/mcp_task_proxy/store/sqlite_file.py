@@ -59,8 +59,8 @@ def open_file(path: Path, secret: bytes, *, thorough: bool) -> tuple[sqlite3.Con
         raise StartupError(f"The store {path} is a folder: store_url must name a file")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(FileExistsError):
-        path.touch(mode=0o600, exist_ok=False)  # SQLite gives its side files the same mode
-    if not os.access(path, os.W_OK):  # SQLite would quietly open it read-only, and for good
+        path.touch(mode=0o600, exist_ok=False)  # SQLite gives its -wal and -shm files the same mode.
+    if not os.access(path, os.W_OK):  # SQLite would open it read-only, and stay so after it became writable.
         raise PermissionError("the file is read-only")
     stored = _inspect(path, thorough)
     db = _connect(path, "rw")
@@ -93,29 +93,30 @@ def transaction(db: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iterator[Non
 
 
 def error_code(error: sqlite3.Error) -> int:
-    """The primary result code: the low byte of the extended one."""
+    """SQLite's primary result code, such as SQLITE_BUSY, which is the low byte of the extended code."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def is_contention(error: sqlite3.Error) -> bool:
-    """Another connection has the lock, or was first to discard the WAL of a deleted file."""
+    """Whether a retry may work: another connection has the lock, or beat us to removing a deleted file's WAL."""
     lost_race = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_DELETE_NOENT
     return lost_race or error_code(error) == sqlite3.SQLITE_BUSY
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
-    # No statement cache: a cached statement keeps a copy of the values last bound to it.
+    # The statement cache is off, because a cached statement keeps its last values, which may be large, in memory.
     uri = f"{path.as_uri()}?mode={mode}"
     return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, cached_statements=0)
 
 
 def _inspect(path: Path, thorough: bool) -> bytes | None:
-    """The secret of a sound store, or None for a blank file. Refuses anything else, and changes nothing."""
+    """Returns the secret of a usable store, or None for an empty database. Raises for any other file."""
 
     def refusal(problem: str) -> StartupError:
         return StartupError(f"The store {path} {problem}. Move it away, or set store_url to another file.")
 
-    # On closing, a writer would fold an existing WAL into the file; a reader would leave a new WAL behind.
+    # A file that we refuse must stay untouched. A read-write connection would merge an existing WAL into it on closing,
+    # and a read-only connection would leave a new WAL behind.
     mode = "ro" if Path(f"{path}-wal").exists() else "rw"
     try:
         with closing(_connect(path, mode)) as db:
@@ -143,7 +144,7 @@ def _inspect(path: Path, thorough: bool) -> bytes | None:
 def _create(db: sqlite3.Connection, path: Path, secret: bytes) -> bytes:
     db.execute("PRAGMA auto_vacuum = FULL")
     with transaction(db):
-        if db.execute("PRAGMA application_id").fetchone() == (0,):  # else another process got here first
+        if db.execute("PRAGMA application_id").fetchone() == (0,):  # Otherwise another process has just created it.
             # SQLite discards the WAL of a deleted file, but not its index, which another process may still hold.
             Path(f"{path}-shm").unlink(missing_ok=True)
             upgrade(db)

@@ -1,4 +1,4 @@
-"""Who is alive on one machine. Each replica locks a file of its own, and the kernel frees that at its death."""
+"""Which replicas are alive on one machine. Each holds a lock on its own file, which the kernel frees when it dies."""
 
 import struct
 import time
@@ -30,7 +30,7 @@ class Presence:
     def heartbeat(self, beat: int) -> dict[str, int]:
         # A peer that finds our file created but not yet locked removes it, so look again after locking.
         while not (self._lock.is_locked and self._file.exists() and _beat_file(self._file).exists()):
-            if self._lock.is_locked:  # the folder was deleted, and the peers need time to notice too
+            if self._lock.is_locked:  # Our files were deleted. The peers' may be too, so give them time to return.
                 self._settled_at = time.monotonic() + SETTLE_SECONDS
             self._lock.release()
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -47,7 +47,8 @@ class Presence:
         return dict(self.peers)
 
     def _write_beat(self, beat: int) -> None:
-        with _beat_file(self._file).open("r+b") as file:  # in place, so that a reader never finds it empty
+        # The file is overwritten without truncating it, so that a reader never finds it empty.
+        with _beat_file(self._file).open("r+b") as file:
             file.write(_BEAT.pack(beat, self._stuck_since))
 
     def lags(self) -> dict[str, float]:

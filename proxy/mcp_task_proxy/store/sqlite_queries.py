@@ -1,4 +1,4 @@
-"""The statements. The `owner` column holds an entry's version.
+"""The SQL statements of the SQLite store. The `owner` column holds an entry's version.
 
 Each sqlite3 call gives up the GIL and must win it back from a busy event loop. So a batch is a few
 large statements, lists cross as JSON, and triggers keep the tag index. A long value goes through a
@@ -121,7 +121,7 @@ def count(db: sqlite3.Connection, tag: str) -> int:
 
 
 def changes(db: sqlite3.Connection, position: int | None, reader: str) -> tuple[Changes, int]:
-    """What others have changed after a position in the log, and the position that this reaches."""
+    """A page of the changes that others than `reader` made after `position`, and the position to read on from."""
     first, head = db.execute(
         "SELECT (SELECT ifnull(min(position), 1) FROM changes), (SELECT ifnull(max(position), 0) FROM changes)"
     ).fetchone()
@@ -150,7 +150,7 @@ def purge(db: sqlite3.Connection) -> None:
 
 
 def shrink(db: sqlite3.Connection) -> None:
-    """Give space back to the disk, which happens only at a checkpoint."""
+    """Give freed space back to the disk. In WAL mode, SQLite shrinks its files only at a checkpoint."""
     db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
 
