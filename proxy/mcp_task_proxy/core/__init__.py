@@ -10,6 +10,7 @@
     call      What does this event do to the call?
     endings   What does this answer, or this failure, say of its outcome?
     polling   When is its task polled, and what does a poll that fails mean?
+    locks     Which call may use this board, and when?
     merge     What do two replicas' copies of it add up to?
     duties    What should this replica do for it next?
     response  What should this stream do next?

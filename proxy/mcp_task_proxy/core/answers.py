@@ -9,7 +9,7 @@ from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate import results
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.values import Object, members
+from mcp_task_proxy.wire.values import Object, array, each_item, members
 
 META_KEY = "mcp-task-proxy/call"
 STATE_PREFIX = "mcp-task-proxy:"
@@ -37,6 +37,8 @@ def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) 
     """The body of the response that delivers a finished call."""
     if payload and "result" in payload:
         try:
+            if ticket.stale:
+                return _superseded(call, ticket, members(payload["result"]))
             return payload | {"result": _result_for(call, ticket, members(payload["result"]))}
         except OverLimit:  # untranslated is better than lost
             return payload
@@ -58,6 +60,18 @@ def _result_for(call: Call, ticket: Ticket, result: Object) -> Object:
     if not call.relayed:
         result = results.for_revision(REVISIONS[ticket.revision], call.method, result, wraps_output=call.wraps_output)
     return _with_join_note(result, call) if ticket.joined else result
+
+
+def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
+    """An error that quotes the old result, so that a model does not take it for the board's present state."""
+    words = (
+        f"The same call was started at {_facts(call)['startedAt']} and has finished, but what it acts on has been used "
+        "by another call since, so its result may no longer hold. It was not run again. Its old result follows"
+    )
+    body = problem(call.method, REVISIONS[ticket.revision], "superseded", words, Repeat.RUNS_AGAIN, _facts(call))
+    old = result if call.relayed else results.for_revision(REVISIONS[ticket.revision], call.method, result)
+    body["result"]["content"] = array([*body["result"]["content"], *each_item(old.get("content"))])
+    return body
 
 
 def will_join(call: Call, ticket: Ticket) -> bool:
@@ -97,6 +111,8 @@ def _why_closed(call: Call, ticket: Ticket) -> tuple[str, str]:
         case _ if call.phase is Phase.FINISHED:
             words = "The operation has just ended, and its outcome is being kept"
             return "still_running", _because(words, ticket.reason)
+        case _ if call.phase is Phase.QUEUED:
+            return "still_running", "The operation is waiting its turn, and keeps its place if you call again soon"
         case _:
             return "still_running", "The operation is still running, and has not failed"
 

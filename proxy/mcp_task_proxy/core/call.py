@@ -1,12 +1,13 @@
 """What each event does to a call.
 
-    SENDING ⇄ ASKING          POLLING ⇄ PARKED, UNREACHABLE          any → FINISHED
-       └──────────────────────────┘
+    QUEUED ⇄ SENDING ⇄ ASKING          POLLING ⇄ PARKED, UNREACHABLE          any → FINISHED
+                └──────────────────────────┘
 
 The rules that keep the promises:
 
-- The request goes upstream only in SENDING, and only an answered ASKING leads back there. A call
-  whose sender dies before it has a task, or a stream to resume, is finished as "unknown", never sent again.
+- The request goes upstream only in SENDING, and once it has gone only an answered ASKING leads back there. A call
+  that is QUEUED in the store has not been sent. Any other whose sender dies before it has a task, or a stream to
+  resume, is finished as "unknown", and never sent again.
 - Only the upstream ends a task. A client leaving, a restart or an outage changes who polls and when.
 - Only the newest ticket takes delivery. An older one may belong to a client that gave up without a
   word, and is about to call again.
@@ -22,6 +23,8 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.locks.boards import spelling
+from mcp_task_proxy.core.locks.claims import AWAY_SECONDS
 from mcp_task_proxy.core.record import (
     DETAILS,
     TOOL_CALL,
@@ -73,6 +76,7 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
             may_compare = last.replica == event.replica or last.closing is Closing.DELIVERED
             was_overtaken = may_compare and ticket.asked_at < last.asked_at
             ticket.order = ticket.order or last.order + (not was_overtaken)
+            ticket.stale = last.stale if ticket.round else call.superseded and not _was_asked_back(last, now)
             call.tickets = in_order([*call.tickets, ticket])
         else:
             call.tickets = [ticket]
@@ -86,6 +90,15 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
     ticket.identity, ticket.subject, ticket.tags = event.ticket.identity, event.ticket.subject, event.ticket.tags
     ticket.stream, ticket.replica, ticket.opened_at, ticket.challenged = event.stream, event.replica, now, False
     return True
+
+
+def _was_asked_back(ticket: Ticket, now: float) -> bool:
+    """Whether the proxy has just told this client to call again. Its repeat then continues one unbroken wait."""
+    return (
+        ticket.closing in (Closing.HANDED_OFF, Closing.RESEND)
+        and not ticket.stale
+        and now < ticket.left_at + AWAY_SECONDS
+    )
 
 
 def _learn_limit(call: Call, ticket: Ticket, now: float) -> None:
@@ -125,7 +138,7 @@ def _close(call: Call, event: on.Closed, now: float) -> bool:
     gives_up = event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE) and ticket is call.newest
     if event.closing is Closing.WITHDRAWN and _another_waits(call, ticket, event.alive, now):
         ticket.closing = Closing.LEFT
-    elif gives_up and (call.phase is Phase.ASKING or not call.keep_on_cancel):
+    elif gives_up and (call.phase in (Phase.QUEUED, Phase.ASKING) or not call.keep_on_cancel):
         call.cancelled_at = call.cancelled_at or now
     return True
 
@@ -158,10 +171,30 @@ def _order_cancel(call: Call, _: on.CancelOrdered, now: float) -> bool:
     return True
 
 
-def _release(call: Call, _: on.Released, __: float) -> bool:
-    held_lock = call.holds_lock
-    call.released |= held_lock
-    return held_lock
+def _release(call: Call, event: on.Released, now: float) -> bool:
+    if not (call.holds_lock or now < call.reserved_until) or event.board in call.freed:
+        return False
+    if event.board and {spelling(board) for board in call.locking.boards} - {event.board, *call.freed}:
+        call.freed = tuple(sorted((*call.freed, event.board)))
+    else:
+        call.released, call.released_at = True, now
+    return True
+
+
+def _lock(call: Call, event: on.Locked, _: float) -> bool:
+    call.lock, call.locking, call.held = call.lock or call.id, event.locking, True
+    return True
+
+
+def _supersede(call: Call, _: on.Superseded, __: float) -> bool:
+    was_superseded, call.superseded = call.superseded, True
+    return not was_superseded
+
+
+def _lose_sender(call: Call, _: on.Adopted, __: float) -> bool:
+    """The sender may only have paused, so the call is not ended until the store has this mark, which stops it."""
+    was_lost, call.sender_lost = call.sender_lost, True
+    return not was_lost
 
 
 def _note_cancel(call: Call, _: on.CancelSent, __: float) -> bool:
@@ -169,12 +202,21 @@ def _note_cancel(call: Call, _: on.CancelSent, __: float) -> bool:
     return True
 
 
-def _hold(call: Call, _: on.Held, __: float) -> bool:
+def _hold(call: Call, _: on.Held | on.Queued, __: float) -> bool:
     was_held, call.held = call.held, True
     return not was_held
 
 
 # The upstream's side
+
+
+def _take_turn(call: Call, event: on.TurnTaken, now: float) -> bool:
+    call.held, call.turn_at, call.streak = True, now, event.streak
+    return _enter(call, Phase.SENDING, now)
+
+
+def _step_back(call: Call, _: on.Queued, now: float) -> bool:
+    return _enter(call, Phase.QUEUED, now)
 
 
 def _send(call: Call, event: on.Sent, now: float) -> bool | None:
@@ -351,7 +393,7 @@ class _Row(NamedTuple):
 _BEFORE_TASK = (Phase.SENDING, Phase.ASKING)
 _STALLED = (Phase.PARKED, Phase.UNREACHABLE)
 _WITH_TASK = (Phase.POLLING, *_STALLED)
-_UNFINISHED = (*_BEFORE_TASK, *_WITH_TASK)
+_UNFINISHED = (Phase.QUEUED, *_BEFORE_TASK, *_WITH_TASK)
 _ANY = tuple(Phase)
 
 # fmt: off
@@ -365,8 +407,14 @@ _ROWS = (
     _Row(on.Released,           _ANY,               _release),
     _Row(on.CancelSent,         _WITH_TASK,         _note_cancel),
     _Row(on.Held,               _ANY,               _hold),
+    _Row(on.Queued,             (Phase.QUEUED,),    _hold),
+    _Row(on.Adopted,            (Phase.QUEUED,),    _lose_sender),
+    _Row(on.Locked,             _UNFINISHED,        _lock),
+    _Row(on.Superseded,         (Phase.FINISHED,),  _supersede),
     _Row(on.Claimed,            (Phase.POLLING,),   _claim),
 
+    _Row(on.TurnTaken,          (Phase.QUEUED,),    _take_turn,     upstream_side=True),
+    _Row(on.Queued,             (Phase.SENDING,),   _step_back,     upstream_side=True),
     _Row(on.Sent,               _BEFORE_TASK,       _send,          upstream_side=True),
     _Row(on.InputRequired,      (Phase.SENDING,),   _ask_first,     upstream_side=True),
     _Row(on.Pushed,             _UNFINISHED,        _push,          upstream_side=True),

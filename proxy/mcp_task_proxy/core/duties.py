@@ -78,11 +78,15 @@ def _after_cancel(call: Call, here: Standing) -> tuple[float, on.Event | None]:
 
 
 def expiry(call: Call, retention_seconds: float) -> float:
-    """When the call is forgotten. That is never while it is sent or polled, or a client has its question open."""
+    """When the call is forgotten. That is never while it is sent or polled, holds a lock, or has a question open."""
+    # The upstream has not begun a call that is asking, so that one may expire with its lock.
+    if call.holds_lock and call.phase is not Phase.ASKING:
+        return inf
+    since = max(call.since, call.released_at)
     if call.phase is Phase.PARKED:
-        return call.since + max(retention_seconds, PARKED_SECONDS)
+        return since + max(retention_seconds, PARKED_SECONDS)
     if call.phase in (Phase.FINISHED, Phase.UNREACHABLE):
-        return call.since + retention_seconds
+        return max(since + retention_seconds, call.reserved_until)
     if call.phase is Phase.ASKING and not any(each.replica and not each.closing for each in call.tickets):
         return max(call.since, call.newest.left_at) + retention_seconds
     return inf

@@ -2,7 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from mcp_task_proxy.core.record import Closing, Outcome, Reason, Ticket
+from mcp_task_proxy.core.record import Board, Closing, Locking, Outcome, Reason, Ticket
 from mcp_task_proxy.wire.tasks import Task
 from mcp_task_proxy.wire.values import Object
 
@@ -60,7 +60,11 @@ class CancelOrdered(Event, frozen=True):
 
 
 class Released(Event, frozen=True):
-    """The lock is free, whatever became of the operation."""
+    """The lock is free, whatever became of the operation. `lock_expiry_seconds` causes this too."""
+
+    board: Board = ()
+    """The one board to free, in its plain spelling. If it is empty, all are freed."""
+    expired: bool = False
 
 
 # These events come from the upstream.
@@ -144,6 +148,26 @@ class Sent(Event, frozen=True):
 
     wraps_output: bool = False
     taskless: bool = False
+
+
+class Queued(Event, frozen=True):
+    """The call has to wait for its turn, or steps back from one before its request has gone out."""
+
+
+class TurnTaken(Event, frozen=True):
+    """Nothing that this replica knows of is in the call's way. It is sent once the store has that, and agrees."""
+
+    streak: int = 0
+
+
+class Locked(Event, frozen=True):
+    """A call that was already running has been found to need a lock, which was configured after it began."""
+
+    locking: Locking
+
+
+class Superseded(Event, frozen=True):
+    """A later call has been given this call's board, or its place in the queue."""
 
 
 class Held(Event, frozen=True):

@@ -26,6 +26,12 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         cancelled_by_operator=(stored if stored.cancelled_at else ours).cancelled_by_operator,
         cancel_sent=ours.cancel_sent or stored.cancel_sent,
         released=ours.released or stored.released,
+        released_at=stored.released_at or ours.released_at,
+        freed=tuple(sorted({*ours.freed, *stored.freed})),
+        lock=stored.lock or ours.lock,
+        locking=stored.locking if stored.locking.boards else ours.locking,
+        superseded=ours.superseded or stored.superseded,
+        sender_lost=ours.sender_lost or stored.sender_lost,
         # Numbering goes on from the higher count, so a question that only the copy behind had is asked anew.
         asked=max(ours.asked, stored.asked),
     )

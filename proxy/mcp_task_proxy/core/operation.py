@@ -5,10 +5,12 @@ from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Raw
 
+from mcp_task_proxy.core.locks.boards import as_text, format_2_lock, named_by
+from mcp_task_proxy.core.record import Board
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate.defaults import Defaults, without_defaults
-from mcp_task_proxy.wire.values import Json, canonical, detached, fingerprint, is_null, member, size, text
+from mcp_task_proxy.wire.values import Json, canonical, detached, fingerprint, is_null, member, size
 
 _LONGEST_SHOWN = 256
 
@@ -18,12 +20,13 @@ class Operation(NamedTuple):
     """The first ignores arguments at their defaults. A second, as spelled, matches where the schema was not known."""
     lock: str = ""
     shown: dict[str, Raw] = {}  # noqa: RUF012
+    boards: tuple[Board, ...] = ()
 
 
 def describe(upstream_id: str, tool: str, query: str, arguments: Json, known: Defaults, policy: Policy) -> Operation:
     key, spellings = upstream_id.encode(), spellings_of(arguments, known)
     signatures = tuple(digest(key, tool, query, fingerprint(each)) for each in spellings)
-    if not (policy.lock or policy.show_arguments):
+    if not (policy.takes_lock or policy.show_arguments):
         return Operation(signatures)
     defaults = {each.name: each.value for each in known}
 
@@ -32,10 +35,11 @@ def describe(upstream_id: str, tool: str, query: str, arguments: Json, known: De
         filled = {name: defaults.get(name) if is_null(value) else value for name, value in given.items()}
         return {name: value for name, value in filled.items() if not is_null(value)}
 
-    # By value alone, as tools may name one board differently, and a server takes "7" for 7.
-    locked = [_as_text(value) for _, value in sorted(values(policy.lock).items())]
     shown = {name: _clipped(value) for name, value in values(policy.show_arguments).items()}
-    return Operation(signatures, digest(key, "lock", *locked) if locked else "", shown)
+    if not (boards := named_by(spellings[-1], known, policy)):
+        return Operation(signatures, "", shown)
+    lock = format_2_lock(upstream_id, [as_text(value) for _, value in sorted(values(policy.lock).items())])
+    return Operation(signatures, lock, shown, boards)
 
 
 def spellings_of(arguments: Json, known: Defaults) -> list[Json]:
@@ -54,13 +58,6 @@ def effective_query(query: str, upstream_url: str) -> str:
     pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
     kept = sorted((pair for pair in pairs if pair[0].lower() not in configured), key=lambda pair: pair[0])
     return repr(kept) if kept else ""
-
-
-def _as_text(value: Json) -> str:
-    if size(value) > _LONGEST_SHOWN:
-        return fingerprint(value)
-    words = text(value)
-    return canonical(value) if words is None else words
 
 
 def _clipped(value: Json) -> Raw:

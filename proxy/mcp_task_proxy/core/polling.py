@@ -12,6 +12,8 @@ VANISH_SECONDS = 5
 _DEFAULT_SECONDS = 1.0
 _FLOOR_SECONDS = 0.1
 _EARLY_SECONDS = 0.05
+_QUEUE_SECONDS = 0.4
+"""The longest interval while a call waits for the task's board, so that it starts within a second of the task's end."""
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 10
 _CANCEL_MISSES = 5
@@ -34,7 +36,7 @@ class Polling:
     """The upstream has answered 429, so this task is never again polled early."""
     cancel_misses: int = 0
 
-    def due(self, call: Call, *, early_polls: bool) -> float:
+    def due(self, call: Call, *, early_polls: bool, has_queue: bool = False) -> float:
         """When the upstream is next asked about the task."""
         if self.failures:
             return self.retry_at
@@ -46,6 +48,7 @@ class Polling:
             # An early poll waits as long again as the task has had so far, so the interval doubles up to the hint.
             stirred_at = max(self.stirred_at, call.missing_since)
             interval = min(interval, max(self.polled_at - stirred_at, _EARLY_SECONDS))
+            interval = min(interval, _QUEUE_SECONDS) if has_queue else interval
         return self.polled_at + interval
 
     def after_success(self, call: Call) -> list[on.Event]:

@@ -5,6 +5,7 @@ A field that can change also needs a rule in `merge`, unless it belongs to the u
 
 from collections.abc import Container
 from enum import StrEnum, auto
+from typing import TypeAlias
 
 from msgspec import Raw, Struct, field
 
@@ -18,8 +19,13 @@ JOB_SUFFIX = "-job"
 _TICKETS_KEPT = 16
 _BETWEEN_STREAMS_SECONDS = 10
 
+Board: TypeAlias = tuple[str, ...]
+"""The values that name one thing to lock, as the client spelled them."""
+
 
 class Phase(StrEnum):
+    QUEUED = auto()
+    """The call is recorded, and has not been sent. It waits for its boards, or for the store."""
     SENDING = auto()
     """The request is on its way or with the upstream, and there is no task yet."""
     ASKING = auto()
@@ -58,6 +64,8 @@ class Reason(StrEnum):
     """After a cancel the upstream no longer knew the task."""
     UNCONFIRMED = auto()
     """The upstream ended the task after a cancel, but says that its operation may be going on."""
+    STOPPED_IN_QUEUE = auto()
+    """The replica that had the request stopped before sending it."""
 
 
 UNCONFIRMED_STOPS = (Reason.HUNG_UP, Reason.FORGOTTEN, Reason.UNCONFIRMED)
@@ -69,6 +77,7 @@ DETAILS = {
     Reason.HUNG_UP: "the proxy hung up on the upstream",
     Reason.FORGOTTEN: "the upstream has forgotten the task, without confirming that it stopped",
     Reason.UNCONFIRMED: "the upstream passed the cancel on, but nothing confirmed that the operation stopped",
+    Reason.STOPPED_IN_QUEUE: "the proxy stopped first. A repeat that comes soon keeps its place in any queue",
 }
 
 
@@ -116,6 +125,8 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     joined: bool = False
     round: int = 0
     """How many `input_required` results led to this request."""
+    stale: bool = False
+    """The request joined after another call had been given the board, so the result may no longer describe it."""
 
     stream: int = 0
     """How many streams the ticket has had. The fields from here to `challenged` describe the latest stream."""
@@ -163,6 +174,20 @@ class Question(Struct, omit_defaults=True):
         self.ref = self.ref or str(self.number)
 
 
+class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a call asks of its boards. `queued_at` is set for every call of a tool that takes locks."""
+
+    boards: tuple[Board, ...] = ()
+    group: str = ""
+    owner: str = ""
+    """A digest of the caller, for whom the boards are reserved afterwards."""
+    queued_at: float = 0
+    """The call's place in the queue: when it arrived, or when the call did whose place it took over."""
+    wait_until: float = 0
+    reserve_seconds: float = 0
+    holds_after_cancel: bool = False
+
+
 class Call(Struct, omit_defaults=True):
     """One request to the upstream, and all that follows from it."""
 
@@ -182,7 +207,8 @@ class Call(Struct, omit_defaults=True):
     arguments: dict[str, Raw] = {}
     """The arguments named in `show_arguments`. No others are stored."""
     lock: str = ""
-    """A digest of the values of the arguments named in `lock`."""
+    """A digest of what the call locks, or empty if it locks nothing. It is all that store format 2 kept of a lock."""
+    locking: Locking = Locking()
     caller: str = ""
     """The caller's name in the setting `callers`."""
     user: str = ""
@@ -205,6 +231,10 @@ class Call(Struct, omit_defaults=True):
     phase: Phase = Phase.SENDING
     since: float = 0
     """When the phase began."""
+    turn_at: float = 0
+    """When the call left the queue."""
+    streak: int = 0
+    """How many calls in a row, up to this one, its caller has made on a reservation while another caller waited."""
     wraps_output: bool = False
     taskless: bool = False
     """The request was sent in a form that cannot be answered with a task."""
@@ -254,6 +284,13 @@ class Call(Struct, omit_defaults=True):
     cancelled_by_operator: bool = False
     cancel_sent: bool = False
     released: bool = False
+    released_at: float = 0
+    freed: tuple[Board, ...] = ()
+    """The boards, in their plain spelling, that an operator has released one by one."""
+    superseded: bool = False
+    """A later call has been given this call's board, or its place in the queue."""
+    sender_lost: bool = False
+    """A replica took the sender of this queued call for dead. A sender that finds this stored does not send."""
 
     @property
     def newest(self) -> Ticket:
@@ -299,7 +336,26 @@ class Call(Struct, omit_defaults=True):
     @property
     def holds_lock(self) -> bool:
         """A call holds its lock until its operation is known to have stopped, or an operator releases it."""
-        return bool(self.lock) and (self.outcome is None or self.in_doubt) and not self.released
+        if not self.lock or self.released or self.phase is Phase.QUEUED:
+            return False
+        distrusts_cancel = self.locking.holds_after_cancel and self.outcome is Outcome.CANCELLED and bool(self.task_id)
+        return self.outcome is None or self.in_doubt or distrusts_cancel
+
+    @property
+    def keeps_place(self) -> bool:
+        """Whether the call ended in a queue through no fault of its client, whose repeat may take over its place."""
+        return self.reason is Reason.STOPPED_IN_QUEUE and self.since < self.locking.wait_until and not self.superseded
+
+    @property
+    def may_go_stale(self) -> bool:
+        """Whether a repeat could still fetch the call's result, and take it for the present state of its board."""
+        return self.outcome is Outcome.COMPLETED and self.awaited and not self.superseded
+
+    @property
+    def reserved_until(self) -> float:
+        """Until when the boards of a call that has ended stay with its caller."""
+        is_reserved = self.outcome not in (None, Outcome.NOT_STARTED) and not (self.released or self.freed)
+        return self.since + self.locking.reserve_seconds if is_reserved and self.locking.reserve_seconds else 0
 
     @property
     def settled(self) -> bool:

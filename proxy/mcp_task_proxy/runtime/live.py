@@ -66,6 +66,8 @@ class LiveCall:
     """The legacy upstream's session that the call was made in."""
     missed: bool = False
     """A poll has been told that there is no such task."""
+    has_queue: bool = False
+    """Another call waits for a board that this one has."""
 
     payload: Object | None = None
     """The `result` or `error` that goes with the outcome."""

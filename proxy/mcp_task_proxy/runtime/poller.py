@@ -34,10 +34,13 @@ class Poller:
         while is_wanted(live):
             if live.caller is None and live.call.needs_client:
                 live.apply(on.CredentialsRefused())
-            elif (wait := self._polling.due(live.call, early_polls=self._early_polls) - self._clock.now()) > 0:
+            elif (wait := self._due() - self._clock.now()) > 0:
                 await live.runner_waker.sleep(wait * uniform(1, _JITTER))
             else:
                 await self._visit()
+
+    def _due(self) -> float:
+        return self._polling.due(self._live.call, early_polls=self._early_polls, has_queue=self._live.has_queue)
 
     @property
     def _early_polls(self) -> bool:

@@ -11,18 +11,22 @@ import msgspec
 from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.call import apply
-from mcp_task_proxy.core.record import Call, Reason
+from mcp_task_proxy.core.record import Call, Phase, Reason
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.store import Entry, Store
 from mcp_task_proxy.wire.values import Object, members, parse
 
 ALL_CALLS = "calls"
+LOCKS = "locks"
+"""The tag of each record that has a board, waits for one, or may have one reserved."""
 CALL_PREFIX = "call:"
 FORMAT_1_MAIL = "mail"
 """Format 1 passed events between replicas as entries with this tag."""
 
 UNFINISHED_SECONDS = 7 * 24 * 3600
 """How long the store keeps an unfinished call after its last write. Its poller writes it again long before then."""
+LOCKED_SECONDS = 100 * 365 * 24 * 3600
+"""A lock must outlast any time for which no proxy runs, and the store has no entries that never expire."""
 
 _REASONS_BY_SENTENCE = {
     "the proxy stopped before the upstream had answered": Reason.INTERRUPTED,
@@ -54,11 +58,20 @@ def call_entry(call: Call, replaces: str, now: float, retention_seconds: float) 
     """The entry is tagged with the call's sessions, so that a cancel which crossed the result can still find it."""
     expiry = duties.expiry(call, retention_seconds)
     sessions = {ticket.session for ticket in call.tickets} - {""}
+    claims_board = (
+        call.holds_lock or call.keeps_place or call.reserved_until or (call.lock and call.phase is Phase.QUEUED)
+    )
+    unexpiring = LOCKED_SECONDS if call.holds_lock else UNFINISHED_SECONDS
     return Entry(
         key=call_key(call.id),
         value=msgspec.json.encode(call),
-        ttl=UNFINISHED_SECONDS if expiry == inf else max(expiry - now, 0),
-        tags=(ALL_CALLS, *sorted(sessions), *(() if call.settled else (unsettled_tag(call.upstream),))),
+        ttl=unexpiring if expiry == inf else max(expiry - now, 0),
+        tags=(
+            ALL_CALLS,
+            *sorted(sessions),
+            *(() if call.settled else (unsettled_tag(call.upstream),)),
+            *((LOCKS,) if claims_board else ()),
+        ),
         version=token_hex(8),
         replaces=replaces,
     )
@@ -93,6 +106,8 @@ async def apply_in_store(store: Store, call_id: str, event: on.Event) -> Call | 
         if not apply(call, event, max(time(), call.since + 0.001)):
             return call
         changed = call_entry(call, entry.version, 0, 0)._replace(ttl=entry.ttl)
+        if entry.ttl > LOCKED_SECONDS / 2 and not call.holds_lock:
+            changed = changed._replace(ttl=UNFINISHED_SECONDS)
         if not (entry := (await store.write([changed])).get(entry.key)):
             return call
     return None

@@ -57,6 +57,8 @@ class Repository:
         """By upstream id and driver name. Calls for any other are another configuration's."""
         self.observers: list[Observer] = []
         self.on_change: Callable[[LiveCall], None] = lambda live: None
+        self.on_lock_change: Callable[[Call], None] = lambda call: None
+        """Told of every change to a call that has a lock or waits for one."""
         self._buffer, self._store, self._results, self._clock = buffer, buffer.store, results, clock
         self._index, self._attached = _Index(), _Index()
         self._on_event = self._apply  # bound once, not for each call
@@ -153,6 +155,8 @@ class Repository:
             return
         if reindex:
             self._reindex(live)
+        if live.call.lock:
+            self.on_lock_change(live.call)
         self.on_change(live)
 
     def _reindex(self, live: LiveCall) -> None:
@@ -240,5 +244,8 @@ class Repository:
             if live.call.cancelled_by_operator > before.cancelled_by_operator and live.call.poller == self.replica:
                 self._observe(live, on.CancelOrdered())
             self._observe(live, on.Merged())
+        # Store format 2 let a lock expire with its call, so such a record is written again, to last.
+        if live.call.holds_lock and stored.holds_lock and records.LOCKS not in entry.tags:
+            self.save(live)
         live.notify()
         self._changed(live, reindex=True)

@@ -1,0 +1,119 @@
+"""Which boards a request names, however a model spells them, and which upstreams share them."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Context, Decimal
+from functools import lru_cache
+from itertools import islice, permutations, product
+from math import prod
+from unicodedata import normalize
+
+from mcp_task_proxy.core.record import Board, Call
+from mcp_task_proxy.digests import digest
+from mcp_task_proxy.errors import Forbidden
+from mcp_task_proxy.settings import Policy, Route
+from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults
+from mcp_task_proxy.wire.values import Json, canonical, each_item, fingerprint, is_array, is_null, member, size, text
+
+MOST_BOARDS = 256
+"""Each board of a call is stored in its record, and looked up at each change to it."""
+
+_LONGEST_VALUE = 256
+_DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
+_HEXADECIMAL = re.compile(r"0x[0-9a-f]+")
+_LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
+_EXACT = Context(prec=2 * _LONGEST_VALUE)
+_MOST_ORDERS = 120  # every order of five values
+
+
+def named_by(arguments: Json, defaults: Defaults, policy: Policy) -> tuple[Board, ...]:
+    """One board for each combination of the values of the `lock` arguments, in the order that `lock` lists them."""
+    found = (islice(_values_at(path, arguments, defaults), MOST_BOARDS + 1) for path in policy.lock)
+    choices = [values for each in found if (values := list(each))]
+    if not choices:
+        return (policy.lock_value,) if policy.lock_value else ()
+    if prod(map(len, choices)) > MOST_BOARDS:
+        raise Forbidden(f"it names more things to lock than the limit of {MOST_BOARDS}")
+    return tuple({spelling(board): board for board in product(*choices)}.values())
+
+
+def depends_on_defaults(arguments: Json, policy: Policy) -> bool:
+    """Whether the request leaves out a `lock` argument, for which the tool's schema may have a default."""
+    return any(next(_values_at(path, arguments, NO_DEFAULTS), None) is None for path in policy.lock)
+
+
+def shown_in(call: Call, policy: Policy) -> tuple[Board, ...]:
+    """The boards of a call that was made without this policy, if `show_arguments` kept all that names them."""
+    return () if depends_on_defaults(call.arguments, policy) else named_by(call.arguments, NO_DEFAULTS, policy)
+
+
+def _values_at(path: str, value: Json, defaults: Defaults) -> Iterator[str]:
+    """The values that a dotted path leads to, through each item of any list on the way."""
+    if is_array(value):
+        for item in each_item(value):
+            yield from _values_at(path, item, defaults)
+    elif not path:
+        yield from () if is_null(value) else (as_text(value),)
+    else:
+        by_name = {default.name: default for default in defaults}
+        # An argument's own name may have a dot in it.
+        is_one_name = path in by_name or member(value, path) is not None
+        name, _, rest = (path, "", "") if is_one_name else path.partition(".")
+        given, default = member(value, name), by_name.get(name)
+        inner = default.value if default and is_null(given) else given
+        yield from _values_at(rest, inner, default.within if default else NO_DEFAULTS)
+
+
+def as_text(value: Json) -> str:
+    """A string's own text, any other value's JSON, or a digest of one that is too long to keep."""
+    if size(value) > _LONGEST_VALUE:
+        return fingerprint(value)
+    words = text(value)
+    return canonical(value) if words is None else words
+
+
+@lru_cache(4096)
+def spelling(board: Board) -> Board:
+    """Equal for names that differ only in letter case, white space, or how a number is written."""
+    return tuple(map(_plain, board))
+
+
+def _plain(value: str) -> str:
+    value = "".join(normalize("NFKC", value).casefold().split())
+    if _HEXADECIMAL.fullmatch(value):
+        return str(int(value, 16))
+    if _DECIMAL.fullmatch(value):
+        return format(Decimal(value).normalize(_EXACT) or Decimal(0), "f")
+    return _LEADING_ZEROS.sub("", value)
+
+
+def format_2_lock(upstream_id: str, values: Iterable[str]) -> str:
+    """All that store format 2 kept of a lock: a digest of its values as spelled, in the order of their names."""
+    return digest(upstream_id.encode(), "lock", *values)
+
+
+def format_2_locks(upstream_id: str, board: Board) -> Iterator[str]:
+    """The digests that format 2 may have made of this board, in its likely spellings and in any order."""
+    plain = spelling(board)
+    for values in {board, plain, tuple(value.upper() for value in plain)}:
+        for order in islice(permutations(values), _MOST_ORDERS):
+            yield format_2_lock(upstream_id, order)
+
+
+class Scopes:
+    """A *scope* is a set of boards: those of one upstream, or of the upstreams in one `lock_group`."""
+
+    def __init__(self, routes: Sequence[Route]) -> None:
+        self._routes = routes
+        self._by_id = {route.id: route for route in routes}
+
+    def route(self, upstream_id: str, name: str, url: str) -> Route | None:
+        """The upstream that a record belongs to, or else the one that has taken its place at the same address."""
+        if route := self._by_id.get(upstream_id):
+            return route
+        successors = (route for route in self._routes if route.safe_url == url)
+        return max(successors, key=lambda route: route.name == name, default=None)
+
+
+def scope_of(upstream_id: str, group: str) -> str:
+    return f"group:{group}" if group else upstream_id

@@ -1,0 +1,114 @@
+"""What one record wants of its boards. The record is a call, or an operator's hold."""
+
+from collections.abc import Container
+from enum import StrEnum, auto
+from math import inf
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from mcp_task_proxy.core.locks.boards import Scopes, scope_of, spelling
+from mcp_task_proxy.core.record import Board, Call, Closing, Phase
+
+RETURN_SECONDS = 10
+"""How long a queue waits for a client that the proxy itself sent away."""
+AWAY_SECONDS = 60
+"""How long an absent client's place is kept, while others pass it."""
+
+
+class Hold(Struct, omit_defaults=True):
+    """An operator has taken a board out of service. Its JSON form is stored, like a call's."""
+
+    id: str
+    upstream: str
+    route: str
+    url: str
+    board: Board
+    reason: str
+    operator: str
+    since: float
+    group: str = ""
+
+
+class Kind(StrEnum):
+    WAITING = auto()
+    PLACE_KEPT = auto()
+    """The call was waiting when its replica stopped. Its client's repeat will take over its place."""
+    IN_USE = auto()
+    IN_DOUBT = auto()
+    """The operation may still be running, and the proxy will not learn when it stops."""
+    OUT_OF_SERVICE = auto()
+    ENDED = auto()
+    """The operation is over. The board may be reserved for its caller, and its result may still be awaited."""
+
+
+class Claim(NamedTuple):
+    record: Call | Hold
+    kind: Kind
+    scope: str
+    boards: tuple[Board, ...]
+    """Empty for a call of store format 2, which has only a digest of its board."""
+    since: float
+    until: float = inf
+    """When it stops being in the way of other calls, unless its record changes first."""
+
+    @property
+    def order(self) -> tuple[float, str]:
+        return self.since, self.record.id
+
+    @property
+    def call(self) -> Call:
+        assert isinstance(self.record, Call)
+        return self.record
+
+    @property
+    def owner(self) -> str:
+        return self.call.locking.owner
+
+
+def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Claim | None:
+    """`alive` are the replicas that are running."""
+    route = scopes.route(record.upstream, record.route, record.url)
+    group = record.group if isinstance(record, Hold) else record.locking.group
+    scope = scope_of(route.id, route.lock_group) if route else scope_of(record.upstream, group)
+    if isinstance(record, Hold):
+        return Claim(record, Kind.OUT_OF_SERVICE, scope, (record.board,), record.since)
+
+    call, terms = record, record.locking
+    boards = tuple(board for board in terms.boards if spelling(board) not in call.freed)
+    if call.phase is Phase.QUEUED and boards:
+        until = inf if call.poller not in alive else expected_until(call, alive)
+        return Claim(call, Kind.WAITING, scope, boards, terms.queued_at, until)
+    if call.keeps_place and boards:
+        until = min(call.since + RETURN_SECONDS, terms.wait_until)
+        return Claim(call, Kind.PLACE_KEPT, scope, boards, terms.queued_at, until)
+    if call.holds_lock and (boards or not terms.boards):
+        is_served = route is not None and route.id == call.upstream
+        expiry = route.policy(call.name).lock_expiry_seconds if route and is_served else None
+        is_stalled = bool(call.outcome) or call.phase in (Phase.PARKED, Phase.UNREACHABLE)
+        # A parked call is followed again as soon as its client returns, so it is worth waiting for.
+        in_doubt = (is_stalled and call.phase is not Phase.PARKED) or not (is_served or call.poller in alive)
+        since, until = call.turn_at or call.started_at, call.since + expiry if expiry and is_stalled else inf
+        return Claim(call, Kind.IN_DOUBT if in_doubt else Kind.IN_USE, scope, boards, since, until)
+    if terms.boards and (call.reserved_until or call.may_go_stale):
+        return Claim(call, Kind.ENDED, scope, terms.boards, call.since, call.reserved_until)
+    return None
+
+
+def expected_until(call: Call, alive: Container[str]) -> float:
+    """Until when those behind a queued call wait for it: while it has a client, or one that was asked to come back."""
+    ticket = call.newest if call.tickets else None
+    if not ticket or call.is_attached_at(alive):
+        return inf
+    if ticket.closing not in (None, Closing.ROUND, Closing.HANDED_OFF):
+        return 0
+    if ticket.replica in alive:  # its answer is being written
+        return inf
+    return ticket.left_at + RETURN_SECONDS if ticket.sent_away and not ticket.replica else 0
+
+
+def has_lapsed(claim: Claim, now: float) -> bool:
+    """Whether a claim that only time ends, a reservation or a kept place, is over."""
+    if claim.kind is Kind.PLACE_KEPT:
+        return now >= min(claim.call.since + AWAY_SECONDS, claim.call.locking.wait_until)
+    return claim.kind is Kind.ENDED and now >= claim.until

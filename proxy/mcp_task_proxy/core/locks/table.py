@@ -1,0 +1,101 @@
+"""Who has each board, and who waits for it. No operation here walks a whole queue."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
+from operator import attrgetter
+from typing import TypeAlias
+
+from mcp_task_proxy.core.locks.boards import format_2_locks, spelling
+from mcp_task_proxy.core.locks.claims import Claim, Kind
+from mcp_task_proxy.core.record import Board
+
+
+class _Shelf(Enum):
+    HOLDERS = auto()
+    FORMAT_2_HOLDERS = auto()
+    QUEUE = auto()
+    KEPT_PLACES = auto()
+    RESERVATIONS = auto()
+    UNDELIVERED = auto()
+
+
+_Key: TypeAlias = tuple[_Shelf, str, Board, str]
+"""A shelf, a scope, a board in its plain spelling, and an owner or a tag where the shelf is divided by those."""
+
+_order = attrgetter("order")
+
+
+class LockTable:
+    def __init__(self) -> None:
+        self.claims: dict[str, Claim] = {}
+        """By the id of the record."""
+        self._keys: dict[str, set[_Key]] = {}
+        self._shelves: dict[_Key, list[Claim]] = {}
+        """Each list has its oldest claim first."""
+
+    def put(self, record_id: str, claim: Claim | None) -> None:
+        """Replace what the record claimed before."""
+        if before := self.claims.pop(record_id, None):
+            for key in self._keys.pop(record_id):
+                shelf = self._shelves[key]
+                del shelf[bisect_left(shelf, before.order, key=_order)]
+                if not shelf:
+                    del self._shelves[key]
+        if claim:
+            self.claims[record_id], self._keys[record_id] = claim, set(_keys_of(claim))
+            for key in self._keys[record_id]:
+                insort(self._shelves.setdefault(key, []), claim, key=_order)
+
+    def holders(self, scope: str, board: Board, format_2_lock: str = "") -> list[Claim]:
+        """The calls and holds that have the board. `format_2_lock` is the asking call's own digest."""
+        old = (
+            claim
+            for claim in self._on(_Shelf.FORMAT_2_HOLDERS, scope, ())
+            if claim.call.lock in (format_2_lock, *format_2_locks(claim.call.upstream, board))
+        )
+        return [*self._on(_Shelf.HOLDERS, scope, board), *old]
+
+    def queue(self, scope: str, board: Board, owner: str = "") -> Sequence[Claim]:
+        """In order of arrival. With an `owner`, only that caller's."""
+        return self._on(_Shelf.QUEUE, scope, board, owner)
+
+    def place(self, waiting: Claim) -> int:
+        """Counted from 1, in the longest of its queues."""
+        queues = (self.queue(waiting.scope, board) for board in waiting.boards)
+        return 1 + max((bisect_left(queue, waiting.order, key=_order) for queue in queues), default=0)
+
+    def reservations(self, scope: str, board: Board, now: float) -> Iterator[Claim]:
+        """Those that have not run out, the latest first."""
+        return (claim for claim in reversed(self._on(_Shelf.RESERVATIONS, scope, board)) if now < claim.until)
+
+    def undelivered(self, scope: str, board: Board) -> Sequence[Claim]:
+        """The calls that have finished with the board, and whose results would pass for its present state."""
+        return self._on(_Shelf.UNDELIVERED, scope, board)
+
+    def kept_place(self, scope: str, tags: Iterable[str]) -> Claim | None:
+        """The best place that is kept for a repeat with one of these tags."""
+        firsts = (shelf[0] for tag in tags if (shelf := self._on(_Shelf.KEPT_PLACES, scope, (), tag)))
+        return min(firsts, key=_order, default=None)
+
+    def _on(self, shelf: _Shelf, scope: str, board: Board, part: str = "") -> Sequence[Claim]:
+        return self._shelves.get((shelf, scope, spelling(board), part), ())
+
+
+def _keys_of(claim: Claim) -> Iterator[_Key]:
+    scope, kind = claim.scope, claim.kind
+    if kind is Kind.PLACE_KEPT:
+        yield from ((_Shelf.KEPT_PLACES, scope, (), tag) for ticket in claim.call.tickets for tag in ticket.tags)
+    if not claim.boards:
+        yield _Shelf.FORMAT_2_HOLDERS, scope, (), ""
+    for board in map(spelling, claim.boards):
+        if kind in (Kind.WAITING, Kind.PLACE_KEPT):
+            yield _Shelf.QUEUE, scope, board, ""
+            yield _Shelf.QUEUE, scope, board, claim.owner
+        elif kind is not Kind.ENDED:
+            yield _Shelf.HOLDERS, scope, board, ""
+        else:
+            if claim.until > claim.since:
+                yield _Shelf.RESERVATIONS, scope, board, ""
+            if claim.call.may_go_stale:
+                yield _Shelf.UNDELIVERED, scope, board, ""

@@ -1,0 +1,202 @@
+"""Whether a call that is recorded but not sent may go now. A call with no lock only needs the store.
+
+QUEUED ── TurnTaken ──► SENDING, stored ── `confirm` ──► the request goes out
+   ▲                        │
+   └──────── Queued ────────┘  another call got there too, or the store failed
+"""
+
+from collections.abc import Container, Iterator
+from math import inf
+from typing import NamedTuple, TypeAlias
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.locks import wording
+from mcp_task_proxy.core.locks.claims import AWAY_SECONDS, Claim, Kind, expected_until
+from mcp_task_proxy.core.locks.table import LockTable
+from mcp_task_proxy.core.record import Board, Call, Closing, Locking, Outcome, Phase, Reason
+from mcp_task_proxy.digests import digest
+from mcp_task_proxy.settings import Policy
+
+LONGEST_STREAK = 10
+"""How many calls in a row a reservation lets pass a caller who waits."""
+RACE_SECONDS = 2
+"""How long the earlier of two racing calls waits for the later one to step back."""
+_STORE_RETRY_SECONDS = 0.25
+
+STOPPED_IN_QUEUE = on.Ended(Outcome.NOT_STARTED, reason=Reason.STOPPED_IN_QUEUE)
+
+
+class Replica(NamedTuple):
+    """What the replica that has the request knows besides the records."""
+
+    table: LockTable
+    alive: Container[str]
+    has_store: bool = True
+    is_stopping: bool = False
+
+
+class Stay(NamedTuple):
+    """Ask again at this time, or sooner if something changes."""
+
+    until: float
+
+
+class Send(NamedTuple):
+    stale: list[Call]
+    """Earlier calls whose undelivered results will no longer describe the board."""
+
+
+Turn: TypeAlias = on.TurnTaken | Stay | on.Ended
+Confirmation: TypeAlias = Send | Stay | on.Queued
+
+
+def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller, now: float) -> Locking:
+    """What a new call asks of its boards."""
+    return Locking(
+        boards=boards,
+        group=group,
+        owner=_owner(caller),
+        queued_at=now,
+        wait_until=now + policy.lock_wait_seconds if policy.lock_wait_seconds else 0,
+        reserve_seconds=policy.lock_reserve_seconds,
+        holds_after_cancel=policy.lock_after_cancel == "hold",
+    )
+
+
+def _owner(caller: Caller) -> str:
+    """Whom a reservation is for: a named caller, or else the holder of these credentials, or else a session."""
+    credentials = caller.tenant + (caller.subject or caller.identity)
+    return digest(b"owner", caller.name, "" if caller.name else credentials or caller.session)
+
+
+def refusal(mine: Claim, table: LockTable, now: float) -> str:
+    """Why the call cannot have its boards within its time, if that is certain already."""
+    wait_until = mine.call.locking.wait_until
+    for obstacle in _obstacles(mine, table, now):
+        needs_operator = obstacle.kind in (Kind.IN_DOUBT, Kind.OUT_OF_SERVICE) and obstacle.until > wait_until
+        if needs_operator or now >= wait_until:
+            return wording.refused(obstacle, mine.call, now)
+    return ""
+
+
+def next_turn(call: Call, here: Replica, now: float) -> Turn:
+    """For a call in the phase QUEUED."""
+    ticket, wait_until, mine = call.newest, call.locking.wait_until, here.table.claims.get(call.id)
+    if call.cancelled_at or call.released or call.freed or ticket.closing is Closing.WITHDRAWN:
+        return _not_started("it was cancelled first")
+    if call.sender_lost or here.is_stopping:
+        return STOPPED_IN_QUEUE
+    if why := mine and refusal(mine, here.table, now):
+        return _not_started(why)
+
+    # A model that was handed off may never call again, so its call is sent only once it has.
+    is_attached = call.is_attached_at(here.alive)
+    is_wanted = is_attached or (now < expected_until(call, here.alive) and ticket.closing is not Closing.HANDED_OFF)
+    has_left = not (is_wanted or ticket.replica)
+    give_up_at = min(wait_until, ticket.left_at + AWAY_SECONDS) if has_left else wait_until
+    if not is_wanted and now >= give_up_at:
+        return _not_started("its client had gone before it could be sent")
+    obstacles = list(_obstacles(mine, here.table, now)) if mine else []
+    if obstacles or not is_wanted:
+        moments = (give_up_at, expected_until(call, here.alive), *(each.until for each in obstacles))
+        return Stay(min(moment for moment in moments if moment > now))
+    if not here.has_store:
+        return Stay(now + _STORE_RETRY_SECONDS) if now < wait_until else _not_started(wording.NO_STORE)
+    return on.TurnTaken(_streak(mine, here.table, now) if mine else 0)
+
+
+def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
+    """For a call that is stored as SENDING, once all that the other replicas had stored by then has been read."""
+    if call.phase is not Phase.SENDING or call.sender_lost or call.released or call.freed:
+        return on.Queued()
+    if not (mine := table.claims.get(call.id)):
+        return Send([])
+    rivals = [each for board in mine.boards for each in _holders_and_reservation(mine, board, table, now)]
+    if not rivals:
+        stale = {each.call.id: each.call for board in mine.boards for each in table.undelivered(mine.scope, board)}
+        return Send(list(stale.values()))
+    race_ends_at = call.since + RACE_SECONDS
+    if now < race_ends_at and all(_may_step_back(rival, call) for rival in rivals):
+        return Stay(race_ends_at)
+    return on.Queued()
+
+
+def without_store(call: Call, now: float) -> on.Queued | on.Ended:
+    """For a call that could not be stored as SENDING, or could not read what the other replicas have stored."""
+    return on.Queued() if now < call.locking.wait_until else _not_started(wording.NO_STORE)
+
+
+def is_orphan(call: Call, alive: Container[str]) -> bool:
+    """Whether the call is queued, and the replica that had its request is gone. Nobody can send it."""
+    return call.phase is Phase.QUEUED and (call.sender_lost or call.poller not in alive)
+
+
+def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
+    """The waiting calls whose turn or refusal may follow from a change in this claim."""
+    if not changed.boards:  # a lock of store format 2 does not say which board it has
+        yield from (claim for claim in table.claims.values() if claim.kind is Kind.WAITING)
+    for board in changed.boards:
+        queue = table.queue(changed.scope, board)
+        if changed.kind in (Kind.IN_DOUBT, Kind.OUT_OF_SERVICE):
+            yield from queue
+            continue
+        reservation = reservation_on(changed.scope, board, table, now)
+        for line in (queue, table.queue(changed.scope, board, reservation.owner) if reservation else ()):
+            for waiting in line:
+                yield waiting
+                if waiting.until == inf:  # nobody behind it can go before it changes
+                    break
+
+
+def _obstacles(mine: Claim, table: LockTable, now: float) -> Iterator[Claim]:
+    """What has one of the call's boards, and then the first call ahead of it in each queue."""
+    for board in mine.boards:
+        yield from _holders_and_reservation(mine, board, table, now)
+    for board in mine.boards:
+        owner = mine.owner if _is_reserved_for(mine, board, table, now) else ""
+        first = next((each for each in table.queue(mine.scope, board, owner) if _is_in_line(each, mine, now)), None)
+        if first and first.order < mine.order:
+            yield first
+
+
+def _is_in_line(other: Claim, mine: Claim, now: float) -> bool:
+    is_own_old_place = other.kind is Kind.PLACE_KEPT and other.since == mine.since
+    return other.record.id == mine.record.id or (now < other.until and not is_own_old_place)
+
+
+def _holders_and_reservation(mine: Claim, board: Board, table: LockTable, now: float) -> Iterator[Claim]:
+    yield from (each for each in table.holders(mine.scope, board, mine.call.lock) if each.record.id != mine.record.id)
+    if (reservation := reservation_on(mine.scope, board, table, now)) and reservation.owner != mine.owner:
+        yield reservation
+
+
+def reservation_on(scope: str, board: Board, table: LockTable, now: float) -> Claim | None:
+    latest = next(table.reservations(scope, board, now), None)
+    return latest if latest and latest.call.streak < LONGEST_STREAK else None
+
+
+def _is_reserved_for(mine: Claim, board: Board, table: LockTable, now: float) -> bool:
+    reservation = reservation_on(mine.scope, board, table, now)
+    return reservation is not None and reservation.owner == mine.owner
+
+
+def _streak(mine: Claim, table: LockTable, now: float) -> int:
+    """How many calls in a row, with this one, the caller will have made on a reservation while another waited."""
+    streaks = [0]
+    for board in mine.boards:
+        others_wait = len(table.queue(mine.scope, board)) > len(table.queue(mine.scope, board, mine.owner))
+        if reservation := reservation_on(mine.scope, board, table, now):
+            streaks.append(reservation.call.streak + others_wait)
+    return max(streaks)
+
+
+def _may_step_back(rival: Claim, call: Call) -> bool:
+    """Of two calls that have each stored SENDING and seen the other, the one that arrived later gives way."""
+    if rival.kind is not Kind.IN_USE or rival.call.phase is not Phase.SENDING:
+        return False
+    return (rival.call.locking.queued_at, rival.call.id) > (call.locking.queued_at, call.id)
+
+
+def _not_started(why: str) -> on.Ended:
+    return on.Ended(Outcome.NOT_STARTED, detail=why)

@@ -1,0 +1,51 @@
+"""The stored calls that no configured upstream will serve, because theirs was renamed, removed or given a new URL."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mcp_task_proxy.core.locks.boards import Scopes
+from mcp_task_proxy.core.record import Call
+from mcp_task_proxy.runtime import records
+from mcp_task_proxy.settings import Route
+from mcp_task_proxy.store import Store
+
+_MOST_READ = 2000
+"""The store lists calls by latest expiry, which puts those that are unfinished or hold a lock first."""
+
+
+class LeftBehind(NamedTuple):
+    upstream: str
+    url: str
+    calls: int
+    locks: int
+    successor: str
+    """The upstream that now has the same address, and respects those locks. Empty if there is none."""
+
+    @property
+    def sentence(self) -> str:
+        words = (
+            f"The store has unfinished or undelivered calls ({self.calls}) of the upstream {self.upstream} at "
+            f"{self.url}, under a name or URL that these settings do not have. A repeat of one would run again."
+        )
+        if self.locks:
+            fate = f"hold for {self.successor} until released" if self.successor else "protect nothing here"
+            words += f" Their locks ({self.locks}) {fate}."
+        return f"{words} To finish them, restore the old name and URL."
+
+
+async def left_behind(store: Store, routes: Sequence[Route]) -> list[LeftBehind]:
+    """A call that a running proxy follows is not left behind: proxies with different settings may share a store."""
+    served, alive = {route.id for route in routes}, await store.alive()
+    own = {key for upstream_id in served for key in await store.find(records.unsettled_tag(upstream_id))}
+    keys = [key for key in await store.find(records.ALL_CALLS) if key not in own]
+    found: dict[tuple[str, str, str], list[Call]] = defaultdict(list)
+    for entry in await store.read(keys[:_MOST_READ]):
+        call = records.read_call(entry)
+        if call and call.upstream not in served and not call.settled and call.poller not in alive:
+            found[call.upstream, call.route, call.url].append(call)
+    scopes, left = Scopes(routes), []
+    for (upstream_id, name, url), calls in found.items():
+        successor, locks = scopes.route(upstream_id, name, url), sum(call.holds_lock for call in calls)
+        left.append(LeftBehind(name, url, len(calls), locks, successor.name if successor else ""))
+    return left

@@ -1,0 +1,235 @@
+"""Keeps this replica's lock table up to date, and carries out what `core.locks` decides."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from logging import WARNING
+
+from msgspec.structs import replace
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.deadlines import Deadlines
+from mcp_task_proxy.core.locks import turns
+from mcp_task_proxy.core.locks.boards import Scopes, shown_in
+from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind, claim_of, has_lapsed
+from mcp_task_proxy.core.locks.table import LockTable
+from mcp_task_proxy.core.record import TOOL_CALL, Board, Call, Locking, Phase
+from mcp_task_proxy.errors import Refused, StoreUnavailable
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.runtime import lock_records
+from mcp_task_proxy.runtime.clock import Clock
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.replicas import TICK_SECONDS, ChangeFeed, Membership
+from mcp_task_proxy.runtime.repository import Repository
+from mcp_task_proxy.runtime.write_buffer import WriteBuffer
+from mcp_task_proxy.settings import Route
+from mcp_task_proxy.store import Changes, Entry
+
+_PLACES_SHOWN_AT_ONCE = 10
+"""Those further back learn their new place with their next keepalive, so that a long queue costs no more a call."""
+_ORPHAN_SECONDS = 2
+
+
+class LockKeeper:
+    def __init__(
+        self,
+        repository: Repository,
+        buffer: WriteBuffer,
+        membership: Membership,
+        feed: ChangeFeed,
+        deadlines: Deadlines,
+        clock: Clock,
+    ) -> None:
+        self._repository, self._buffer, self._membership, self._feed = repository, buffer, membership, feed
+        self._deadlines, self._clock = deadlines, clock
+        self._table, self._scopes, self._alive = LockTable(), Scopes(()), membership.alive
+        self._others: dict[str, Entry] = {}
+        """By record id, the claims' entries that the repository has no copy of: holds, and other upstreams' calls."""
+        self._warned: set[str] = set()
+        repository.on_lock_change = self._note
+
+    # A call's way to its boards
+
+    def admit(self, call: Call, tags: Sequence[str]) -> None:
+        """Give a new call any place that was kept for it. Raises `Refused` if waiting could not get it its boards."""
+        if not (call.lock and (claim := claim_of(call, self._scopes, self._alive))):
+            return
+        now = self._clock.now()
+        if (kept := self._table.kept_place(claim.scope, tags)) and not has_lapsed(kept, now):
+            call.locking = replace(call.locking, queued_at=kept.since)
+            claim = claim._replace(since=kept.since)
+        if why := turns.refusal(claim, self._table, now):
+            raise Refused(why)
+
+    async def take_turn(self, live: LiveCall) -> None:
+        """Returns once the store says that the call is being sent, and it has its boards. Or raises `Refused`."""
+        await self._take_over_kept_place(live.call)
+        while live.call.phase is Phase.QUEUED:
+            has_store = self._buffer.healthy and self._feed.reachable
+            here = turns.Replica(self._table, self._alive, has_store, self._deadlines.draining)
+            turn = turns.next_turn(live.call, here, self._clock.now())
+            if isinstance(turn, turns.Stay):
+                live.apply(on.Queued())
+                await live.runner_waker.sleep(turn.until - self._clock.now())
+                continue
+            live.apply(turn)
+            if isinstance(turn, on.TurnTaken) and await self._confirm(live):
+                return
+        raise Refused(live.call.detail)
+
+    async def _confirm(self, live: LiveCall) -> bool:
+        """Store the call, read what the other replicas have stored, and step back into the queue unless it may go."""
+        is_stored = await self._repository.committed(live)
+        while is_stored and (not live.call.lock or await self._feed.sync(self._clock.now())):
+            match turns.confirm(live.call, self._table, self._clock.now()):
+                case turns.Send(stale):
+                    await self._supersede(stale)
+                    return True
+                case turns.Stay(until):
+                    await live.runner_waker.sleep(min(until - self._clock.now(), TICK_SECONDS / 5))
+                case event:
+                    live.apply(event)
+                    return False
+        live.apply(turns.without_store(live.call, self._clock.now()))
+        await asyncio.sleep(0 if live.call.outcome else TICK_SECONDS)
+        return False
+
+    async def _take_over_kept_place(self, call: Call) -> None:
+        mine = self._table.claims.get(call.id)
+        kept = mine and self._table.kept_place(mine.scope, call.tickets[0].tags)
+        if mine and kept and kept.since == mine.since:
+            self._put(kept.record.id, None)
+            await self._supersede([kept.call])
+
+    async def _supersede(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            try:
+                live = await self._repository.get(call.id)
+            except StoreUnavailable:  # only a kept place is ever out of memory, and that lapses by itself
+                continue
+            if live:
+                live.apply(on.Superseded())
+        if calls:
+            await self._buffer.committed()
+
+    async def outlast_orphan(self, live: LiveCall) -> bool:
+        """Wait for the end of a queued call whose request died with its replica. Returns whether it is such a call."""
+        give_up_at = self._clock.now() + _ORPHAN_SECONDS
+        while turns.is_orphan(live.call, self._membership.alive) and self._clock.now() < give_up_at:
+            await asyncio.sleep(TICK_SECONDS / 5)
+        return live.call.keeps_place
+
+    def place(self, call: Call) -> int:
+        """The call's number in the queue, or 0 if it is in none."""
+        claim = self._table.claims.get(call.id) if call.phase is Phase.QUEUED and call.held else None
+        return self._table.place(claim) if claim else 0
+
+    def wake_all(self) -> None:
+        self._wake(claim for claim in self._table.claims.values() if claim.kind is Kind.WAITING)
+
+    # Keeping the table
+
+    def configure(self, routes: Sequence[Route]) -> None:
+        self._scopes = Scopes(routes)
+        self._rebuild()
+        self._lock_calls_in_flight(self._repository.calls.values())
+
+    async def take_in(self, changes: Changes) -> None:
+        """Read the claims that the repository does not, once it has taken in the same changes."""
+        entries, calls = changes.entries, self._repository.calls
+        if changes.missed:
+            entries = await lock_records.read_all(self._buffer.store)
+            stored = {entry.key for entry in entries}
+            for record_id, entry in list(self._others.items()):
+                if entry.key not in stored and changes.lost:
+                    self._write_back(entry)
+                elif entry.key not in stored:
+                    self._forget_other(record_id)
+        changed = []
+        for entry in entries:
+            record_id = entry.key.partition(":")[2]
+            if record_id in calls:
+                changed.append(calls[record_id])
+            elif lock_records.LOCKS in entry.tags and (record := lock_records.read(entry)):
+                self._others[record_id] = entry
+                self._note(record)
+            elif record_id in self._others:
+                self._forget_other(record_id)
+        self._lock_calls_in_flight(calls.values() if changes.missed else changed)
+
+    def on_heartbeat(self, speaks_for: Callable[[LiveCall], bool]) -> None:
+        """Act on what only time or a replica's death changes. `speaks_for` picks one replica to act for each call."""
+        if self._alive != self._membership.alive:
+            self._alive = self._membership.alive
+            self._rebuild()
+            self.wake_all()
+        now = self._clock.now()
+        for record_id, claim in list(self._table.claims.items()):
+            live = self._repository.calls.get(record_id)
+            if not (live or record_id in self._others or claim.kind in (Kind.ENDED, Kind.PLACE_KEPT)):
+                self._put(record_id, None)  # the call has expired
+            elif claim.kind is Kind.WAITING:
+                if live and live.call.sender_lost and self._repository.is_saved(live) and speaks_for(live):
+                    live.apply(turns.STOPPED_IN_QUEUE)
+            elif has_lapsed(claim, now):
+                if not (live and live.call.may_go_stale):
+                    self._forget_other(record_id)
+            elif claim.kind in (Kind.IN_USE, Kind.IN_DOUBT) and now >= claim.until and live and speaks_for(live):
+                live.apply(on.Released(expired=True))
+
+    def _note(self, record: Call | Hold) -> None:
+        self._put(record.id, claim_of(record, self._scopes, self._alive))
+
+    def _put(self, record_id: str, claim: Claim | None) -> None:
+        before, now = self._table.claims.get(record_id), self._clock.now()
+        self._table.put(record_id, claim)
+        if before and claim and before[1:] == claim[1:]:  # only the record differs, as when a task reports progress
+            return
+        for each in filter(None, (before, claim)):
+            self._wake(turns.to_wake(each, self._table, now))
+            for board in each.boards:
+                self._tell_of_queue(each, board)
+
+    def _tell_of_queue(self, changed: Claim, board: Board) -> None:
+        """Let the board's holder poll faster while someone waits, and let the first in the queue show their places."""
+        table, scope = self._table, changed.scope
+        for holder in table.holders(scope, board):
+            if live := self._repository.calls.get(holder.record.id):
+                had_queue, live.has_queue = live.has_queue, any(table.queue(scope, b) for b in holder.boards or [board])
+                if live.has_queue and not had_queue:
+                    live.runner_waker.wake()
+        if changed.kind is Kind.WAITING:
+            first = islice(table.queue(scope, board), _PLACES_SHOWN_AT_ONCE)
+            self._wake(waiting for waiting in first if waiting.order > changed.order)
+
+    def _wake(self, claims: Iterable[Claim]) -> None:
+        for claim in claims:
+            if live := self._repository.calls.get(claim.record.id):
+                live.notify()
+
+    def _rebuild(self) -> None:
+        for claim in list(self._table.claims.values()):
+            self._note(claim.record)
+
+    def _forget_other(self, record_id: str) -> None:
+        self._others.pop(record_id, None)
+        self._put(record_id, None)
+
+    def _write_back(self, entry: Entry) -> None:
+        """Restore an entry that the store has lost, unless another process has done so first."""
+        self._buffer.put(entry.key, lambda: entry._replace(replaces=""))
+
+    def _lock_calls_in_flight(self, calls: Iterable[LiveCall]) -> None:
+        """Give boards to the running calls that began before their tool had a lock, as far as their records tell."""
+        for live in list(calls):
+            call, route = live.call, live.upstream.route
+            if not route.has_lock or call.outcome or call.locking.queued_at or call.method != TOOL_CALL:
+                continue
+            policy = route.policy(call.name)
+            if boards := shown_in(call, policy):
+                live.apply(on.Locked(Locking(boards, route.lock_group, queued_at=call.started_at)))
+            elif policy.takes_lock and not call.lock and call.id not in self._warned:
+                self._warned.add(call.id)
+                event = "a call that began before its lock was configured holds none, so another may overlap it"
+                remedy = "keep its board out of service with `locks hold` until it ends"
+                log(WARNING, event, call=call.id, tool=call.name, upstream=route.name, remedy=remedy)

@@ -1,0 +1,32 @@
+"""The records that claim a board, as store entries."""
+
+from logging import ERROR
+from secrets import token_hex
+
+import msgspec
+
+from mcp_task_proxy.core.locks.claims import Hold
+from mcp_task_proxy.core.record import Call
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.runtime.records import CALL_PREFIX, LOCKED_SECONDS, LOCKS, read_call
+from mcp_task_proxy.store import Entry, Store
+
+__all__ = ["LOCKS", "hold_entry", "read", "read_all"]
+
+
+def hold_entry(hold: Hold, *, lifted: bool = False) -> Entry:
+    return Entry(f"hold:{hold.id}", msgspec.json.encode(hold), 0 if lifted else LOCKED_SECONDS, (LOCKS,), token_hex(8))
+
+
+async def read_all(store: Store) -> list[Entry]:
+    return await store.read(await store.find(LOCKS))
+
+
+def read(entry: Entry) -> Call | Hold | None:
+    if entry.key.startswith(CALL_PREFIX):
+        return read_call(entry)
+    try:
+        return msgspec.json.decode(entry.value, type=Hold)
+    except msgspec.DecodeError as error:
+        log(ERROR, "skipping a stored hold that cannot be read", key=entry.key, reason=error)
+        return None
