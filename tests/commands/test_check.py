@@ -1,40 +1,16 @@
 """`mcp-task-proxy check` says what each upstream is, or what is wrong and what to change."""
 
 import json
-import os
 import socket
 import ssl
-from typing import NamedTuple
 
 import pytest
 import trustme
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.cli import main
 from tests.support import MODERN, free_port
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.legacy_task_server import LegacyTaskServer
-from tests.support.proxies import to_toml
-
-
-class Report(NamedTuple):
-    status: int
-    text: str
-
-
-@pytest.fixture
-def check(tmp_path, capsys, monkeypatch):
-    for name in [name for name in os.environ if "_PROXY" in name.upper()]:
-        monkeypatch.delenv(name)
-
-    def check(*arguments, **settings):
-        settings = {"store_url": f"sqlite:///{tmp_path}/store.db"} | settings
-        config = tmp_path / "config.toml"
-        config.write_text("".join(f"{name} = {to_toml(value)}\n" for name, value in settings.items()))
-        status = main(["check", "--config", str(config), *arguments])
-        return Report(status, "".join(capsys.readouterr()))
-
-    return check
 
 
 def assert_says(report, status, *phrases):
@@ -96,11 +72,11 @@ def test_locks_that_do_not_exclude_each_other_are_pointed_out(check, upstream):
 
 
 @pytest.mark.parametrize("sse", [False, True])
-def test_a_legacy_server_is_confirmed_by_a_session_that_is_then_ended(check, running, sse):
+def test_a_legacy_server_is_confirmed_by_sessions_that_are_then_ended(check, running, sse):
     upstream = running(LegacyTaskServer(sse=sse))
     report = check(upstream_url=upstream.url)
     assert_says(report, 0, "old 0.9", "era: legacy", "tools: 4", "(the tasks of 2025-11-25)", "run as tasks: 1")
-    assert (len(upstream.deletes), upstream.sessions) == (1, set())
+    assert (len(upstream.deletes), upstream.sessions) == (2, set())
     upstream.capabilities = {"tools": {}}
     assert_says(check(upstream_url=upstream.url), 0, "note", "tasks: not advertised", "slow ones are held")
 

@@ -24,7 +24,8 @@ def json_result(document):
 
 
 def takes(**types):
-    return {"type": "object", "properties": {name: {"type": kind} for name, kind in types.items()}}
+    properties = {name: {"type": kind} for name, kind in types.items()}
+    return {"type": "object", "properties": properties, "required": list(types)}
 
 
 class Job:

@@ -2,71 +2,54 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from mcp_task_proxy.budget import Budget
-from mcp_task_proxy.commands.diagnosis import command_with_credential, diagnose, setting
-from mcp_task_proxy.commands.probe import Declined, Profile, probe
+from mcp_task_proxy.commands.diagnosis import adapt_command, command_with_credential, diagnose, setting
+from mcp_task_proxy.commands.findings import Finding, Verdict, report
+from mcp_task_proxy.commands.job_advice import job_faults, job_notes
+from mcp_task_proxy.commands.listed_tools import Tool
+from mcp_task_proxy.commands.lock_advice import LockAdvice
+from mcp_task_proxy.commands.probe import Declined, Profile, SessionTaken, probe
 from mcp_task_proxy.commands.tool_names import ToolNames
 from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
-from mcp_task_proxy.logs import printable
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.observers.audit_file import open_for_append
+from mcp_task_proxy.runtime.left_behind import left_behind
 from mcp_task_proxy.settings import HeaderName, HeaderValue, Route, Settings, fold
 from mcp_task_proxy.store import Entry, store_at
-from mcp_task_proxy.translate import legacy_tasks
-from mcp_task_proxy.translate.tools import TaskSupport, traits
+from mcp_task_proxy.translate.jobs import with_jobs
+from mcp_task_proxy.translate.tools import traits
 from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import text
+from mcp_task_proxy.wire.values import each_item, members
 
 _PROBE_SECONDS = 30
-_LONGEST_LINE = 500
-
-
-class Verdict(StrEnum):
-    OK = "ok"
-    NOTE = "note"
-    """It may well work, but not as the operator probably expects."""
-    FAILED = "FAILED"
-
-
-class Finding(NamedTuple):
-    verdict: Verdict
-    lines: list[str]
 
 
 def check(settings: Settings, name: str | None = None, header_lines: Sequence[str] = ()) -> int:
     settings.check_servable()
     routes = _chosen(settings.routes(), name)
     headers = _client_headers(header_lines, routes, settings)
-    _report("settings", Finding(Verdict.OK, []))
+    report("settings", Finding(Verdict.OK, []))
     return asyncio.run(_check_all(settings, routes, headers))
 
 
 async def _check_all(settings: Settings, routes: list[Route], headers: Headers) -> int:
-    checks = {"store": asyncio.create_task(_check_store(settings.store))}
+    checks = {"store": asyncio.create_task(_check_store(settings))}
     if settings.audit_file:
         checks["audit_file"] = asyncio.create_task(asyncio.to_thread(_check_audit_file, settings.audit_file))
     for route in routes:
         subject = f"upstream {route.name}: {route.safe_url}, served at {route.path}"
         checks[subject] = asyncio.create_task(_check_upstream(route, headers, settings))
     for subject, task in checks.items():
-        _report(subject, await task)
+        report(subject, await task)
     return int(any(task.result().verdict is Verdict.FAILED for task in checks.values()))
-
-
-def _report(subject: str, finding: Finding) -> None:
-    print(f"{finding.verdict:8}{printable(subject)}", flush=True)
-    for line in finding.lines:
-        print(f"{'':8}{printable(line[:_LONGEST_LINE])}", flush=True)
 
 
 def _chosen(routes: list[Route], name: str | None) -> list[Route]:
@@ -78,15 +61,9 @@ def _chosen(routes: list[Route], name: str | None) -> list[Route]:
 
 
 def _client_headers(lines: Sequence[str], routes: list[Route], settings: Settings) -> Headers:
-    """Only what `serve` would forward too, and only to a server that the operator means it for."""
-    if not lines:
+    """The `--header` lines, which are refused unless they go to one upstream and `serve` would forward them too."""
+    if not (given := read_headers(lines)):
         return {}
-    try:
-        given = TypeAdapter(dict[HeaderName, HeaderValue]).validate_python(
-            {name: value for name, _, value in (line.partition(":") for line in lines)}
-        )
-    except ValidationError:
-        raise StartupError("--header should be 'Name: value' in ASCII, and not one that the proxy manages") from None
     if len(routes) > 1:
         names = ", ".join(route.name for route in routes)
         raise StartupError(f"--header is for one upstream: name one of {names}")
@@ -94,18 +71,29 @@ def _client_headers(lines: Sequence[str], routes: list[Route], settings: Setting
         raise StartupError(f"{setting(routes[0], 'headers')} replaces the clients' credentials: leave out --header")
     if settings.requires_token and "authorization" in given:
         raise StartupError("with auth_tokens or callers, Authorization is not forwarded: leave out that --header")
+    return given
+
+
+def read_headers(lines: Sequence[str]) -> Headers:
+    try:
+        given = TypeAdapter(dict[HeaderName, HeaderValue]).validate_python(
+            {name: value for name, _, value in (line.partition(":") for line in lines)}
+        )
+    except ValidationError:
+        raise StartupError("--header should be 'Name: value' in ASCII, and not one that the proxy manages") from None
     return {name: value.get_secret_value() for name, value in given.items()}
 
 
-async def _check_store(url: str) -> Finding:
+async def _check_store(settings: Settings) -> Finding:
     try:
-        store = store_at(url)
+        store = store_at(settings.store)
         try:
             existed = await store.exists()
             await store.open()
-            with suppress(UpgradeBlocked):  # `serve` upgrades it
+            with suppress(UpgradeBlocked):  # an older store is no fault, since `serve` will upgrade it
                 await store.write([Entry(f"check:{store.replica}", b"", ttl=0)])
             serving, risk = len(await store.alive()), await store.data_loss_risk()
+            left = await left_behind(store, settings.routes())
         finally:
             await store.close()
     except StartupError as error:
@@ -113,7 +101,8 @@ async def _check_store(url: str) -> Finding:
     except StoreUnavailable as error:
         return Finding(Verdict.FAILED, [str(error), "Correct store_url, or make the store reachable and writable."])
     lines = [store.location, f"proxies using it: {serving}" if existed else "created just now"]
-    return Finding(Verdict.NOTE, [*lines, f"{risk}."]) if risk else Finding(Verdict.OK, lines)
+    notes = ([f"{risk}."] if risk else []) + [each.sentence for each in left]
+    return Finding(Verdict.NOTE if notes else Verdict.OK, lines + notes)
 
 
 def _check_audit_file(path: Path) -> Finding:
@@ -136,6 +125,8 @@ async def _check_upstream(route: Route, client_headers: Headers, settings: Setti
         return _explain_challenge(challenge.answer.status, route, bool(client_headers), settings)
     except UpstreamFailure as failure:
         problem, remedy = diagnose(failure, route)
+    except SessionTaken:
+        problem, remedy = "it allows only one session in all, and that has been used", _one_session_remedy(route)
     except Declined as refusal:
         problem, remedy = str(refusal), f"Make sure that {setting(route, 'url')} names an MCP server, and see its log."
     except TimeoutError:
@@ -146,30 +137,49 @@ async def _check_upstream(route: Route, client_headers: Headers, settings: Setti
 
 
 def _describe(profile: Profile, route: Route, settings: Settings) -> Finding:
+    on_server = [Tool(each) for each in profile.tools]
+    served = [Tool(members(each)) for each in each_item(with_jobs({"tools": profile.tools}, route)["tools"])]
+    names, locks = ToolNames(served, route), LockAdvice(served, route)
+    # A misspelt name in `lock` is a fault and not a note, because that lock would protect nothing.
+    faults = [*job_faults(on_server, route), *names.unmatched_arguments("lock")]
+    notes = [
+        *_server_notes(profile, route),
+        *locks.notes(profile),
+        *names.unmatched_tools(settings.callers),
+        *names.unmatched_arguments("show_arguments"),
+        *job_notes(on_server, route),
+    ]
+    verdict = Verdict.FAILED if faults else Verdict.NOTE if notes else Verdict.OK
+    return Finding(verdict, [*_server_facts(profile, route), *locks.facts(), *faults, *notes])
+
+
+def _server_facts(profile: Profile, route: Route) -> Iterator[str]:
     kind = "the Tasks extension" if profile.modern else "the tasks of 2025-11-25"
-    facts = {
-        "server": profile.server or "unnamed",
-        "era": "modern" if profile.modern else "legacy",
-        "protocol versions": ", ".join(profile.versions),
-        "tasks": f"advertised ({kind})" if profile.has_tasks else "not advertised",
-        "tools": len(profile.tools),
-    }
-    notes = []
-    if not profile.has_tasks:
-        notes.append("Calls work, and slow ones are held, but without a task none survives a restart of the proxy.")
-        notes.append("For tasks, the server needs the Tasks extension. In FastMCP 4: add_extension(TasksExtension()).")
-    elif not profile.modern:
-        offered = sum(legacy_tasks.traits(tool).task_support is not TaskSupport.FORBIDDEN for tool in profile.tools)
-        facts["tools that run as tasks"] = offered
+    yield f"server: {profile.server or 'unnamed'}"
+    yield f"era: {'modern' if profile.modern else 'legacy'}"
+    yield f"protocol versions: {', '.join(profile.versions)}"
+    yield f"tasks: advertised ({kind})" if profile.has_tasks else "tasks: not advertised"
+    yield f"tools: {len(profile.tools)}"
+    if profile.has_tasks and not profile.modern:
+        yield f"tools that run as tasks: {sum(Tool(each).has_legacy_tasks for each in profile.tools)}"
+    if route.jobs:
+        yield f"jobs: {', '.join(route.jobs)}"
+
+
+def _server_notes(profile: Profile, route: Route) -> Iterator[str]:
+    if profile.has_one_session:
+        yield "It refused a second session, so it allows only one in all, and this check has used that up."
+        yield _one_session_remedy(route)
+    if not profile.has_tasks and not route.jobs:
+        yield "Calls work, and slow ones are held, but without a task none survives a restart of the proxy."
+        yield "For tasks, the server needs the Tasks extension. In FastMCP 4: add_extension(TasksExtension())."
     for tool in profile.tools if profile.modern else ():
         if reason := traits(tool).invalid:
-            notes.append(f"The tool {text(tool.get('name'))} is hidden from legacy clients: {reason}.")
-    names = ToolNames(profile.tools, route)
-    faults = list(names.unmatched_arguments("lock"))  # it would protect nothing
-    notes += [*names.locks_that_never_meet(), *names.unmatched_tools(settings.callers)]
-    notes += names.unmatched_arguments("show_arguments")
-    verdict = Verdict.FAILED if faults else Verdict.NOTE if notes else Verdict.OK
-    return Finding(verdict, [f"{key}: {each}" for key, each in facts.items()] + faults + notes)
+            yield f"The tool {Tool(tool).name} is hidden from legacy clients: {reason}."
+
+
+def _one_session_remedy(route: Route) -> str:
+    return f"Restart the server. For more clients than one, run `{adapt_command(route)}` and make it the upstream."
 
 
 def _explain_challenge(status: int, route: Route, credential_shown: bool, settings: Settings) -> Finding:

@@ -1,5 +1,6 @@
-"""From an upstream's failure to what its operator should do about it."""
+"""Explains why an upstream could not be used, and what its operator should do about it."""
 
+import shlex
 import socket
 import ssl
 from contextlib import suppress
@@ -29,6 +30,10 @@ def setting(route: Route, name: str) -> str:
 def command_with_credential(route: Route) -> str:
     name = "" if route.name == DEFAULT_ROUTE else f" {route.name}"
     return f'check{name} --header "Authorization: Bearer $TOKEN"'
+
+
+def adapt_command(route: Route) -> str:
+    return f"mcp-task-proxy adapt --url {shlex.quote(route.safe_url)}"
 
 
 def diagnose(failure: UpstreamFailure, route: Route) -> Diagnosis:
@@ -105,15 +110,15 @@ def _diagnose_answer(answer: HttpAnswer, route: Route) -> Diagnosis:
     if status >= 500:
         return Diagnosis(f"it answered HTTP {status}", "The server, or a gateway before it, is failing. See its log.")
     remedy = f"Correct the path in {url}."
-    if where.path.rstrip("/").endswith("/sse"):
-        remedy += " The old HTTP+SSE transport is not supported."
+    if where.path.rstrip("/").endswith("/sse") or status == 405:  # an HTTP+SSE endpoint takes only GET
+        remedy += f" If it speaks the old HTTP+SSE transport, run `{adapt_command(route)}` and make that the upstream."
     if where.path != "/mcp":
         remedy += f" Most servers use {where.scheme}://{where.netloc}/mcp"
     return Diagnosis(f"no MCP server answers at the path {where.path or '/'} (HTTP {status})", remedy)
 
 
 def _destination(answer: HttpAnswer, route: Route) -> str:
-    """Without the query or a user name, where a credential could be."""
+    """Where a redirect leads. The query and the user name are left out, because either could hold a credential."""
     with suppress(KeyError, ValueError):
         target = urlsplit(urljoin(route.safe_url, answer.headers["location"]))
         return f"{target.scheme}://{target.netloc.rpartition('@')[2]}{target.path}"

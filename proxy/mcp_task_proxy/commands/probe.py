@@ -1,5 +1,6 @@
 """Asking an upstream what it is. No tool is called."""
 
+import re
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -14,9 +15,10 @@ from mcp_task_proxy.upstream.legacy_session import own_session
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import OWN_INFO, Upstream
 from mcp_task_proxy.wire import jsonrpc, tasks
-from mcp_task_proxy.wire.headers import Headers
+from mcp_task_proxy.wire.headers import SESSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, items, members, text
 
+_ALREADY_INITIALIZED = re.compile(r"already initiali[sz]ed", re.IGNORECASE)
 _CLIENT_INFO = OWN_INFO | {"name": "mcp-task-proxy check"}
 
 
@@ -26,10 +28,16 @@ class Profile(NamedTuple):
     versions: list[str]
     has_tasks: bool
     tools: list[Object]
+    has_one_session: bool = False
+    """The server allows one session in its whole life, which the probe has used."""
 
 
 class Declined(Exception):
     """The upstream speaks JSON-RPC, but did not give what an MCP server gives."""
+
+
+class SessionTaken(Declined):
+    """The upstream allows one session in its whole life, and has had it."""
 
 
 async def probe(upstream: Upstream, headers: Headers) -> Profile:
@@ -44,11 +52,11 @@ async def _probe(upstream: Upstream, headers: Headers) -> Profile:
     envelope = handshake.envelope({}, _CLIENT_INFO)
     try:
         answer = await upstream.discover(envelope, headers)
-    except (Rejected, Unanswered) as failure:  # it proves nothing, so `serve` would relay `initialize`
+    except (Rejected, Unanswered) as failure:  # this does not show the era, so `serve` would try `initialize` next
         with suppress(UpstreamFailure, Declined, Malformed):
             return await _probe_legacy(upstream, headers)
         raise failure
-    if answer is None:  # so far, a wrong path looks the same as a legacy server
+    if answer is None:  # a wrong path looks like a legacy server here, and only `initialize` tells them apart
         return await _probe_legacy(upstream, headers)
 
     async def list_tools(params: Object) -> Answer:
@@ -67,19 +75,32 @@ async def _probe(upstream: Upstream, headers: Headers) -> Profile:
 
 async def _probe_legacy(upstream: Upstream, headers: Headers) -> Profile:
     async with own_session(upstream, headers, read_timeout=None) as (session, answer):
+        if "error" in answer.body and _ALREADY_INITIALIZED.search(jsonrpc.error_message(answer.body)):
+            raise SessionTaken
         result = _result("initialize", answer.body)
         capabilities = result.get("capabilities")
-        return Profile(
-            modern=False,
-            server=_title(result.get("serverInfo")),
-            versions=[text(result.get("protocolVersion")) or ""],
-            has_tasks=legacy_tasks.offers_tasks(capabilities),
-            tools=await _tools(capabilities, partial(session.request, "tools/list")),
-        )
+        tools = await _tools(capabilities, partial(session.request, "tools/list"))
+    return Profile(
+        modern=False,
+        server=_title(result.get("serverInfo")),
+        versions=[text(result.get("protocolVersion")) or ""],
+        has_tasks=legacy_tasks.offers_tasks(capabilities),
+        tools=tools,
+        has_one_session=SESSION in answer.headers and await _refuses_another_session(upstream, headers),
+    )
+
+
+async def _refuses_another_session(upstream: Upstream, headers: Headers) -> bool:
+    """Servers that share one transport among all requests do, even after their first session has ended."""
+    try:
+        async with own_session(upstream, headers) as (_, answer):
+            return "error" in answer.body
+    except UpstreamFailure as failure:
+        return failure.answer is not None and failure.answer.status in (400, 404, 409)
 
 
 async def _tools(capabilities: Json, list_tools: ListTools) -> list[Object]:
-    """Unlike the catalog, this does not take an error for an empty list."""
+    """Every tool that the server lists. Raises `Declined` if it answers with an error, which is not an empty list."""
     if "tools" not in members(capabilities):
         return []
     return [

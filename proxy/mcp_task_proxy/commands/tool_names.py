@@ -1,48 +1,39 @@
-"""Settings that name tools and arguments, against those that a server lists. `serve` takes any name."""
+"""Finds the names in the settings that match no tool or argument of a server. `serve` does not check them."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from mcp_task_proxy.commands.diagnosis import setting
+from mcp_task_proxy.commands.listed_tools import Tool
 from mcp_task_proxy.settings import CallerSettings, Route, fold
-from mcp_task_proxy.wire.values import Object, member, members, text
 
 
 class ToolNames:
-    def __init__(self, tools: list[Object], route: Route) -> None:
-        self._route = route
-        self._arguments = {
-            text(tool.get("name")) or "": members(member(tool.get("inputSchema"), "properties")).keys()
-            for tool in tools
-        }
+    def __init__(self, tools: list[Tool], route: Route) -> None:
+        self._tools, self._route = tools, route
 
     def unmatched_tools(self, callers: Mapping[str, CallerSettings]) -> Iterator[str]:
         route = self._route
-        for tool in sorted(route.tool_policies.keys() - set(map(fold, self._arguments))):
-            yield _misspelt(f"{setting(route, f'tools.{tool}')} matches no tool that the server lists")
+        for name in sorted(route.tool_policies.keys() - {fold(tool.name) for tool in self._tools}):
+            yield _misspelt(f"{setting(route, f'tools.{name}')} matches no tool that the server lists")
         for name, caller in callers.items():
             for pattern in caller.tool_patterns(route.name):
-                if pattern != "*" and not any(fnmatchcase(tool, pattern) for tool in self._arguments):
+                if job := route.job_started_by(pattern) if pattern not in route.jobs else None:
+                    yield f"{pattern} in callers.{name}.allow is a job's start tool. Allow the job, {job}, instead."
+                elif pattern != "*" and not any(fnmatchcase(tool.name, pattern) for tool in self._tools):
                     yield _misspelt(f"{pattern} in callers.{name}.allow matches no tool that the server lists")
 
     def unmatched_arguments(self, key: str) -> Iterator[str]:
+        """`key` is a setting that lists arguments. A name that all tools share needs to match only one of them."""
         shared = getattr(self._route.default_policy, key)
         for name in shared:
-            if not any(name in each for each in self._arguments.values()):
+            if not any(tool.takes(name) for tool in self._tools):
                 yield _misspelt(f"{key} names {name}, which is no argument of any tool that the server lists")
-        for tool, arguments in self._arguments.items():
-            own = getattr(self._route.policy(tool), key)
+        for tool in self._tools:
+            own = getattr(self._route.policy(tool.name), key)
             for name in own if own != shared else ():
-                if name not in arguments:
-                    yield _misspelt(f"{key} names {name}, which is no argument of the tool {tool}")
-
-    def locks_that_never_meet(self) -> Iterator[str]:
-        """A lock is all of a call's values together, so a longer one does not exclude a shorter."""
-        locks = {tool: set(self._route.policy(tool).lock) & names for tool, names in self._arguments.items()}
-        for tool, lock in locks.items():
-            if other := next((other for other, more in locks.items() if lock and lock < more), None):
-                own, more = (" and ".join(sorted(each)) for each in (lock, locks[other]))
-                yield f"{tool} locks by {own}, and {other} by {more}, so the two can overlap."
+                if not tool.takes(name):
+                    yield _misspelt(f"{key} names {name}, which is no argument of the tool {tool.name}")
 
 
 def _misspelt(problem: str) -> str:

@@ -1,4 +1,4 @@
-"""An argument that is spelled out at its default is the same as one that is left out."""
+"""A tool's default arguments. A call that spells one out is the same call as one that leaves it out."""
 
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
@@ -8,7 +8,7 @@ from msgspec import Raw
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.wire.values import Json, Object, detached, fingerprint, is_object, items, members, text
 
-_DEEPEST = 4  # also ends a schema that refers to itself
+_DEEPEST = 4  # this limit also ends the walk through a schema that refers to itself
 _MOST_PROPERTIES = 1000
 
 
@@ -16,7 +16,7 @@ class Default(NamedTuple):
     name: str
     value: Raw | None
     within: "Defaults"
-    """Those of its own properties, if it is an object."""
+    """If the argument is an object, the defaults of its own properties."""
 
 
 Defaults: TypeAlias = tuple[Default, ...]
@@ -29,17 +29,17 @@ def defaults(schema: Json) -> Defaults:
     def of(node: Object, depth: int) -> Defaults:
         found = []
         for (name, child), _ in zip(members(node.get("properties")).items(), budget, strict=False):
-            child = _resolved(child, root)
+            child = resolved(child, root)
             within = of(child, depth + 1) if depth < _DEEPEST else ()
             if "default" in child or within:
                 found.append(Default(name, detached(child["default"]) if "default" in child else None, within))
         return tuple(found)
 
-    return of(_resolved(root, root), 1)
+    return of(resolved(root, root), 1)
 
 
-def _resolved(node: Json, root: Object) -> Object:
-    """With what it refers to. Pydantic spells an optional object as `anyOf` a reference and null."""
+def resolved(node: Json, root: Object) -> Object:
+    """The schema, merged with the one that its `$ref` names. Pydantic puts an optional object's `$ref` in `anyOf`."""
     schema = members(node)
     for option in (schema, *map(members, items(schema.get("anyOf") or schema.get("allOf")))):
         match (text(option.get("$ref")) or "").split("/"):
@@ -49,7 +49,7 @@ def _resolved(node: Json, root: Object) -> Object:
 
 
 def without_defaults(arguments: Json, known: Defaults) -> Json:
-    """`arguments` itself, if it spells none out."""
+    """The arguments less those that equal their defaults. If none does, this returns the very same object."""
     with suppress(OverLimit):
         given, changed = members(arguments), False
         for name, default, within in known:

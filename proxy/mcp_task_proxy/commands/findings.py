@@ -1,0 +1,26 @@
+"""What `check` finds out about one subject, and how that is printed."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from mcp_task_proxy.logs import printable
+
+_LONGEST_LINE = 500
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    """The subject may well work, but not as the operator probably expects."""
+    FAILED = "FAILED"
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    lines: list[str]
+
+
+def report(subject: str, finding: Finding) -> None:
+    print(f"{finding.verdict:8}{printable(subject)}", flush=True)
+    for line in finding.lines:
+        print(f"{'':8}{printable(line[:_LONGEST_LINE])}", flush=True)

@@ -1,0 +1,112 @@
+"""What `check` says of jobs: whether the configured ones fit the server, and which tools look like one."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mcp_task_proxy.commands.diagnosis import setting
+from mcp_task_proxy.commands.listed_tools import Tool, name_list
+from mcp_task_proxy.settings import Route
+from mcp_task_proxy.wire.values import member, members
+
+_START_WORDS = {"start", "begin", "launch", "submit", "async"}
+_STATUS_WORDS = {"status", "poll", "state", "progress"}
+_RESULT_WORDS = {"result", "results", "log", "logs", "output"}
+_CANCEL_WORDS = {"cancel", "abort", "kill", "stop"}
+_JOB_WORDS = {"job", "task", "run", "operation", "handle", "ticket"}
+_STARTS_A_JOB = re.compile(r"background (job|task|process)|in the background|returns? (a|an|its|the) \W?job", re.I)
+
+
+def job_faults(tools: list[Tool], route: Route) -> Iterator[str]:
+    """Each way in which a configured job names a tool or an argument that the server does not have."""
+    listed = {tool.name: tool for tool in tools}
+    for name, job in route.jobs.items():
+        for role, tool_name in ({"start": job.start} | job.follow_up_tools).items():
+            where = setting(route, f"jobs.{name}.{role}")
+            if not (tool := listed.get(tool_name)):
+                yield f"{where} names {tool_name}, which the server does not list. Is it misspelt?"
+            elif role == "start":
+                continue
+            elif not tool.takes(job.id_parameter):
+                required = " or ".join(tool.required_arguments) or "the argument that takes the job's id"
+                yield f"{where}: {tool_name} has no argument {job.id_parameter}. Set id_argument to {required}."
+            elif others := [each for each in tool.required_arguments if each != job.id_parameter]:
+                yield f"{where}: {tool_name} also needs {' and '.join(others)}, but is given only the job's id."
+
+
+def job_notes(tools: list[Tool], route: Route) -> Iterator[str]:
+    for tool in tools:
+        if tool.name in route.jobs and not route.job_started_by(tool.name):
+            yield f"The job {tool.name} hides the server's own tool of that name."
+    if triplets := [each for each in _triplets(tools) if not route.job_started_by(each.start.name)]:
+        starts = name_list([each.start for each in triplets])
+        yield f"These tools seem only to start an operation, which the model must then poll: {starts}."
+        yield "A lock on such a tool protects nothing, since it is freed when the tool answers. Make each one a job."
+        yield "Here is one to start from. Compare id, state, succeeded and failed with real answers (docs/jobs.md):"
+        yield from (f"    {line}" for line in _as_settings(triplets[0], tools, route))
+
+
+class _Triplet(NamedTuple):
+    start: Tool
+    status: Tool
+
+
+def _triplets(tools: list[Tool]) -> Iterator[_Triplet]:
+    """A guess from names and descriptions. Where a server has no status tool, one that gives a job's output will do."""
+    readers = [tool for tool in tools if _id_argument(tool)]
+    statuses = _named(readers, _STATUS_WORDS) or _named(readers, _RESULT_WORDS)
+    for tool in tools if statuses else ():
+        status = _closest(tool, statuses)
+        is_described = status.name in tool.description or _STARTS_A_JOB.search(tool.description)
+        is_named = _words(tool.name) & _START_WORDS and _words(tool.name) & _words(status.name)
+        if (is_described or is_named) and not (tool.is_read_only or _id_argument(tool)):
+            yield _Triplet(tool, status)
+
+
+def _id_argument(tool: Tool) -> str | None:
+    """The tool's only required argument, if its name suggests a job's id, as `job`, `id` and `build_id` may."""
+    if len(required := tool.required_arguments) != 1:
+        return None
+    words = _words(required[0])
+    allowed = _JOB_WORDS | (_words(tool.name) if "id" in words else set())
+    return required[0] if words - {"id"} <= allowed else None
+
+
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+", name)}
+
+
+def _named(tools: list[Tool], words: set[str]) -> list[Tool]:
+    return [tool for tool in tools if _words(tool.name) & words]
+
+
+def _closest(tool: Tool, candidates: list[Tool]) -> Tool:
+    return max(candidates, key=lambda each: (each.name in tool.description, len(_words(each.name) & _words(tool.name))))
+
+
+def _as_settings(triplet: _Triplet, tools: list[Tool], route: Route) -> Iterator[str]:
+    start, status = triplet
+    id_argument = _id_argument(status)
+    siblings = [tool for tool in tools if tool.name != status.name and _id_argument(tool) == id_argument]
+    job: dict[str, object] = {"start": start.name, "status": status.name}
+    for role, words in (("result", _RESULT_WORDS), ("cancel", _CANCEL_WORDS)):
+        if candidates := _named(siblings, words):
+            job[role] = _closest(start, candidates).name
+    has_state = "state" in members(member(status.definition.get("outputSchema"), "properties"))
+    job |= {"id": id_argument, "state": "state" if has_state else "status"}
+    job |= {"succeeded": ["done", "completed"], "failed": ["failed", "cancelled"]}
+
+    name = "_".join(word for word in start.name.split("_") if word not in _START_WORDS)
+    if not name or any(tool.name == name for tool in tools):
+        name = start.name
+    if route.path == "/mcp":
+        yield f"[upstreams.{route.name}]  # in place of upstream_url; it is served at /{route.name}/mcp"
+        yield f"url = {json.dumps(route.safe_url)}"
+    yield f"[upstreams.{_key(route.name)}.jobs.{_key(name)}]"
+    yield from (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in job.items())
+
+
+def _key(name: str) -> str:
+    """A name as a TOML key, which needs quotes if it has a dot or the like."""
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)

@@ -1,0 +1,64 @@
+"""What `check` says of an upstream's locks: which tools they cover, and where they protect less than they seem to."""
+
+from collections.abc import Iterator
+
+from mcp_task_proxy.commands.diagnosis import adapt_command, setting
+from mcp_task_proxy.commands.listed_tools import Tool, name_list
+from mcp_task_proxy.commands.probe import Profile
+from mcp_task_proxy.settings import Route
+
+
+class LockAdvice:
+    def __init__(self, tools: list[Tool], route: Route) -> None:
+        """`tools` are those that clients see, with each job in place of its start tool."""
+        self._tools, self._route = tools, route
+        self._locking = [tool for tool in tools if self._lock_arguments(tool) or route.policy(tool.name).lock_value]
+
+    def facts(self) -> Iterator[str]:
+        if not self._route.has_lock:
+            return
+        yield f"tools that take a lock: {name_list(self._locking) or 'none'}"
+        yield f"tools that take no lock: {name_list(self._unlocked()) or 'none'}"
+        if any(self._route.policy(tool.name).lock_after_cancel == "release" for tool in self._locking):
+            yield (
+                "after a cancel: the lock is freed when the server says that the call stopped. If its tools go on "
+                'regardless, as those that FastMCP runs in a thread do, set lock_after_cancel = "hold".'
+            )
+
+    def notes(self, profile: Profile) -> Iterator[str]:
+        route = self._route
+        if not route.has_lock:
+            return
+        follow_ups = {name for job in route.jobs.values() for name in job.follow_up_tools.values()}
+        opted_out = {tool.name for tool in self._tools if not route.policy(tool.name).takes_lock}
+        if missed := [t for t in self._unlocked() if not (t.is_read_only or t.name in follow_ups | opted_out)]:
+            yield f"These tools have no argument that lock names, so they can run on a busy board: {name_list(missed)}."
+            yield "Give each its own lock, or a lock_value. If it touches no board, say so with lock = []."
+        if readers := [tool for tool in self._locking if tool.is_read_only]:
+            yield f"These tools are read-only but take a lock, so they cannot read a busy board: {name_list(readers)}."
+            yield f"If one may, set {setting(route, f'tools.{readers[0].name}.lock')} = []."
+        if blocking := [tool for tool in self._locking if not self._survives_restart(tool, profile)]:
+            yield f"These tools take a lock but have no task: {name_list(blocking)}."
+            yield "If the proxy restarts during one, its result is lost, and its board waits for an operator."
+            yield f"To prevent that, run `{adapt_command(route)}` and make it the upstream."
+        yield from self._locks_that_never_meet()
+
+    def _lock_arguments(self, tool: Tool) -> set[str]:
+        return set(filter(tool.takes, self._route.policy(tool.name).lock))
+
+    def _unlocked(self) -> list[Tool]:
+        locking = {tool.name for tool in self._locking}
+        return [tool for tool in self._tools if tool.name not in locking]
+
+    def _survives_restart(self, tool: Tool, profile: Profile) -> bool:
+        """A read-only tool counts as surviving, since it is usually quick and can be called again."""
+        may_make_task = profile.has_tasks and (profile.modern or tool.has_legacy_tasks)
+        return may_make_task or tool.is_read_only or tool.name in self._route.jobs
+
+    def _locks_that_never_meet(self) -> Iterator[str]:
+        """A board is named by all of a call's values together, so a lock on two does not exclude a lock on one."""
+        locks = {tool.name: self._lock_arguments(tool) for tool in self._locking}
+        for tool, lock in locks.items():
+            if other := next((other for other, more in locks.items() if lock and lock < more), None):
+                own, more = (" and ".join(sorted(each)) for each in (lock, locks[other]))
+                yield f"{tool} locks by {own}, and {other} by {more}, so the two can overlap."

@@ -1,0 +1,150 @@
+"""Calls of a job. A server's start, status and result tools are made to look like one task."""
+
+import asyncio
+import re
+from typing import Protocol
+
+from cachetools import LRUCache
+from msgspec import Raw
+from msgspec.structs import replace
+
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.record import JOB_SUFFIX
+from mcp_task_proxy.offload import offload
+from mcp_task_proxy.settings import JobSettings
+from mcp_task_proxy.translate import jobs
+from mcp_task_proxy.translate.tools import Traits
+from mcp_task_proxy.upstream.driver import Driver, Link, Outgoing, Started
+from mcp_task_proxy.upstream.failures import Unanswered, reading_answer
+from mcp_task_proxy.upstream.responses import Answer
+from mcp_task_proxy.wire import tasks
+from mcp_task_proxy.wire.tasks import Task
+from mcp_task_proxy.wire.values import Object, members, size, without
+
+_LONGEST_ID = 1024
+_LONGEST_MESSAGE = 500
+_STARTS_SECONDS = 1
+_STATUSES_KEPT = 64
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")
+
+
+class ToolDriver(Driver, Protocol):
+    """A driver that can also call a tool on behalf of a call that it did not start as a task."""
+
+    async def traits_of(self, link: Link, tool: str) -> Traits | None:
+        """What the tool's definition says, as the call's caller is shown it."""
+
+    async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
+        """Make a plain call with the call's credentials, and wait for its answer."""
+
+
+class JobDriver:
+    """The job's id is the task's id. The driver of the upstream's era carries each request."""
+
+    def __init__(self, carrier: ToolDriver) -> None:
+        self.name = carrier.name + JOB_SUFFIX
+        self.upstream = carrier.upstream
+        self._carrier = carrier
+        self._last_settings: dict[str, JobSettings] = {}
+        """By job name. A job that a reload has dropped is still followed to its end."""
+        self._starts: set[asyncio.Future[None]] = set()
+        """One future for each call of a start tool that has not been answered yet."""
+        self._final_statuses: LRUCache[str, Object] = LRUCache(_STATUSES_KEPT)
+        """By call id: a final status that was read only to try credentials. It may have drained the job's output."""
+
+    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing) -> Traits | None:
+        return await self._carrier.traits(self._job(tool).start, caller, outgoing)
+
+    async def start(self, link: Link, outgoing: Outgoing) -> Started:
+        job, request = self._job(link.call.name), outgoing.request
+        params = without(request.params, "task") | {"name": job.start}
+        outgoing = replace(outgoing, request=replace(request, params=params), starts_job=True)
+        self._starts.add(answered := asyncio.get_running_loop().create_future())
+        try:
+            started = await self._carrier.start(link, outgoing)
+        finally:
+            self._starts.discard(answered)
+            answered.set_result(None)
+        answer = started.answer
+        if jobs.is_failure(answer.body) or tasks.result_type(answer.result) == "input_required":
+            return Started(answer)
+        job_id = jobs.select(answer.result, job.id)
+        if job_id is None or len(job_id) > _LONGEST_ID:
+            raise Unanswered(
+                f"no job id was found in the answer of {job.start}, which was: {jobs.excerpt(answer.body)}"
+            )
+        return Started(answer, Task(job_id, "working"))
+
+    async def watch(self, link: Link) -> Task | None:
+        call, job = link.call, self._job(link.call.name)
+        with reading_answer():
+            kept = None if link.is_trial else self._final_statuses.pop(call.id, None)
+            status = kept or await self._call(link, job, job.status)
+            if not (report := await offload(size(status), _read_status, job, call.task_id, status)):
+                return None
+            state, message = report
+            if job.has_ended(state) and not link.is_trial:
+                return await self._ending(link, job, state, message, members(status["result"]))
+        if job.has_ended(state) and not call.outcome:
+            self._final_statuses.setdefault(call.id, status)
+        elif call.cancelled_at and not job.cancel:
+            message = f"{message} (it goes on, since the job has no cancel tool)"
+        return Task(call.task_id, "working", message)
+
+    async def answer(self, link: Link, answers: Object) -> bool:
+        """A job asks no questions once it has started."""
+        return False
+
+    async def cancel(self, link: Link) -> bool:
+        """Without a cancel tool there is nothing to send. Either way, only the job's state says that it stopped."""
+        job = self._job(link.call.name)
+        with reading_answer():
+            return not job.cancel or not jobs.is_failure(await self._call(link, job, job.cancel))
+
+    async def accepts(self, link: Link) -> bool:
+        return await self._carrier.accepts(link)
+
+    def _job(self, name: str) -> JobSettings:
+        self._last_settings |= self.upstream.route.jobs
+        if name not in self._last_settings:
+            raise Unanswered(f"upstreams.{self.upstream.route.name}.jobs.{name} is no longer in the proxy's settings")
+        return self._last_settings[name]
+
+    async def _call(self, link: Link, job: JobSettings, tool: str) -> Object:
+        """Call one of the tools that take the job's id, as a number if the tool's schema asks for one."""
+        job_id: str | Raw = link.call.task_id
+        if _INTEGER.fullmatch(link.call.task_id):
+            traits = await self._carrier.traits_of(link, tool)
+            if traits and job.id_parameter in traits.number_arguments:
+                job_id = Raw(link.call.task_id)
+        answer = await self._carrier.call_tool(link, tool, {job.id_parameter: job_id})
+        if tasks.result_type(answer.result) != "complete":
+            raise Unanswered(f"{tool} answered with a task or a question, and a job's tools must answer plainly")
+        return answer.body
+
+    async def _ending(self, link: Link, job: JobSettings, state: str, message: str, status: Object) -> Task:
+        if self._starts:
+            # A server that has restarted may just have given this id to a new job. If so, that job's start ends this
+            # call, which must happen before this call takes the new job's result for its own.
+            await asyncio.wait(self._starts, timeout=_STARTS_SECONDS)
+        if link.call.cancel_sent and job.cancel and not job.has_succeeded(state):
+            return Task(link.call.task_id, "cancelled", message)
+        fetched = await self._call(link, job, job.result) if job.result else None
+        result = jobs.final_result(job, state, status, fetched)
+        return Task(link.call.task_id, "completed", message, body={"result": result})
+
+
+def _read_status(job: JobSettings, job_id: str, status: Object) -> tuple[str, str] | None:
+    """The job's state, and the message to show as its progress. None if the server says that it has no such job.
+
+    Raises `Unanswered` if the answer says neither.
+    """
+    result = members(status.get("result"))
+    state = jobs.select(result, job.state)
+    is_working = state is not None and not job.has_ended(state)
+    if not is_working and jobs.denies_job(status, job_id):
+        return None
+    if state is None:
+        raise Unanswered(f"no state was found in the answer of {job.status}, which was: {jobs.excerpt(status)}")
+    message = jobs.select(result, job.message) if job.message else None
+    return state, (message or state)[:_LONGEST_MESSAGE]

@@ -1,0 +1,142 @@
+"""What `mcp-task-proxy check` says of jobs, locks, and servers that need `adapt`."""
+
+import textwrap
+import tomllib
+
+import pytest
+
+from tests.support.calls import start_flash
+from tests.support.job_server import FLASH_JOB, JobTools, takes
+from tests.support.legacy_task_server import LegacyTaskServer
+
+from .test_check import assert_says
+
+READ_ONLY = {"readOnlyHint": True}
+
+
+@pytest.fixture
+def lab(upstream):
+    del upstream.tools["flash"]
+    return JobTools(upstream)
+
+
+def suggested_settings(report):
+    return tomllib.loads(textwrap.dedent(report.text.partition("(docs/jobs.md):\n")[2]))
+
+
+def test_a_job_that_fits_its_server_passes(check, lab):
+    report = check(upstreams=lab.upstreams(tools={"flash": {"lock": ["board"]}}))
+    assert_says(report, 0, "jobs: flash", "tools that take a lock: flash\n")
+    assert ("note" not in report.text, lab.server.executions) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({"start": "start_flsh"}, "upstreams.lab.jobs.flash.start names start_flsh, which the server does not list"),
+        ({"cancel": "abort"}, "upstreams.lab.jobs.flash.cancel names abort"),
+        ({"id_argument": "job"}, "flash_status has no argument job. Set id_argument to job_id."),
+        ({"result": "read_log"}, "read_log also needs offset"),
+    ],
+)
+def test_a_job_that_does_not_fit_fails(check, lab, change, phrase):
+    lab.server.tool("read_log", None, inputSchema=takes(job_id="string", offset="integer"))
+    assert_says(check(upstreams=lab.upstreams(jobs={"flash": FLASH_JOB | change})), 1, phrase)
+
+
+def test_a_triplet_is_pointed_out_with_a_job_that_then_passes(check, lab):
+    report = check(upstream_url=lab.server.url, lock=["board"])
+    assert_says(report, 0, "note", "must then poll: start_flash.", "A lock on such a tool protects nothing")
+
+    settings = suggested_settings(report)
+    roles = ("start", "status", "result", "cancel")
+    job = settings["upstreams"]["default"]["jobs"]["flash"]
+    assert [job[role] for role in roles] == [FLASH_JOB[role] for role in roles]
+    assert "protects nothing" not in check(**settings).text
+    assert check(**settings).status == 0
+
+
+@pytest.mark.parametrize(
+    ("start", "description", "others", "argument", "expected"),
+    [
+        ("flash_dfu", "Runs as a background job.", ["flash_logs", "flash_status"], "job", "flash_status"),
+        ("flash_start", "", ["build_poll", "flash_poll"], "job_id", "flash_poll"),
+        ("start_process", "Start a background process.", ["kill_job", "get_job_output"], "job_id", "get_job_output"),
+        ("start_board", "", ["board_status"], "board", None),
+        ("start_monitor", "", ["monitor_status"], "device_id", None),
+    ],
+)
+def test_which_tools_look_like_a_triplet(check, upstream, start, description, others, argument, expected):
+    upstream.tool(start, None, description=description)
+    for name in others:
+        upstream.tool(name, None, inputSchema=takes(**{argument: "string"}))
+    settings = suggested_settings(check(upstreams={"lab": {"url": upstream.url}}))
+
+    jobs = settings["upstreams"]["lab"]["jobs"].values() if settings else []
+    assert [(job["start"], job["status"]) for job in jobs] == ([(start, expected)] if expected else [])
+
+
+def test_a_grant_of_a_start_tool_leads_to_its_job(check, lab):
+    report = check(upstreams=lab.upstreams(), callers={"qa": {"tokens": ["t"], "allow": ["lab/start_flash"]}})
+    assert_says(report, 0, "Allow the job, flash, instead")
+
+
+def test_tools_that_take_no_lock_and_read_only_ones_that_do_are_named(check, upstream):
+    upstream.tools.clear()
+    target = {"properties": {"targets": {"items": {"$ref": "#/$defs/T"}}}, "$defs": {"T": takes(board="string")}}
+    upstream.tool("erase", None, inputSchema=target)
+    upstream.tool("reboot", None, inputSchema=takes(unit="string"))
+    upstream.tool("read_serial", None, inputSchema=takes(board="string"), annotations=READ_ONLY)
+    upstream.tool("list_boards", None, annotations=READ_ONLY)
+    lab = {"url": upstream.url, "lock": ["board"], "tools": {"erase": {"lock": ["targets.board"]}}}
+
+    assert_says(
+        check(upstreams={"lab": lab}),
+        0,
+        "tools that take a lock: erase, read_serial\n",
+        "tools that take no lock: reboot, list_boards\n",
+        "can run on a busy board: reboot.",
+        "cannot read a busy board: read_serial.",
+        'set lock_after_cancel = "hold"',
+    )
+    lab["tools"] |= {"reboot": {"lock_value": "7"}, "read_serial": {"lock": ["board"]}}
+    del upstream.tools["read_serial"]["annotations"]
+    report = check(upstreams={"lab": lab}, lock_after_cancel="hold")
+    assert "note" not in report.text
+    assert "lock_after_cancel" not in report.text
+    lab["tools"]["erase"] = {"lock": ["targets.baord"]}
+    assert_says(check(upstreams={"lab": lab}), 1, "targets.baord, which is no argument of the tool erase")
+
+
+def test_a_locked_tool_with_no_task_leads_to_adapt(check, running):
+    upstream = running(LegacyTaskServer())
+    for name in ("flash", "slow"):
+        upstream.tools[name]["inputSchema"] = takes(board="string")
+    assert "adapt" not in check(upstream_url=upstream.url).text
+    report = check(upstream_url=upstream.url, lock=["board"])
+    assert_says(report, 0, "take a lock but have no task: slow.", f"mcp-task-proxy adapt --url {upstream.url}")
+
+
+def test_an_http_and_sse_url_leads_to_adapt(check, upstream):
+    upstream.routes["/sse"] = lambda request: request.respond(405)
+    assert_says(check(upstream_url=f"{upstream.origin}/sse?key=hunter2"), 1, f"adapt --url {upstream.origin}/sse`")
+
+
+def test_a_server_with_one_session_in_all_is_recognized(check, running):
+    upstream = running(LegacyTaskServer())
+    refusal = (-32600, "Invalid Request: Server already initialized")
+    upstream.intercept("initialize", upstream.dispatch, *[lambda request: request.error(*refusal, status=400)] * 2)
+
+    assert_says(check(upstream_url=upstream.url), 0, "note", "this check has used that up", "Restart the server")
+    assert_says(check(upstream_url=upstream.url), 1, "only one session in all, and that has been used", "adapt --url")
+
+
+def test_what_a_renamed_upstream_leaves_behind_is_reported(check, upstream, start_proxy, connect):
+    proxy = start_proxy(upstreams={"lab": {"url": upstream.url}})
+    start_flash(connect(proxy.url_of("lab")), upstream)
+    proxy.stop()
+    store_url = proxy.settings["store_url"]
+
+    assert "would run again" not in check(upstreams={"lab": {"url": upstream.url}}, store_url=store_url).text
+    report = check(upstreams={"bench": {"url": upstream.url}}, store_url=store_url)
+    assert_says(report, 0, "note    store", "calls (1) of the upstream lab", "would run again")
