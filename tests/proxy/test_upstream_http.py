@@ -15,7 +15,7 @@ from mcp_task_proxy import Settings, limits
 from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.upstream import transport
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered
-from mcp_task_proxy.upstream.http import Connection
+from mcp_task_proxy.upstream.http import HttpClient
 from tests.support import free_port
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.threaded_server import ThreadedServer
@@ -37,7 +37,7 @@ async def reach():
 
     def reach(url, **settings):
         (route,) = Settings(upstreams={"lab": {"url": url, **settings}}).routes()
-        connections.append(Connection(route, Budget(1024)))
+        connections.append(HttpClient(route, Budget(1024)))
         return connections[-1]
 
     yield reach

@@ -4,13 +4,24 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from mcp_task_proxy.errors import Malformed
-from mcp_task_proxy.wire.values import Json, array, each_item, encode, is_array, items, member, members, parse, text
+from mcp_task_proxy.wire.values import (
+    Json,
+    array,
+    each_item,
+    encode,
+    is_array,
+    items,
+    member,
+    members,
+    parse_tolerantly,
+    text,
+)
 
 
 def only_allowed(data: bytes | bytearray, allows: Callable[[str], bool]) -> bytes | bytearray:
     """`data` is any message or batch. A list is known by its shape, since a resumed stream shows no request."""
     with suppress(Malformed):
-        whole = parse(data)
+        whole = parse_tolerantly(data)
         messages = items(whole) or [whole]
         if any(map(_is_list, messages)):
             shown = [_narrowed(each, allows) if _is_list(each) else each for each in messages]

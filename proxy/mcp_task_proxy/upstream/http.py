@@ -1,4 +1,7 @@
-"""HTTP to one upstream: no retries, no cookie jar, no other origin, and failures named by phase."""
+"""HTTP to one upstream. It never retries, keeps no cookies and reaches no other origin.
+
+Each failure says whether the request may have been sent.
+"""
 
 import re
 import socket
@@ -14,31 +17,33 @@ import httpx
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Budget, Share
-from mcp_task_proxy.errors import OverLimit, StartupError
+from mcp_task_proxy.errors import Malformed, OverLimit
+from mcp_task_proxy.offload import offload
 from mcp_task_proxy.settings import Route
+from mcp_task_proxy.upstream.codings import decompressed
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered, UpstreamFailure
-from mcp_task_proxy.upstream.forward_proxy import forward_proxy
 from mcp_task_proxy.upstream.http11 import HeadTooLarge
 from mcp_task_proxy.upstream.own_headers import OwnHeaders
-from mcp_task_proxy.upstream.transport import Pool, ProxyRefused, ProxyUnreachable
+from mcp_task_proxy.upstream.transport import CertificateRefused, ConnectionPool, ProxyRefused, ProxyUnreachable
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, QUERY, Headers
+from mcp_task_proxy.wire.values import is_array, is_object, parse_tolerantly
 
 Transport: TypeAlias = httpx.AsyncBaseTransport
 
 _REDIRECTS = 5
-_INFLATED_BYTES = 256 * 1024
 _QUERY_SAFE = punctuation.replace("#", "")
 _UNPASSABLE_NAME = re.compile(rb"[^!#-'*+.0-9A-Z^-z|~-]")
 _UNPASSABLE_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_FORWARDED_HOST = re.compile(r'\bhost="?([^";,]+)', re.IGNORECASE)
 _FAILURES = (httpx.RequestError, OSError, zlib.error)
 
 
 class Incoming:
-    """A response whose body is still to be read. Close it.
+    """A response whose body is still to be read. The caller must close it.
 
-    A large body or event is read only once there is room for it. Until then, TCP keeps it at the upstream.
+    A large body or event is read only once the memory budget has room for it. Until then, TCP holds the upstream back.
     """
 
     def __init__(self, response: httpx.Response, share: Share) -> None:
@@ -49,41 +54,52 @@ class Incoming:
             for name, value in response.headers.raw
             if not (_UNPASSABLE_NAME.search(name) or _UNPASSABLE_VALUE.search(value))
         )
-        self.is_stream = http_headers.media_type(self.headers.get("content-type", "")) == EVENT_STREAM
+        media_type = http_headers.media_type(self.headers.get("content-type", ""))
+        self.is_stream = media_type == EVENT_STREAM and self.status < 300
 
-    async def chunks(self) -> AsyncIterator[bytes]:
-        encoding = self.headers.get("content-encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            raise Unanswered(f"the upstream answered in the encoding {encoding!r}, which was not offered")
-        stream = cast(AsyncIterable[bytes], self._response.stream)
+    async def _chunks(self) -> AsyncIterator[bytes]:
         try:
-            async for chunk in stream if encoding == "identity" else _inflated(stream):
+            async for chunk in decompressed(cast(AsyncIterable[bytes], self._response.stream), self.headers):
                 yield chunk
         except _FAILURES as error:
             raise Unanswered(f"the upstream's answer broke off ({_reason(error)})") from error
 
     async def read(self) -> bytearray:
+        """The whole body. One that breaks off still counts if its JSON is complete, or if the status is a refusal."""
         body, announced = bytearray(), self.headers.get("content-length", "")
         if announced.isdecimal():
             await self._share.cover(min(int(announced), limits.UPSTREAM_MESSAGE_BYTES))
-        async for chunk in self.chunks():
-            await self._share.cover(len(body) + len(chunk))
-            body += chunk
-            if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
-                limit = limits.UPSTREAM_MESSAGE_BYTES // limits.MIB
-                raise Oversized(f"the upstream's answer is larger than the limit of {limit} MiB")
+        try:
+            async for chunk in self._chunks():
+                await self._share.cover(len(body) + len(chunk))
+                body += chunk
+                if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
+                    break
+        except Unanswered:
+            if not (300 <= self.status < 500 or await _is_whole_message(body)):
+                raise
+        if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
+            limit = limits.UPSTREAM_MESSAGE_BYTES // limits.MIB
+            raise Oversized(f"the upstream's answer is larger than the limit of {limit} MiB")
         return body
 
     async def events(self) -> AsyncGenerator[sse.Event, None]:
-        decoder = sse.Decoder(limits.UPSTREAM_MESSAGE_BYTES)
+        """The stream's events. A last one that lacks its closing blank line still counts if its JSON is complete."""
+        decoder, failure = sse.Decoder(limits.UPSTREAM_MESSAGE_BYTES), None
         try:
-            async for chunk in self.chunks():
+            async for chunk in self._chunks():
                 await self._share.cover(decoder.size + len(chunk))
                 for event in decoder.feed(chunk):
                     yield event
                     self._share.release()
         except OverLimit as error:
             raise Oversized(f"in the upstream's answer, {error}") from error
+        except Unanswered as error:
+            failure = error
+        if await _is_whole_message((last := decoder.unfinished_event()).data):
+            yield last
+        if failure:
+            raise failure
 
     def cookies(self) -> Headers:
         if "set-cookie" not in self.headers:
@@ -96,23 +112,22 @@ class Incoming:
         await self._response.aclose()
 
 
-async def _inflated(stream: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """In pieces of a bounded size, however well the body was compressed."""
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with a gzip or a zlib header
-    async for chunk in stream:
-        while piece := inflater.decompress(chunk, _INFLATED_BYTES):
-            yield piece
-            chunk = inflater.unconsumed_tail
+async def _is_whole_message(data: bytes | bytearray) -> bool:
+    """Whether `data` is a JSON object or array. No part of one is valid JSON, so nothing of it was cut off."""
+    with suppress(Malformed):
+        value = await offload(len(data), parse_tolerantly, data) if data else None
+        return is_object(value) or is_array(value)
+    return False
 
 
-class Connection:
+class HttpClient:
     def __init__(self, route: Route, budget: Budget, transport: Transport | None = None) -> None:
         self._results = budget.results
         self._url = httpx.URL(route.url)
         self.path = self._url.path
         self._base_headers = {"host": self._url.netloc.decode(), "accept-encoding": "gzip"}
         self._own_headers = OwnHeaders(route)
-        self._transport = transport or Pool(self._url, _tls_context(route), forward_proxy(route))
+        self._transport = transport or ConnectionPool(route)
 
     async def open(
         self,
@@ -125,21 +140,24 @@ class Connection:
     ) -> Incoming:
         """Send one request, with the route's own headers laid over `headers`. `read_timeout` bounds each silence.
 
-        `path` picks a public document of the same origin, which gets neither those headers nor a query.
+        `path`, which may have a query, names a public document of the same origin. That request gets neither the
+        route's headers nor the route's or the client's query.
         """
         headers = self._base_headers | (headers if path else self._own_headers.over(headers))
         query = headers.pop(QUERY, "")
         if method == "POST":
             headers["content-length"] = str(len(body))
-        url = self._url.copy_with(path=path, query=None) if path else self._with_query(query)
+        url = self._url.copy_with(raw_path=path.encode()) if path else self._with_query(query)
         incoming = await self._send(method, url, headers, body, read_timeout)
         for _ in range(_REDIRECTS):
-            # Both statuses say that the request did not run, so the last hop alone tells what became of it.
-            if incoming.status not in (307, 308) or not (hop := self._hop(url, incoming.headers, headers["host"])):
+            # A POST that gets 307 or 308 has not run, so it is safe to send on. A GET follows any redirect.
+            is_redirect = incoming.status in (307, 308) or (method == "GET" and incoming.status in (301, 302, 303))
+            if not is_redirect or not (hop := _redirect_target(url, headers, incoming.headers)):
                 break
             await incoming.close()
             incoming = await self._send(method, url := hop, headers, body, read_timeout)
-        if self._url.query and "location" in incoming.headers:  # it may be passed on, and may echo a configured key
+        if self._url.query and "location" in incoming.headers:
+            # The header may be passed on to a client, and its query may repeat a key from the configured URL.
             incoming.headers["location"] = incoming.headers["location"].partition("?")[0]
         return incoming
 
@@ -153,7 +171,7 @@ class Connection:
             method,
             url,
             headers=http_headers.to_pairs(headers),
-            stream=httpx.ByteStream(body),  # unlike `content`, it does not have the headers parsed again
+            stream=httpx.ByteStream(body),  # With `content`, httpx would go through the headers a second time.
             extensions={"timeout": {"read": read_timeout}},
         )
         request.read()
@@ -163,7 +181,7 @@ class Connection:
             raise _classify(error) from error
 
     def _with_query(self, query: str) -> httpx.URL:
-        """The client's parameters follow the configured ones, as it wrote them, but cannot replace one."""
+        """The configured URL with the client's query appended as written, less any key that the URL already has."""
         if not query:
             return self._url
         own = [pair for pair in self._url.query.decode().split("&") if pair]
@@ -174,17 +192,25 @@ class Connection:
         except httpx.InvalidURL:
             raise Rejected("the query string is too long to pass on", HttpAnswer(414, {})) from None
 
-    def _hop(self, url: httpx.URL, answer: Headers, host: str) -> httpx.URL | None:
-        """Where a redirect leads, if that is within the origin. A server names itself by the Host that it was sent."""
-        with suppress(KeyError, ValueError, httpx.InvalidURL):
-            target = url.join(quote(answer["location"], punctuation, "latin-1"))
-            if target.scheme == url.scheme and target.netloc.decode() in (url.netloc.decode(), host):
-                return url.copy_with(raw_path=target.raw_path)
-        return None
+
+def _redirect_target(url: httpx.URL, sent: Headers, answered: Headers) -> httpx.URL | None:
+    """Where on `url`'s own origin a redirect leads, or None if it leads to another server.
+
+    A server builds `Location` from the `Host` and the forwarding headers of the request. So it may call itself by a
+    gateway's host or scheme, and then only the path and the query are taken.
+    """
+    forwarded = [*sent.get("x-forwarded-host", "").split(","), *_FORWARDED_HOST.findall(sent.get("forwarded", ""))]
+    own_names = {name.strip().lower() for name in (url.netloc.decode(), sent["host"], *forwarded)} - {""}
+    with suppress(KeyError, ValueError, httpx.InvalidURL):
+        target = url.join(quote(answered["location"], punctuation, "latin-1"))
+        only_changes_scheme = target.scheme != url.scheme and target.raw_path == url.raw_path
+        if target.netloc.decode() in own_names and not only_changes_scheme:
+            return url.copy_with(raw_path=target.raw_path)
+    return None
 
 
 def _key(pair: str) -> str:
-    """Some servers ignore a key's case."""
+    """The key of a query's `key=value`, decoded and in lower case, since some servers ignore its case."""
     return unquote_plus(pair.partition("=")[0]).lower()
 
 
@@ -192,6 +218,11 @@ def _classify(error: Exception) -> UpstreamFailure:
     match error:
         case ProxyUnreachable():
             return NotSent(f"the proxy could not connect to its forward proxy ({_reason(error)})")
+        case CertificateRefused():
+            return NotSent(
+                f"the upstream refused the proxy's client certificate ({_reason(error)}); "
+                "its operator must check that client_cert is set, trusted and not expired"
+            )
         case httpx.ConnectError() | httpx.ConnectTimeout():
             return NotSent(f"the proxy could not connect to the upstream ({_reason(error)})")
         case httpx.LocalProtocolError():
@@ -202,7 +233,7 @@ def _classify(error: Exception) -> UpstreamFailure:
 
 
 def _reason(error: BaseException) -> str:
-    """The root cause in words. Not `str(error)`: libraries put URLs and headers there."""
+    """The root cause in words. `str(error)` is avoided, because libraries put URLs and headers there."""
     seen = {error}
     while error.__cause__ and error.__cause__ not in seen:
         seen.add(error := error.__cause__)
@@ -228,17 +259,3 @@ def _reason(error: BaseException) -> str:
         case OSError(strerror=str(words)):
             return words
     return type(error).__name__
-
-
-def _tls_context(route: Route) -> ssl.SSLContext | None:
-    if not route.url.lower().startswith("https:"):
-        return None
-    try:
-        context = ssl.create_default_context(cafile=route.ca_bundle)
-        if route.client_cert:
-            context.load_cert_chain(route.client_cert, route.client_key, password="")
-    except OSError as error:
-        raise StartupError(
-            f"upstreams.{route.name}: ca_bundle, client_cert or client_key is not a usable PEM file ({error})"
-        ) from error
-    return context

@@ -1,6 +1,11 @@
-"""HTTP/1.1 on one connection. httptools does the parsing."""
+"""HTTP/1.1 on one connection.
+
+A response's head is read here, because httptools refuses some that the SDKs accept, such as one that repeats its
+`Content-Length`. httptools then reads the body. h11 could do both, but would add a fifth to the CPU of a quick call.
+"""
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Self, cast
@@ -12,6 +17,11 @@ from mcp_task_proxy import limits
 
 _WRITE_BYTES = 256 * 1024
 _UNREAD_BYTES = 64 * 1024
+_STATUS_LINE = re.compile(rb"HTTP/(1\.[01]) +([1-9][0-9][0-9])(?![0-9])")
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_FOLDED_LINE = re.compile(rb"\r?\n[ \t]+")
+_FRAMING_HEADERS = (b"content-length", b"transfer-encoding", b"connection")
+_NOT_HTTP = "what it sent is not HTTP/1.1"
 
 
 class HeadTooLarge(httpx.RemoteProtocolError):
@@ -27,12 +37,39 @@ def request_head(method: str, target: bytes, headers: Iterable[tuple[bytes, byte
     return head
 
 
+def _read_head(head: bytes) -> tuple[bytes, int, list[tuple[bytes, bytes]]]:
+    """A response's HTTP version, status and headers. Names are put in lower case."""
+    status_line, *lines = _FOLDED_LINE.sub(b" ", head).splitlines()
+    if not (found := _STATUS_LINE.match(status_line)) or found[2] == b"101":
+        raise httpx.RemoteProtocolError(_NOT_HTTP)
+    fields = (line.partition(b":") for line in lines)
+    headers = [(name.rstrip().lower(), value.strip(b" \t")) for name, colon, value in fields if name and colon]
+    return found[1], int(found[2]), headers
+
+
+def _framing_lines(headers: list[tuple[bytes, bytes]]) -> set[bytes]:
+    """The header lines that say where the body ends and whether the connection lasts, each in one plain spelling."""
+    lines = {
+        b"%b: %b\r\n" % (name, token.strip().lower())
+        for name, value in headers
+        if name in _FRAMING_HEADERS
+        for token in value.split(b",")
+    }
+    lengths = {line for line in lines if line.startswith(b"content-length")}
+    if chunked := lines & {b"transfer-encoding: chunked\r\n"}:
+        # Chunks overrule a length. A server that sends both is not trusted with another request on this connection.
+        lengths = {b"connection: close\r\n"} if lengths else set()
+    return chunked | lengths | (lines & {b"connection: close\r\n", b"connection: keep-alive\r\n"})
+
+
 class Channel(asyncio.Protocol):
     """A connection. It carries one exchange at a time, and goes to `on_idle` when it can carry another."""
 
     transport: asyncio.Transport
     forward_proxy: httpx.URL | None = None
-    """If that is who reads its requests. Through a tunnel, the server does."""
+    """The forward proxy that reads this connection's requests. None if the server reads them, as through a tunnel."""
+    lost_to: Exception | None = None
+    """The error that ended the connection, if one did."""
 
     def __init__(self, on_idle: Callable[["Channel"], None], on_lost: Callable[["Channel"], None]) -> None:
         self._on_idle, self._on_lost = on_idle, on_lost
@@ -44,7 +81,7 @@ class Channel(asyncio.Protocol):
         self._response = Response(self, read_timeout)
         if len(body) <= _WRITE_BYTES:
             self.transport.write(head + body)
-        else:  # in pieces, or the transport would keep a copy of it all
+        else:  # A large body is written in pieces, or the transport would keep a copy of all of it.
             self.transport.write(head)
             self._unsent = memoryview(body)
             self._write()
@@ -71,16 +108,16 @@ class Channel(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writable = True
-        asyncio.get_running_loop().call_soon(self._write)  # a TLS transport cannot be written to from this callback
+        asyncio.get_running_loop().call_soon(self._write)  # A TLS transport cannot be written to from this callback.
 
     def data_received(self, data: bytes) -> None:
         if self._response:
             self._response.feed(data)
-        else:  # such as a 408 before an idle connection is closed
+        else:  # Data on an idle connection, such as a 408, means that the server is closing it.
             self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._unsent = None
+        self._unsent, self.lost_to = None, exc
         if self._response:
             self._response.feed_end(exc)
         self._on_lost(self)
@@ -94,8 +131,10 @@ class Response(httpx.AsyncByteStream):
         self.headers: list[tuple[bytes, bytes]] = []
         self._channel = channel
         self._read_timeout = read_timeout
+        self._unparsed_head = bytearray()
+        self._ends_with_connection = False
         self._parser = httptools.HttpResponseParser(self)
-        # What browsers and the SDKs' own clients accept. None of it bears on where a message ends.
+        # Browsers and the SDKs accept these faults in chunks and trailers. None of them bears on where a body ends.
         self._parser.set_dangerous_leniencies(
             lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True, lenient_headers=True
         )
@@ -131,7 +170,7 @@ class Response(httpx.AsyncByteStream):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            del self._parser  # it refers back to this object
+            del self._parser  # The parser refers back to this object, and the cycle would wait for the collector.
             self._channel.release(reusable=self._reusable)
             self._chunks.clear()
             if not self._complete:
@@ -150,7 +189,7 @@ class Response(httpx.AsyncByteStream):
                 timer.cancel()
 
     def _time_out(self) -> None:
-        if self._arrival and not self._arrival.done():  # data may have come in the same turn of the loop
+        if self._arrival and not self._arrival.done():  # Data may have come in the same turn of the loop.
             self._fail(TimeoutError())
 
     def _fail(self, error: Exception) -> None:
@@ -165,9 +204,11 @@ class Response(httpx.AsyncByteStream):
     def feed(self, data: bytes) -> None:
         self._bytes_since_body += len(data)
         try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail(httpx.RemoteProtocolError("what it sent is not HTTP/1.1"))
+            self._parser.feed_data(data if self.status else self._feed_head(data))
+        except httpx.RemoteProtocolError as error:
+            self._fail(error)
+        except httptools.HttpParserError:
+            self._fail(httpx.RemoteProtocolError(_NOT_HTTP))
         if self._bytes_since_body > limits.UPSTREAM_HEADER_BYTES:
             self._fail(HeadTooLarge())
         if self._error:
@@ -176,33 +217,34 @@ class Response(httpx.AsyncByteStream):
             self._channel.transport.pause_reading()
         self._wake()
 
+    def _feed_head(self, data: bytes) -> bytes:
+        """Returns nothing until the final head is whole. Then it returns, for httptools, a plain head and the rest."""
+        unparsed = self._unparsed_head
+        searched = max(len(unparsed) - 2, 0)
+        unparsed += data if unparsed else data.lstrip(b"\r\n")
+        while end := _END_OF_HEAD.search(unparsed, searched):
+            if end.start() > limits.UPSTREAM_HEADER_BYTES:
+                raise HeadTooLarge
+            version, status, headers = _read_head(bytes(unparsed[: end.end()]))
+            del unparsed[: end.end()]
+            searched = 0
+            if status >= 200:  # An interim response, such as 100 Continue, is skipped.
+                framing = _framing_lines(headers)
+                self.status, self.headers = status, headers
+                self._ends_with_connection = all(line.startswith(b"connection") for line in framing)
+                rest, self._unparsed_head = unparsed, bytearray()
+                return b"HTTP/%b %d \r\n%b\r\n" % (version, status, b"".join(framing)) + rest
+        if not b"HTTP/".startswith(unparsed[:5]):
+            raise httpx.RemoteProtocolError(_NOT_HTTP)
+        return b""
+
     def feed_end(self, error: Exception | None) -> None:
-        framed = any(
-            name.lower() == b"content-length" or (name.lower() == b"transfer-encoding" and b"chunked" in value.lower())
-            for name, value in self.headers
-        )
-        self._complete |= bool(self.status) and not (framed or error or self._error)
+        self._complete |= self._ends_with_connection and not (error or self._error)
         self._fail(error or ConnectionResetError())
 
     def on_message_begin(self) -> None:
-        if self.status:
+        if self._complete:
             raise httpx.RemoteProtocolError("a second response to one request")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # else a trailer
-            self.headers.append((name, value.rstrip(b" \t")))
-
-    def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if status < 200:
-            self.headers.clear()
-        elif (
-            self._bytes_since_body > limits.UPSTREAM_HEADER_BYTES  # but that counts the start of the body too
-            and sum(len(name) + len(value) + 4 for name, value in self.headers) > limits.UPSTREAM_HEADER_BYTES
-        ):
-            self._fail(HeadTooLarge())
-        else:
-            self.status = status
 
     def on_body(self, body: bytes) -> None:
         self._chunks.append(body)
@@ -210,6 +252,5 @@ class Response(httpx.AsyncByteStream):
         self._bytes_since_body = 0
 
     def on_message_complete(self) -> None:
-        if self.status:
-            self._complete = True
-            self._reusable = self._parser.should_keep_alive()
+        self._complete = True
+        self._reusable = self._parser.should_keep_alive()

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
-from secrets import token_hex
+from itertools import count
+from secrets import randbelow
 
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY
@@ -24,23 +25,38 @@ from mcp_task_proxy.wire.headers import EVENT_STREAM, LAST_EVENT_ID, SESSION, VE
 from mcp_task_proxy.wire.values import Object, encode, text, without
 
 _ID_PREFIX = "mcp-task-proxy-"
+_LOWEST_ID = 2**30
+_request_counter = count(randbelow(_LOWEST_ID))
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
 _LIVELY_SECONDS = 1
 # Some event stores replay what they have and then deliver nothing more, so a resumed stream is opened anew.
 _FIRST_STREAM_SECONDS = 10
 _LONGEST_STREAM_SECONDS = 120
-_WORTH_RETRYING = (408, 409, 425, 429)  # 409: the server has yet to notice that the old stream is dead
+_WORTH_RETRYING = (408, 409, 425, 429)  # A 409 means that the server has yet to notice that the old stream is dead.
+_ACCEPTED = 202
+_CLIENT_STREAM_WAIT_SECONDS = 0.25
 
 
-def request_id(name: str = "") -> str:
-    """The session's ids are its client's, which must never meet one of the proxy's."""
-    return _ID_PREFIX + (name or token_hex(8))
+def new_request_number() -> int:
+    """An id for a request of the proxy's, in a session whose client is choosing ids too.
+
+    Some servers take only integers of 32 bits. Clients count up from 0 or 1, so the proxy uses the upper half of the
+    positive ones. Each process starts at a random place there, which keeps it apart from other replicas.
+    """
+    return _LOWEST_ID + next(_request_counter) % _LOWEST_ID
+
+
+def request_id(name: str) -> str:
+    return _ID_PREFIX + name
 
 
 class LegacySession:
     def __init__(self, upstream: Upstream, headers: Callable[[], Headers], outage_seconds: float = 0) -> None:
-        """`headers` is asked each time, as a token may be renewed. `outage_seconds` bounds the tries to resume."""
+        """`headers` is called for each request, since the client may renew its token.
+
+        `outage_seconds` is how long the opening of a stream may keep failing before its answer is given up.
+        """
         self._upstream, self._headers, self._outage_seconds = upstream, headers, outage_seconds
 
     async def request(
@@ -48,41 +64,44 @@ class LegacySession:
         method: str,
         params: Object,
         *,
-        id: str = "",
+        id: int | str = 0,
         fields: Object | None = None,
         read_timeout: float | None = READ_TIMEOUT_SECONDS,
         on_message: OnMessage | None = None,
         on_resumable: Callable[[str], None] | None = None,
     ) -> Answer:
-        """Send a request, once. If its stream ends early and has event ids, the rest is fetched."""
-        id, position = id or request_id(), sse.Position(on_first_id=on_resumable)
+        """Send a request, once. Its answer may come in the response, on a resumed stream or on the session's stream."""
+        id, position = id or new_request_number(), sse.Position(on_first_id=on_resumable)
+        headers, on_message = POSTING | self._headers(), self._answering_pings(on_message)
         body = encode((fields or {}) | {"jsonrpc": "2.0", "id": id, "method": method, "params": params})
         try:
-            incoming = await self._upstream.http.open(
-                "POST", POSTING | self._headers(), body, read_timeout=read_timeout
-            )
-            del body
-            try:
-                if incoming.is_stream and incoming.status == 200:
-                    answer = await answer_in_stream(incoming, id, on_message, position)
-                else:
-                    answer = await self._upstream.answer_in_body(
-                        incoming, partial(_answer_to, id, method, incoming.status)
-                    )
-            except Unanswered as failure:
-                if isinstance(failure, Oversized) or not position.event_id:
-                    raise
-                await incoming.close()
-                answer = await self.resume(id, position, on_message, incoming.cookies(), read_timeout)
-            finally:
-                await incoming.close()
+            # The answer may reach the session's stream before the POST has its status, so it is expected from now on.
+            with self._upstream.session_streams.expecting(headers.get(SESSION, ""), id, on_message) as expected:
+                incoming = await self._upstream.http.open("POST", headers, body, read_timeout=read_timeout)
+                del body
+                try:
+                    if incoming.is_stream:
+                        answer = await answer_in_stream(incoming, id, on_message, position)
+                    else:
+                        as_answer = partial(_answer_to, id, method, incoming.status)
+                        answer = await self._upstream.answer_in_body(incoming, as_answer)
+                except Unanswered as failure:
+                    await incoming.close()
+                    if expected.done() or incoming.status == _ACCEPTED:
+                        answer = await self._await_on_session_stream(expected, headers, incoming, read_timeout)
+                    elif position.event_id and not isinstance(failure, Oversized):
+                        answer = await self.resume(id, position, on_message, incoming.cookies(), read_timeout)
+                    else:
+                        raise
+                finally:
+                    await incoming.close()
         except UpstreamFailure as failure:
             self._upstream.metrics.errors[failure.kind].inc()
             raise
         return Answer(answer, incoming.status, incoming.headers, incoming.cookies())
 
     async def notify(self, method: str, params: Object) -> None:
-        """A notification has no answer, so nobody hears that one was lost."""
+        """Send a notification. A failure is ignored, since no client waits for an answer to it."""
         await self._send("POST", encode(jsonrpc.notification(method, params)))
 
     async def delete(self) -> None:
@@ -93,22 +112,80 @@ class LegacySession:
             headers = POSTING | self._headers()
             await (await self._upstream.http.open(method, headers, body, read_timeout=READ_TIMEOUT_SECONDS)).close()
 
+    def _answering_pings(self, on_message: OnMessage | None) -> OnMessage:
+        """Wrap `on_message`, so that the proxy answers the server's pings itself.
+
+        The client may be away, or held on a response that cannot carry a request. A server that gets no answer to
+        its ping ends the session, and the call with it.
+        """
+
+        async def handle(message: jsonrpc.Request) -> None:
+            if jsonrpc.is_ping(message):
+                self._upstream.in_background(self._send("POST", encode(jsonrpc.response(message.id, {"result": {}}))))
+            elif on_message:
+                await on_message(message)
+
+        return handle
+
+    async def _await_on_session_stream(
+        self, expected: asyncio.Future[Object], sent: Headers, accepted: Incoming, timeout: float | None
+    ) -> Object:
+        """Wait for an answer that the server sends on the session's GET stream, after accepting the POST."""
+        session_id, readers = sent.get(SESSION, ""), self._upstream.session_streams.own_readers
+        if not (reader := readers.get(session_id)) or reader.done():
+            reading = self._read_session_stream(session_id, accepted.cookies())
+            reader = readers[session_id] = self._upstream.in_background(reading)
+        await asyncio.wait((expected, reader), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if expected.done():
+            return expected.result()
+        why = reader.result() if reader.done() else "timed out"
+        raise Unanswered(f"the upstream answered HTTP {_ACCEPTED}, and nothing more on the session's stream ({why})")
+
+    async def _read_session_stream(self, session_id: str, cookies: Headers) -> str:
+        """Read the session's GET stream whenever no client of this process has it open. Returns why it gave up."""
+        streams, position = self._upstream.session_streams, sse.Position()
+        now = asyncio.get_running_loop().time
+        open_at = now()
+        while True:
+            # Most servers allow a session one stream. The pause lets a client that is opening it go first.
+            await asyncio.sleep(_CLIENT_STREAM_WAIT_SECONDS)
+            try:
+                if not streams.is_open(session_id):
+                    incoming = await self._open_stream(position.event_id, cookies, None)
+                    try:
+                        async with aclosing(
+                            streams.events(incoming, {SESSION: session_id}, has_client=False)
+                        ) as events:
+                            async for event in events:
+                                position.advance(event)
+                    finally:
+                        open_at = now()
+                        await incoming.close()
+                open_at = now()
+            except UpstreamFailure as failure:
+                if _is_final(failure) or now() >= open_at + self._outage_seconds:
+                    return str(failure)
+
     async def resume(
         self,
-        id: str,
+        id: int | str,
         position: sse.Position,
         on_message: OnMessage | None,
         cookies: Headers | None = None,
         read_timeout: float | None = None,
     ) -> Object:
-        """The answer, from the rest of a request's stream. It has run, so any failure leaves it `Unanswered`."""
+        """Fetch the answer from the rest of a request's stream.
+
+        The request has reached the server by now, so every failure is raised as `Unanswered`.
+        """
+        on_message = self._answering_pings(on_message)
         now = asyncio.get_running_loop().time
         heard_at, backoff, stream_seconds = now(), _FIRST_PAUSE_SECONDS, _FIRST_STREAM_SECONDS
         while True:
             await asyncio.sleep(max(backoff, min(position.retry_seconds, _LONGEST_PAUSE_SECONDS)))
             asked_at, asked_from, backoff = now(), position.event_id, min(2 * backoff, _LONGEST_PAUSE_SECONDS)
             try:
-                incoming = await self._reopen(asked_from, cookies or {}, read_timeout)
+                incoming = await self._open_stream(asked_from, cookies or {}, read_timeout)
                 try:
                     async with asyncio.timeout(stream_seconds):
                         return await answer_in_stream(incoming, id, on_message, position)
@@ -125,32 +202,38 @@ class LegacySession:
                     problem = f"the upstream's stream ended early, and resuming it failed: {failure}"
                     raise Unanswered(problem) from failure
 
-    async def _reopen(self, event_id: str, cookies: Headers, read_timeout: float | None) -> Incoming:
-        headers = with_cookies(self._headers(), cookies) | {"accept": EVENT_STREAM, LAST_EVENT_ID: event_id}
+    async def _open_stream(self, event_id: str, cookies: Headers, read_timeout: float | None) -> Incoming:
+        """GET the stream that follows `event_id` or, if that is empty, the session's own stream."""
+        headers = with_cookies(self._headers(), cookies) | {"accept": EVENT_STREAM}
+        if event_id:
+            headers[LAST_EVENT_ID] = event_id
         incoming = await self._upstream.http.open("GET", headers, read_timeout=read_timeout)
-        if incoming.is_stream and incoming.status == 200:
+        if incoming.is_stream:
             return incoming
         await incoming.close()
         answer = HttpAnswer(incoming.status, incoming.headers)
         raise self._upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
 
 
-def _answer_to(id: str, method: str, status: int, message: jsonrpc.Request | jsonrpc.Response) -> Object:
-    """An error of no request, such as "session not found", says no more than its HTTP status."""
+def _answer_to(id: int | str, method: str, status: int, message: jsonrpc.Request | jsonrpc.Response) -> Object:
+    """Like `answer_to`, but an HTTP error counts as the answer only if it names the request, or refuses `initialize`.
+
+    Any other, such as "session not found", comes from the transport, and its status says what became of the request.
+    """
     if status == 200 or (status == 400 and method == "initialize") or has_id(message, id):
         return answer_to(id, message)
     raise Malformed("its message does not answer the request")
 
 
 def _is_final(failure: UpstreamFailure) -> bool:
-    """A refused token is not: the client may bring a new one."""
+    """Whether asking for a stream again is of no use. A refused token is not final, as the client may renew it."""
     if failure.answer is None or isinstance(failure, Challenged):
         return False
     return failure.answer.status < 500 and failure.answer.status not in _WORTH_RETRYING
 
 
 def is_session_gone(failure: UpstreamFailure) -> bool:
-    """The spec says 404. The TypeScript SDK's examples, which many servers follow, say 400."""
+    """The spec has 404 for an unknown session. The TypeScript SDK's examples, which many servers follow, have 400."""
     return isinstance(failure, Rejected) and failure.answer.status in (400, 404)
 
 

@@ -13,19 +13,19 @@ from mcp_task_proxy.upstream.failures import HttpAnswer, Oversized, Unanswered, 
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Headers
-from mcp_task_proxy.wire.values import Object, members, number, text
+from mcp_task_proxy.wire.values import Object, members
 
 POSTING = {"content-type": JSON, "accept": f"{JSON}, {EVENT_STREAM}"}
 
 OnMessage: TypeAlias = Callable[[jsonrpc.Request], Awaitable[None]]
-"""Takes what the server sends before the answer."""
+"""Takes each notification or request that the server sends before its answer."""
 
 _STREAM_END_SECONDS = 0.05
 
 
 class Answer(NamedTuple):
     body: Object
-    """`result` or `error`."""
+    """The JSON-RPC response without its id. It has a `result` or an `error`."""
     status: int
     headers: Headers
     cookies: Headers
@@ -48,45 +48,61 @@ class Answer(NamedTuple):
 
 
 def answer_to(request_id: int | str, message: jsonrpc.Request | jsonrpc.Response) -> Object:
-    """An error counts whatever its id: a server that could not read the request does not know it."""
+    """The body of `message`, if it answers the request. Raises `Malformed` otherwise.
+
+    An error counts whatever its id, because a server that could not read the request does not know that id.
+    """
     if isinstance(message, jsonrpc.Response) and ("error" in message.body or has_id(message, request_id)):
         return message.body
     raise Malformed("its message does not answer the request")
 
 
 def has_id(message: jsonrpc.Request | jsonrpc.Response, request_id: int | str) -> bool:
-    return (text if isinstance(request_id, str) else number)(message.id) == request_id
+    return jsonrpc.id_text(message.id) == str(request_id)
 
 
 async def answer_in_stream(
     incoming: Incoming, request_id: int | str, on_message: OnMessage | None, position: sse.Position | None = None
 ) -> Object:
-    """Only a legacy stream has a `position`, and only it may carry requests of the server's."""
+    """Read an event stream up to the request's answer.
+
+    `position` is given for a legacy upstream, whose stream can be resumed and may carry requests of the server's own.
+    """
     problem = "the upstream's stream ended with no answer"
     async with aclosing(incoming.events()) as events:
         async for event in events:
             if position:
                 position.advance(event)
-            if not event.data:
-                continue
             try:
-                message = await offload(len(event.data), jsonrpc.decode, event.data)
-                if isinstance(message, jsonrpc.Request) and (position or message.id is None):
-                    if on_message:
-                        await on_message(message)
-                    continue
-                if position and message.id is not None and not has_id(message, request_id):
-                    continue  # some event stores replay the whole session
-                body = answer_to(request_id, message)
+                body = await _answer_in_event(event, request_id, on_message, is_legacy=position is not None)
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}") from error
-            except Malformed as error:  # the answer may still follow
+            except Malformed as error:  # The answer may still follow a bad event.
                 problem = f"the upstream's stream ended with no answer, after a bad event: {error}"
                 continue
-            if len(event.data) > SMALL_BYTES:
-                return body  # to read on would give up its share
-            with suppress(TimeoutError, UpstreamFailure):  # a stream read to its end frees its connection for reuse
-                async with asyncio.timeout(_STREAM_END_SECONDS):
-                    await anext(events, None)
+            if body is None:
+                continue
+            # Reading a stream to its end frees its connection for reuse. But reading on also gives up the memory
+            # reserved for the event, which a large answer still needs.
+            if len(event.data) <= SMALL_BYTES:
+                with suppress(TimeoutError, UpstreamFailure):
+                    async with asyncio.timeout(_STREAM_END_SECONDS):
+                        await anext(events, None)
             return body
     raise Unanswered(problem)
+
+
+async def _answer_in_event(
+    event: sse.Event, request_id: int | str, on_message: OnMessage | None, *, is_legacy: bool
+) -> Object | None:
+    if not event.data:
+        return None
+    for message in await offload(len(event.data), jsonrpc.decode_from_upstream, event.data):
+        # Some legacy event stores replay the whole session on a resumed stream.
+        is_about_other_request = is_legacy and message.id is not None and not has_id(message, request_id)
+        if isinstance(message, jsonrpc.Request) and (is_legacy or message.id is None):
+            if on_message:
+                await on_message(message)
+        elif not is_about_other_request:
+            return answer_to(request_id, message)
+    return None

@@ -1,4 +1,4 @@
-"""One upstream MCP server: a modern request in, one JSON-RPC answer or an `UpstreamFailure` out."""
+"""One upstream MCP server: which era it speaks, and how a modern request is put to it."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -35,52 +35,58 @@ from mcp_task_proxy.upstream.failures import (
     Unanswered,
     UpstreamFailure,
 )
-from mcp_task_proxy.upstream.http import Connection, Incoming, Transport
+from mcp_task_proxy.upstream.http import HttpClient, Incoming, Transport
 from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, answer_to
+from mcp_task_proxy.upstream.session_streams import SessionStreams
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.headers import JSON, Headers
-from mcp_task_proxy.wire.values import Object, encode, items, members, size, text
+from mcp_task_proxy.wire.headers import JSON, SESSION, VERSION, Headers
+from mcp_task_proxy.wire.values import Object, encode, items, members, size, text, without
 
 OWN_INFO = {"name": "mcp-task-proxy", "version": version("mcp-task-proxy")}
 READ_TIMEOUT_SECONDS = 15
 """How long the proxy's own requests, such as polls, may stay silent. A client's request has no limit."""
 
 _POLLS_IN_FLIGHT = 64
-_PROBE_SECONDS = 2  # a client's response waits on it, with no keepalives yet
+_PROBE_SECONDS = 2  # A client's response waits for the probe of the era, and gets no keepalives meanwhile.
 _MODERN_ERRORS = (HEADER_MISMATCH, MISSING_REQUIRED_CLIENT_CAPABILITY, UNSUPPORTED_PROTOCOL_VERSION)
-_LEGACY_COMPLAINTS = (INVALID_REQUEST, -32000)  # what the SDKs' legacy servers say of a request with no session
+_LEGACY_COMPLAINTS = (INVALID_REQUEST, -32000)  # The SDKs' legacy servers give these for a request with no session.
 
 _T = TypeVar("_T")
 
 
 class Era(Enum):
+    """Which revisions a server speaks: the modern one, or only those that begin with `initialize`."""
+
     UNKNOWN = auto()
     MODERN = auto()
     LEGACY = auto()
     DOUBTED = auto()
-    """It refused a request as a server of the other era would."""
+    """The server refused a request as one of the other era would, so it may have been replaced."""
 
 
 class Upstream:
     def __init__(self, route: Route, metrics: Metrics, budget: Budget, transport: Transport | None = None) -> None:
         self.route = route
         self.id = digest(b"upstream", route.path, route.url)
-        """Marks what is stored as this server's, so that another configuration leaves it alone."""
+        """Stored with this server's calls and sessions, so that a proxy with another upstream leaves them alone."""
         self.retired = False
-        """A reload has dropped it. It finishes its calls, and takes no more."""
+        """Whether a reload has dropped this upstream. It then finishes its calls, and takes no more."""
         self.budget = budget
-        self.http = Connection(route, budget, transport)
+        self.http = HttpClient(route, budget, transport)
+        self.session_streams = SessionStreams()
         self.poll_slots = asyncio.Semaphore(_POLLS_IN_FLIGHT)
-        """First come, first served: when polls are due faster than they can be made, all wait alike."""
+        """Bounds the polls in flight. Waiters are served in order, so an overload delays every call's polls alike."""
         self.era = Era.UNKNOWN
-        """As the server itself last showed it. A gateway's error page shows nothing."""
+        """The era that the server's own answers last showed. A gateway's error page does not change it."""
         self.metrics = metrics.of(route.name)
         self._request_ids = count(1)
+        self._probes_open_sessions = False
+        """Whether the server is known to open a new session for each request that it refuses for having none."""
         self._background: set[asyncio.Task[Any]] = set()
 
     def in_background(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        """For what no client waits for. It ends at `close`."""
+        """Run work that no client waits for. It is cancelled when the upstream is closed."""
         task = asyncio.create_task(work, context=Context())
         self._background.add(task)
         task.add_done_callback(self._background.discard)
@@ -108,7 +114,7 @@ class Upstream:
         try:
             incoming = await self._post(message, headers, read_timeout)
             try:
-                if incoming.is_stream and incoming.status == 200:
+                if incoming.is_stream:
                     body = await answer_in_stream(incoming, request_id, on_notification)
                 else:
                     body = await self.answer_in_body(incoming, partial(answer_to, request_id))
@@ -124,21 +130,22 @@ class Upstream:
         return Answer(body, incoming.status, incoming.headers, incoming.cookies())
 
     async def notify(self, method: str, params: Object, headers: Headers) -> None:
-        """A notification has no answer, so nobody hears that one was lost."""
+        """Send a notification. A failure is ignored, since no client waits for an answer to it."""
         with suppress(UpstreamFailure), self.budget.sending.share() as share:
             if share.try_cover(size(params)):
                 message = jsonrpc.notification(method, params)
                 await (await self._post(message, headers, READ_TIMEOUT_SECONDS)).close()
 
     async def discover(self, envelope: Object, headers: Headers) -> Answer | None:
-        """Ask `server/discover`. None means that the server looks legacy. An answer that proves nothing raises.
+        """Ask `server/discover`. Returns None if the server looks legacy, and raises if the answer shows neither era.
 
-        It waits for as long as its caller does, since a server may be starting from cold.
+        There is no timeout, since a server may be starting from cold. The caller decides how long to wait.
         """
         try:
             answer = await self.request("server/discover", {"_meta": envelope}, headers, read_timeout=None)
         except Rejected as rejection:
             if rejection.answer.status in (400, 404, 405, 406, 415, 422):
+                await self._end_probe_session(rejection.answer.headers, envelope, headers)
                 return None
             raise
         error_data = members(members(answer.body.get("error")).get("data"))
@@ -148,17 +155,45 @@ class Upstream:
         elif answer.status == 429 or answer.status >= 500 or answer.error_code == INTERNAL_ERROR:
             raise Unanswered(f"the upstream failed at server/discover: {jsonrpc.error_message(answer.body)}")
         elif answer.error_code not in _MODERN_ERRORS or (versions & LEGACY.keys() and MODERN.name not in versions):
+            await self._end_probe_session(answer.headers, envelope, headers)
             return None
         return answer
 
+    async def _end_probe_session(self, answered: Headers, envelope: Object, headers: Headers) -> None:
+        """End the session that a legacy server opened for a refused `server/discover`, as `mcp` 1.16 does.
+
+        A server that has one session in all names that one in every answer, and it must not be ended. So the first
+        time, a second probe has to show that each probe gets a session of its own.
+        """
+        if SESSION not in answered or answered[SESSION] == headers.get(SESSION):
+            return
+        opened = {answered[SESSION]}
+        with suppress(UpstreamFailure, TimeoutError):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                if not self._probes_open_sessions:
+                    probe = jsonrpc.notification("server/discover", {"_meta": envelope})
+                    second = await self._post(probe | {"id": next(self._request_ids)}, headers, None)
+                    await second.close()
+                    opened.add(second.headers.get(SESSION, answered[SESSION]))
+                    self._probes_open_sessions |= len(opened) > 1
+                for session_id in opened if self._probes_open_sessions else ():
+                    of_session = POSTING | without(headers, VERSION) | {SESSION: session_id}
+                    await (await self.http.open("DELETE", of_session)).close()
+
     async def may_be_legacy(self, headers: Headers) -> bool:
-        """Whether to relay a request that belongs to no session of the proxy's. In doubt, the server can refuse it."""
+        """Whether to relay a request that belongs to none of the proxy's own sessions.
+
+        While the era is in doubt the answer is yes, since a modern server will refuse the request by itself.
+        """
         if self.era in (Era.UNKNOWN, Era.DOUBTED):
             await self._looks_legacy(headers)
         return self.era is not Era.MODERN
 
     async def has_turned_legacy(self, headers: Headers) -> bool:
-        """Whether the proxy's own sessions have lost their server. That takes both a hint and a probe."""
+        """Whether the modern server behind the proxy's own sessions has been replaced by a legacy one.
+
+        A probe has to confirm that, and it is made only once an earlier answer has suggested it.
+        """
         return self.era in (Era.LEGACY, Era.DOUBTED) and await self._looks_legacy(headers)
 
     async def _looks_legacy(self, headers: Headers) -> bool:
@@ -168,7 +203,7 @@ class Upstream:
         return False
 
     def note_legacy_status(self, status: int) -> None:
-        """Learn from how a legacy request, relayed as it was, is received."""
+        """Update the era from the HTTP status that the server gave to a legacy request."""
         if status < 300:
             self.era = Era.LEGACY
         elif status in (400, 404) and self.era is Era.LEGACY:
@@ -189,12 +224,16 @@ class Upstream:
     async def answer_in_body(
         self, incoming: Incoming, as_answer: Callable[[jsonrpc.Request | jsonrpc.Response], Object]
     ) -> Object:
-        """`as_answer` raises `Malformed` for a message that is not the answer. Then the HTTP status decides."""
+        """The JSON-RPC answer in a response that is not a stream. If it has none, the HTTP status names the failure.
+
+        `as_answer` returns a message's body, or raises `Malformed` if that message is not the answer.
+        """
         status, data = incoming.status, await incoming.read()
         problem = f"the upstream answered HTTP {status}"
         if status not in (401, 403):
             try:
-                return as_answer(await offload(len(data), jsonrpc.decode, data))
+                messages = await offload(len(data), jsonrpc.decode_from_upstream, data)
+                return as_answer(next((each for each in messages if isinstance(each, jsonrpc.Response)), messages[0]))
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}") from error
             except Malformed as error:

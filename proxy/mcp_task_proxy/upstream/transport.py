@@ -6,16 +6,18 @@ and cannot send a header that is not UTF-8.
 
 import asyncio
 import socket
-import ssl
 from collections import OrderedDict
 from collections.abc import Sequence
 from time import monotonic
+from typing import Any
 
 import httpx
 from aiohappyeyeballs import AddrInfoType, start_connection
 
-from mcp_task_proxy.upstream.forward_proxy import authorization
+from mcp_task_proxy.settings import Route
+from mcp_task_proxy.upstream.forward_proxy import authorization, forward_proxy
 from mcp_task_proxy.upstream.http11 import Channel, Response, request_head
+from mcp_task_proxy.upstream.tls import client_context, refuses_certificate, upstream_context
 
 _CONNECT_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.25
@@ -23,13 +25,15 @@ _ADDRESSES_KEPT_SECONDS = 10
 # A request that meets the server closing an idle connection has an unknown outcome, so let go first.
 # Uvicorn and Node close after 5 s, Gunicorn after 2 s.
 _IDLE_SECONDS = 1.5
-# A peer that has vanished is given up after 30 s of silence and three probes. macOS calls the first TCP_KEEPALIVE.
+# A peer that has vanished is given up after 30 s of silence and three probes. TCP_KEEPALIVE is macOS's TCP_KEEPIDLE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _NO_TUNNELS = (400, 403, 405, 501)
+_CERTIFICATE_VERDICT_SECONDS = 0.5
+_CERTIFICATE_TRUSTED_SECONDS = 60
 
 
 class ProxyUnreachable(httpx.ConnectError):
-    """No connection to the forward proxy itself."""
+    """No connection could be made to the forward proxy itself."""
 
 
 class ProxyRefused(httpx.ConnectError):
@@ -38,15 +42,22 @@ class ProxyRefused(httpx.ConnectError):
         self.status = status
 
 
-class Pool(httpx.AsyncBaseTransport):
-    """Raises `httpx.ConnectError` or `httpx.LocalProtocolError` only if no byte of the request went to the server."""
+class CertificateRefused(httpx.ConnectError):
+    """The server did not accept the proxy's side of the TLS handshake, so it read no request."""
 
-    def __init__(self, origin: httpx.URL, tls: ssl.SSLContext | None, proxy: httpx.URL | None) -> None:
-        self._origin, self._tls, self._proxy = origin, tls, proxy
-        self._proxy_tls = ssl.create_default_context() if proxy and proxy.scheme == "https" else None
-        self._tunnels = proxy is not None
-        """Plain HTTP is tunnelled too, where the forward proxy allows it: a 502 proves nothing, and a failed
-        CONNECT proves that nothing was sent."""
+
+class ConnectionPool(httpx.AsyncBaseTransport):
+    """Raises `httpx.ConnectError` or `httpx.LocalProtocolError` only if the server read no byte of the request."""
+
+    def __init__(self, route: Route) -> None:
+        self._origin, self._tls, self._proxy = httpx.URL(route.url), upstream_context(route), forward_proxy(route)
+        self._proxy_tls = client_context() if self._proxy and self._proxy.scheme == "https" else None
+        self._tunnels = self._proxy is not None
+        """Whether to go through the forward proxy by CONNECT. Plain HTTP does so too, where that is allowed, because
+        a failed CONNECT proves that nothing was sent, and a 502 to a forwarded request does not."""
+        self._shows_certificate = bool(self._tls and route.client_cert)
+        self._certificate_trusted_until = 0.0
+        """Until then, a recent answer is taken as proof that the server accepts the proxy's certificate."""
         self._open: set[Channel] = set()
         self._idle: OrderedDict[Channel, float] = OrderedDict()
         self._sweep: asyncio.TimerHandle | None = None
@@ -63,7 +74,14 @@ class Pool(httpx.AsyncBaseTransport):
         except httpx.LocalProtocolError:
             channel.release(reusable=True)
             raise
-        response = await _head_of(channel.send(head, request.content, request.extensions["timeout"]["read"]))
+        try:
+            response = await _head_of(channel.send(head, request.content, request.extensions["timeout"]["read"]))
+        except OSError as error:
+            self._certificate_trusted_until = 0
+            if refuses_certificate(error):
+                raise CertificateRefused("no connection") from error
+            raise
+        self._certificate_trusted_until = monotonic() + _CERTIFICATE_TRUSTED_SECONDS
         if forwarded_by and response.status == 407:
             response.close()
             raise ProxyRefused(response.status)
@@ -74,7 +92,7 @@ class Pool(httpx.AsyncBaseTransport):
             self._sweep.cancel()
         for channel in self._open:
             channel.transport.abort()
-        await asyncio.sleep(0)  # the sockets close on the next turn of the loop
+        await asyncio.sleep(0)  # The sockets close on the next turn of the loop.
 
     def _reuse(self) -> Channel | None:
         while self._idle:
@@ -104,8 +122,10 @@ class Pool(httpx.AsyncBaseTransport):
             if channel.transport.is_closing():
                 raise ConnectionResetError
         except (OSError, UnicodeError, httpx.RemoteProtocolError) as error:
-            raise failure("no connection") from error
+            raise (CertificateRefused if refuses_certificate(error) else failure)("no connection") from error
         self._open.add(channel)
+        if self._shows_certificate and monotonic() > self._certificate_trusted_until:
+            await _wait_for_certificate_verdict(channel)
         return channel
 
     async def _dial(self) -> Channel:
@@ -122,7 +142,7 @@ class Pool(httpx.AsyncBaseTransport):
         return Channel(on_idle=self._keep, on_lost=self._open.discard)
 
     async def _resolve(self, peer: httpx.URL) -> Sequence[AddrInfoType]:
-        """One look-up serves a burst of connections. One that failed is not kept."""
+        """The peer's addresses. A successful DNS look-up is kept briefly, so that a burst of connections shares it."""
         lookup = self._lookup
         if not lookup or (lookup.done() and (monotonic() > self._lookup_expires or lookup.exception())):
             loop = asyncio.get_running_loop()
@@ -158,6 +178,23 @@ class Pool(httpx.AsyncBaseTransport):
         return tunnel
 
 
+async def _wait_for_certificate_verdict(channel: Channel) -> None:
+    """Give the server time to refuse the proxy's certificate while nothing has been sent.
+
+    Under TLS 1.3 it does that after the handshake has succeeded on this side. Node and uvicorn send no alert, and only
+    hang up. Had a request gone out by then, its outcome would be unknown.
+    """
+    if channel.transport.get_extra_info("ssl_object").version() != "TLSv1.3":
+        return
+    try:
+        await asyncio.sleep(_CERTIFICATE_VERDICT_SECONDS)
+    except asyncio.CancelledError:
+        channel.transport.abort()
+        raise
+    if channel.transport.is_closing():
+        raise CertificateRefused("no connection") from channel.lost_to or ConnectionResetError()
+
+
 async def _head_of(response: Response) -> Response:
     try:
         await response.head()
@@ -167,8 +204,31 @@ async def _head_of(response: Response) -> Response:
     return response
 
 
+class _ReadToEndSocket(socket.socket):
+    """A socket whose writes are discarded once the peer has closed, so that the connection ends only by a read.
+
+    A server may answer a large request, say with 413, and close before it has read it all. asyncio drops a connection
+    at the first failed write, and with it the answer that is waiting to be read.
+    """
+
+    __slots__ = ()
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        try:
+            return super().send(data, flags)
+        except (BrokenPipeError, ConnectionResetError):
+            return len(data)
+
+    def sendmsg(self, buffers: Any, *options: Any) -> int:
+        buffers = list(buffers)
+        try:
+            return super().sendmsg(buffers, *options)
+        except (BrokenPipeError, ConnectionResetError):
+            return sum(map(len, buffers))
+
+
 def _socket(address: AddrInfoType) -> socket.socket:
-    sock = socket.socket(*address[:3])
+    sock = _ReadToEndSocket(*address[:3])
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):

@@ -12,9 +12,11 @@ from mcp_task_proxy.wire.values import (
     detached,
     is_null,
     is_object,
+    items,
     members,
     number,
     parse,
+    parse_tolerantly,
     size,
     text,
 )
@@ -49,6 +51,21 @@ def decode(data: bytes | bytearray) -> Request | Response:
     return read_message(parse(data))
 
 
+def decode_from_upstream(data: bytes | bytearray) -> list[Request | Response]:
+    """The messages in a server's body or event, which may be a batch, read as tolerantly as the official SDKs do."""
+    whole = parse_tolerantly(data)
+    return [read_message(_without_stray_members(members(each))) for each in items(whole) or [whole]]
+
+
+def _without_stray_members(fields: Object) -> Object:
+    """Some servers write every member in every message, as in `"method": null` or `"error": ""` beside a result."""
+    if is_object(fields.get("result")) or is_object(fields.get("error")):
+        fields.pop("method", None)
+        if not is_object(fields.get("error")):
+            fields.pop("error", None)
+    return fields
+
+
 def read_message(value: Json) -> Request | Response:
     fields = members(value)
     given_id = fields.get("id")
@@ -74,6 +91,16 @@ def read_message(value: Json) -> Request | Response:
 
 def wants_answer(message: Request | Response) -> TypeGuard[Request]:
     return isinstance(message, Request) and message.id is not None
+
+
+def is_ping(message: Request) -> bool:
+    return message.method == "ping" and message.id is not None
+
+
+def id_text(message_id: Raw | None) -> str:
+    """An id as text, so that 7, 7.0 and "7" are equal. The SDKs take any of them as the answer to request 7."""
+    as_number = number(message_id)
+    return (text(message_id) or "") if as_number is None else str(as_number).removesuffix(".0")
 
 
 def _response_body(fields: Object) -> Object:

@@ -54,7 +54,7 @@ class Position:
 
 
 class Decoder:
-    """Turns chunks, cut anywhere, into events. An event that the stream does not finish is dropped."""
+    """Turns chunks, cut anywhere, into events."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -81,6 +81,12 @@ class Decoder:
                 raise OverLimit(f"an event is larger than the limit of {self._limit >> 20} MiB")
             if len(content) < len(piece) and (event := self._end_line()):
                 yield event
+
+    def unfinished_event(self) -> Event:
+        """What is left when the stream has ended. A last line that is not data is dropped, since it may be cut."""
+        if self._line.startswith(b"data:"):
+            self._end_line()
+        return Event(self._data or b"", bytes(self._fields))
 
     def _end_line(self) -> Event | None:
         line, self._line = self._line, bytearray()

@@ -47,7 +47,11 @@ _ESCAPES = {b"\\": rb"\\", b'"': rb"\"", b"\n": rb"\n", b"\r": rb"\r", b"\t": rb
 # JavaScript writes half a surrogate pair when it cuts a string inside an emoji, and msgspec refuses
 # that. Inside the proxy the half hides behind two noncharacters, which Unicode reserves for such use.
 _MASK = "\ufdd0\ufdd1".encode()
-_MASKED = re.compile(_MASK + rb"([dD][89a-fA-F][0-9a-fA-F]{2})")
+_MASKED_HALF = re.compile(_MASK + rb"([dD][89a-fA-F][0-9a-fA-F]{2})")
+# Python's `json` writes NaN and Infinity, which are not JSON, and the Python SDK reads them. Inside the proxy each is
+# a string that begins with the same two characters. The first pattern also matches strings, in order to skip them.
+_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
+_MASKED_NON_FINITE = re.compile(rb'(?<!\\)"%b(NaN|-?Infinity)"' % _MASK)
 _SURROGATES = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u([dD][89a-fA-F][0-9a-fA-F]{2})")
 
 
@@ -61,9 +65,23 @@ def parse(data: bytes | bytearray) -> Raw:
         try:
             return _validate(data)
         except msgspec.DecodeError:
-            return _validate(_respell_halves(data, _SURROGATES, _MASK))
+            return _validate(_respell(data, _SURROGATES, _MASK + b"%b"))
     except ValueError as error:
         raise Malformed(f"the body is not JSON in UTF-8 ({error})", PARSE_ERROR) from error
+
+
+def parse_tolerantly(data: bytes | bytearray) -> Raw:
+    """Like `parse`, but also takes what an official SDK takes from a server.
+
+    That is a byte order mark, bytes that are not UTF-8 (each becomes U+FFFD), and `NaN` and `Infinity`.
+    """
+    try:
+        return parse(data)
+    except OverLimit:
+        raise
+    except Malformed:
+        in_utf8 = data.decode("utf-8-sig", "replace").encode()
+        return parse(_respell(in_utf8, _NON_FINITE, b'"' + _MASK + b'%b"'))
 
 
 def _nests_too_deep(data: bytes | bytearray) -> bool:
@@ -80,21 +98,26 @@ def _check_utf8(data: bytes | bytearray) -> None:
         at += codecs.utf_8_decode(data[at:end], "strict", end >= len(data))[1]
 
 
-def _respell_halves(data: bytes | bytearray, halves: re.Pattern[bytes], prefix: bytes) -> bytearray:
-    """Put `prefix` before the digits of each half pair. `re.sub` would keep an object for every match."""
+def _respell(data: bytes | bytearray, pattern: re.Pattern[bytes], template: bytes) -> bytearray:
+    """Replace each match that has a first group with `template % group`.
+
+    `re.sub` would keep an object for every match, which for a large message takes many times its memory.
+    """
     view, respelled, at = memoryview(data), bytearray(), 0
-    for found in halves.finditer(data):
-        if found[1]:
+    for found in pattern.finditer(data):
+        if found.start(1) >= 0:
             respelled += view[at : found.start()]
-            respelled += prefix
-            at = found.start(1)
+            respelled += template % found[1]
+            at = found.end()
     respelled += view[at:]
     return respelled
 
 
 def encode(value: Json) -> bytes:
     data = _encode(value)
-    return data if data.isascii() or _MASK not in data else bytes(_respell_halves(data, _MASKED, rb"\u"))
+    if data.isascii() or _MASK not in data:
+        return data
+    return bytes(_respell(_respell(data, _MASKED_HALF, rb"\u%b"), _MASKED_NON_FINITE, b"%b"))
 
 
 def size(value: Json) -> int:
