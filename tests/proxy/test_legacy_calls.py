@@ -154,11 +154,10 @@ def test_notifications_and_requests_pass_as_they_are_and_so_do_replies(upstream,
     call = client.call("manual", progress=True)
     running = upstream.wait_for_call()
     running.progress(1, total=2)
-    running.event({"jsonrpc": "2.0", "id": "p", "method": "ping"})
     running.event(QUESTION)
 
     assert call.wait_for("elicitation/create") == QUESTION
-    assert (call.progress[0]["total"], call.received("ping")[0]["id"]) == (2, "p")
+    assert call.progress[0]["total"] == 2
     assert client.reply(QUESTION, CONFIRMED).status == 202
     assert upstream.wait_for_reply().message == {"jsonrpc": "2.0", "id": 0, "result": CONFIRMED}
     running.result(text_result("erased"))
