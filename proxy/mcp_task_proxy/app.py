@@ -18,6 +18,7 @@ from mcp_task_proxy.logs import log
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.observers import Observers
 from mcp_task_proxy.route_table import RouteTable
+from mcp_task_proxy.runtime.left_behind import left_behind
 from mcp_task_proxy.runtime.replicas import TICK_SECONDS
 from mcp_task_proxy.runtime.service import CallService
 from mcp_task_proxy.settings import Route, Settings
@@ -25,6 +26,7 @@ from mcp_task_proxy.store import Store, store_at
 from mcp_task_proxy.upstream.http import Transport
 
 _LAST_WORDS_SECONDS = 2
+_LEASE_OVER_SECONDS = 5
 _CHECK_SECONDS = 0.02
 _TICKS_PER_WARNING = 120
 # Other `identity_headers` would make strangers of the callers whose calls are held.
@@ -75,6 +77,7 @@ class Proxy:
             await service.membership.heartbeat()  # adopts what that has shown to be orphaned
             for chore in (service.feed.run, self._sessions.run):
                 stack.push_async_callback(_cancel, _keep_running(chore))
+            stack.push_async_callback(_cancel, asyncio.create_task(self._warn_of_left_behind()))
             if service.membership.peers:  # until they notice this one, they trust their own memory
                 await asyncio.sleep(2 * TICK_SECONDS)
             yield
@@ -125,6 +128,7 @@ class Proxy:
 
     def _end_responses(self, within: float) -> None:
         self._service.deadlines.drain_by = self._service.clock.now() + within
+        self._service.locks.wake_all()
         for reply in self._open_replies:
             reply.waker.wake()
 
@@ -143,6 +147,13 @@ class Proxy:
                 await asyncio.sleep(TICK_SECONDS)
             else:
                 return
+
+    async def _warn_of_left_behind(self) -> None:
+        # A proxy that was killed just now still looks like a peer that follows its calls.
+        await asyncio.sleep(_LEASE_OVER_SECONDS if self._service.membership.peers else 0)
+        with suppress(StoreUnavailable):
+            for each in await left_behind(self.store, self.routes):
+                log(WARNING, "calls are left behind", upstream=each.upstream, reason=each.sentence)
 
     async def _close_upstreams(self) -> None:
         for _, endpoint in self._routes.endpoints:

@@ -129,6 +129,7 @@ class RouteTable:
         return self._clients(name, agent, revision)
 
     def _register_drivers(self) -> None:
+        self._service.locks.configure([mount.upstream.route for mount in self._mounts()])
         self._service.repository.drivers = {
             (mount.upstream.id, driver.name): driver
             for mount in self._mounts()

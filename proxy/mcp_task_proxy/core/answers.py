@@ -117,14 +117,6 @@ def _why_closed(call: Call, ticket: Ticket) -> tuple[str, str]:
             return "still_running", "The operation is still running, and has not failed"
 
 
-def busy(holder: Call) -> str:
-    """Why a call that needs `holder`'s lock is refused. It does not say whose that call is."""
-    since = f"{holder.name}, started at {_facts(holder)['startedAt']}"
-    if holder.outcome or holder.phase is Phase.UNREACHABLE:
-        return f"what it acts on is locked by {since}, whose outcome is unknown. An operator can release the lock"
-    return f"what it acts on is in use by {since}, which is still running"
-
-
 def not_started(method: str, revision: Revision, why: Exception) -> Object:
     words = _because(_ENDINGS[Outcome.NOT_STARTED], str(why))
     return problem(

@@ -29,6 +29,8 @@ _STEPS: dict[type[on.Event], str] = {
     on.InputRequired: "input required",
     on.CredentialsRefused: "parked until the client returns with credentials",
     on.Held: "held",
+    on.Queued: "queued",
+    on.Locked: "locked, by settings newer than the call",
 }
 _ORDINARY = (Outcome.COMPLETED, Outcome.ERROR)
 _REFUSALS_A_MINUTE = 20
@@ -72,6 +74,8 @@ class LogLines:
                 log_call(live, WARNING, "poll failed, retrying", reason=event.reason)
             case on.ContactLost():
                 log_call(live, WARNING, "gave up polling until the call is repeated", reason=event.reason)
+            case on.Released(expired=True):
+                log_call(live, WARNING, "lock expired, though nothing shows that its operation has stopped")
             case on.AccessDenied():
                 log_call(live, WARNING, "refused another caller", self._denials)
             case on.Expired() if call.awaited:

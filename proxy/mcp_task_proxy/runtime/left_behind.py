@@ -38,9 +38,9 @@ async def left_behind(store: Store, routes: Sequence[Route]) -> list[LeftBehind]
     """A call that a running proxy follows is not left behind: proxies with different settings may share a store."""
     served, alive = {route.id for route in routes}, await store.alive()
     own = {key for upstream_id in served for key in await store.find(records.unsettled_tag(upstream_id))}
-    keys = [key for key in await store.find(records.ALL_CALLS) if key not in own]
+    keys = [key for key in await store.latest(records.ALL_CALLS, len(own) + _MOST_READ) if key not in own]
     found: dict[tuple[str, str, str], list[Call]] = defaultdict(list)
-    for entry in await store.read(keys[:_MOST_READ]):
+    for entry in await store.read(keys):
         call = records.read_call(entry)
         if call and call.upstream not in served and not call.settled and call.poller not in alive:
             found[call.upstream, call.route, call.url].append(call)

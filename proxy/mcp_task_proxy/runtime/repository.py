@@ -91,9 +91,6 @@ class Repository:
     def of_session(self, session: str) -> Iterable[LiveCall]:
         return self._index.get(session)
 
-    def holding(self, lock: str) -> Iterable[LiveCall]:
-        return self._index.get(lock)
-
     def with_handle(self, task_id: str) -> Iterable[LiveCall]:
         return self._index.get(f"handle:{task_id}")
 
@@ -162,8 +159,6 @@ class Repository:
     def _reindex(self, live: LiveCall) -> None:
         call = live.call
         tags = [ticket.session for ticket in call.tickets]
-        if call.lock and call.holds_lock:
-            tags.append(call.lock)
         if call.gives_handle and not call.outcome:
             tags.append(f"handle:{call.task_id}")
         if call.caller and call.method == TOOL_CALL and not call.outcome:

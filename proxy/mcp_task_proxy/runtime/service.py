@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from secrets import token_hex
 from typing import NamedTuple, Protocol
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from mcp_task_proxy.budget import Budget
@@ -12,6 +14,8 @@ from mcp_task_proxy.core import duties, operation, rejoin
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Access, Caller, fingerprint
 from mcp_task_proxy.core.deadlines import Deadlines
+from mcp_task_proxy.core.locks import boards, turns
+from mcp_task_proxy.core.locks.wording import NO_STORE, NO_TOOL_LIST
 from mcp_task_proxy.core.operation import Operation
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase, Ticket
 from mcp_task_proxy.errors import Forbidden, Refused, StoreUnavailable, Undecided
@@ -19,7 +23,8 @@ from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime.admission import admit
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
-from mcp_task_proxy.runtime.recording import NO_STORE, Recorder, SlowTools
+from mcp_task_proxy.runtime.lock_keeper import LockKeeper
+from mcp_task_proxy.runtime.recording import SlowTools, try_to_record
 from mcp_task_proxy.runtime.repeats import Repeats
 from mcp_task_proxy.runtime.replicas import ChangeFeed, Listener, Membership
 from mcp_task_proxy.runtime.repository import Repository
@@ -41,6 +46,7 @@ from mcp_task_proxy.wire.values import detached, text
 
 _POLL_META = (*ENVELOPE, *headers.TRACE_CONTEXT)
 _ROOM_FOR_OTHER_REQUESTS = 1000  # past max_held_calls, so that a list still works
+_MOST_TOOLS = 10_000
 _TAGS_KEPT = 4
 _PEERS_SECONDS = 2
 _LOOK_SECONDS = 0.05
@@ -73,15 +79,15 @@ class CallService:
         self.budget = Budget(settings.max_buffered_mib)
         self.results = Results(buffer, membership, self.budget.results, clock)
         self.repository = repository = Repository(settings, buffer, self.results, clock)
-        self.supervisor = Supervisor(repository, self.results, membership, feed, clock)
+        self.locks = LockKeeper(repository, buffer, membership, feed, self.deadlines, clock)
+        self.supervisor = Supervisor(repository, self.results, self.locks, membership, feed, clock)
         self.replica = store.replica
         self._repeats = Repeats(repository, membership, feed, self.deadlines, clock)
-        self._recorder = Recorder(repository, feed, clock)
         self._slow_tools = SlowTools(buffer, clock)
         repository.observers.append(self._slow_tools.observe)
-        self._defaults: dict[tuple[str, str], Defaults] = {}
+        self._defaults: LRUCache[tuple[str, str], Defaults] = LRUCache(_MOST_TOOLS)
         """Each tool's, as last listed to any caller. They stand in while a caller's own list cannot be had."""
-        feed.readers += [repository.take_in, self._slow_tools.take_in]
+        feed.readers += [repository.take_in, self.locks.take_in, self._slow_tools.take_in]
 
     # A new request
 
@@ -91,7 +97,7 @@ class CallService:
         """Join the earlier call that this one repeats, or else start it. Raises `Refused` or `Challenged`."""
         request, asked = outgoing.request, _NO_OPERATION
         name = text(request.params.get("name")) or ""
-        policy, first = driver.upstream.route.policy(name), None
+        policy, first, is_strict = driver.upstream.route.policy(name), None, False
         try:
             if request.method == TOOL_CALL:
                 asked, known = await self._describe(driver, outgoing, caller, name, policy)
@@ -103,19 +109,24 @@ class CallService:
                     tags = ticket.tags = rejoin.tags(asked.signatures, caller)
                     if self.repository.has_format_1(name):
                         tags += await self._format_1_tags(driver, outgoing, caller, name, known)
-                    if earlier := await self._repeats.earlier_call(tags, caller, policy, ticket.asked_at):
+                    earlier = await self._repeats.earlier_call(tags, caller, policy, ticket.asked_at)
+                    if earlier and not await self.locks.outlast_orphan(earlier):
                         if reply.gone and earlier.call.outcome and not is_current:  # it could undo a delivery
                             raise Refused("the client left before it could join an identical call")
                         ticket.joined = True
                         return self.attach(earlier, ticket, caller, reply.waker)
                 if is_strict and not is_current:
                     raise Refused(NO_STORE)
-                first = self._recorder.record if is_strict else self._recording(driver, outgoing, name, policy)
-            self._check_room(driver.upstream, request.method, caller, asked)
+                first = self.locks.take_turn if is_strict else self._recording(driver, outgoing, name, policy)
+            self._check_room(driver.upstream, request.method, caller)
+            call = self._new_call(driver, outgoing, caller, name, asked, ticket.asked_at)
+            if is_strict:
+                call.phase = Phase.QUEUED
+                self.locks.admit(call, ticket.tags)
         except (Refused, Challenged) as why:
             self.report_refusal(driver, outgoing, caller, str(why), asked)
             raise
-        live = self.repository.new(self._new_call(driver, outgoing, caller, name, asked, ticket.asked_at), driver)
+        live = self.repository.new(call, driver)
         self.repository.add(live)
         self.supervisor.start(live, outgoing, first)
         return self.attach(live, ticket, caller, reply.waker)
@@ -131,18 +142,38 @@ class CallService:
     async def _describe(
         self, driver: Driver, outgoing: Outgoing, caller: Caller, name: str, policy: Policy
     ) -> tuple[Operation, Defaults]:
-        if outgoing.takes_tasks and not (policy.lock or policy.show_arguments):
+        if outgoing.takes_tasks and not (policy.takes_lock or policy.show_arguments):
             return _NO_OPERATION, NO_DEFAULTS
-        traits = await driver.traits(name, caller, outgoing) if caller.may_call(name) else None
-        upstream = driver.upstream
-        if traits and (traits.defaults or (upstream.id, name) in self._defaults):
-            self._defaults[upstream.id, name] = traits.defaults
-        known = traits.defaults if traits else self._defaults.get((upstream.id, name), NO_DEFAULTS)
+        upstream, arguments = driver.upstream, outgoing.request.params.get("arguments")
+        needs_defaults = bool(policy.lock) and await offload(
+            outgoing.request.size, boards.depends_on_defaults, arguments, policy
+        )
+        unless_listed = NO_TOOL_LIST if needs_defaults else None
+        known = await self._defaults_of(driver, outgoing, caller, name, unless_listed=unless_listed)
         query = operation.effective_query(caller.headers[QUERY], upstream.route.url) if QUERY in caller.headers else ""
-        arguments = outgoing.request.params.get("arguments")
         return await offload(
             outgoing.request.size, operation.describe, upstream.id, name, query, arguments, known, policy
         ), known
+
+    async def _defaults_of(
+        self, driver: Driver, outgoing: Outgoing, caller: Caller, name: str, *, unless_listed: str | None
+    ) -> Defaults:
+        """The defaults in the tool's schema, or none if the upstream is slow to list its tools.
+
+        With `unless_listed`, they must be known: this waits for the list, and then refuses the call with those words.
+        """
+        if not caller.may_call(name):
+            return NO_DEFAULTS
+        key = driver.upstream.id, name
+        traits = await driver.traits(name, caller, outgoing)
+        if not traits and unless_listed and key not in self._defaults:
+            # The response has not begun, so the wait must fit inside a gateway's limits.
+            patience = min(self.deadlines.keepalive, self.deadlines.stream_life / 2)
+            if not (traits := await driver.traits(name, caller, outgoing, patience=patience)):
+                raise Refused(unless_listed)
+        if traits and (traits.defaults or unless_listed or key in self._defaults):
+            self._defaults[key] = traits.defaults
+        return traits.defaults if traits else self._defaults.get(key, NO_DEFAULTS)
 
     async def _format_1_tags(
         self, driver: Driver, outgoing: Outgoing, caller: Caller, name: str, known: Defaults
@@ -157,9 +188,9 @@ class CallService:
         self, driver: Driver, outgoing: Outgoing, name: str, policy: Policy
     ) -> Callable[[LiveCall], Awaitable[None]] | None:
         is_slow = policy.record_first == "auto" and self._slow_tools.has(driver.upstream.id, name)
-        return self._recorder.try_to_record if is_slow and not outgoing.takes_tasks else None
+        return partial(try_to_record, self.repository) if is_slow and not outgoing.takes_tasks else None
 
-    def _check_room(self, upstream: Upstream, method: str, caller: Caller, asked: Operation) -> None:
+    def _check_room(self, upstream: Upstream, method: str, caller: Caller) -> None:
         limit, is_tool_call = self.repository.settings.max_held_calls, method == TOOL_CALL
         if len(self.supervisor.unfinished) >= limit + (0 if is_tool_call else _ROOM_FOR_OTHER_REQUESTS):
             raise Refused(f"the proxy already holds its limit of {limit} calls (max_held_calls)")
@@ -173,8 +204,6 @@ class CallService:
             raise Refused("this upstream has been taken out of the proxy's settings")
         if (quota := caller.max_held_calls) and self.repository.count_unfinished(caller.name) >= quota:
             raise Refused(f"this caller already has its limit of {quota} calls running (callers.*.max_held_calls)")
-        if asked.lock:
-            self._recorder.check_lock(asked.lock)
 
     def _new_call(
         self, driver: Driver, outgoing: Outgoing, caller: Caller, name: str, asked: Operation, now: float
@@ -203,6 +232,8 @@ class CallService:
             keep_on_cancel=request.method == TOOL_CALL and route.policy(name).on_cancel == "keep",
             poller=self.replica,
         )
+        if route.has_lock and request.method == TOOL_CALL and (policy := route.policy(name)).takes_lock:
+            call.locking = turns.terms(asked.boards, policy, route.lock_group, caller, now)
         call.tenant = fingerprint(call, caller.tenant)
         return call
 

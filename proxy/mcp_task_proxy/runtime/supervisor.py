@@ -11,6 +11,7 @@ from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import Phase
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.lock_keeper import LockKeeper
 from mcp_task_proxy.runtime.poller import Poller
 from mcp_task_proxy.runtime.replicas import ChangeFeed, Membership
 from mcp_task_proxy.runtime.repository import Repository
@@ -25,12 +26,18 @@ _REFRESH_SECONDS = 24 * 3600
 
 class Supervisor:
     def __init__(
-        self, repository: Repository, results: Results, membership: Membership, feed: ChangeFeed, clock: Clock
+        self,
+        repository: Repository,
+        results: Results,
+        locks: LockKeeper,
+        membership: Membership,
+        feed: ChangeFeed,
+        clock: Clock,
     ) -> None:
         self.unfinished: set[LiveCall] = set()
         """The calls that this replica sends or polls, or would if it could."""
         self.adopts = True
-        self._repository, self._results, self._clock = repository, results, clock
+        self._repository, self._results, self._locks, self._clock = repository, results, locks, clock
         self._membership, self._feed, self._replica = membership, feed, membership.replica
         self._tasks: set[asyncio.Task[None]] = set()
         self._suspects: dict[tuple[LiveCall, str], float] = {}
@@ -169,6 +176,7 @@ class Supervisor:
                 is_kept = self._repository.calls.get(live.call.id) is live
                 if is_kept and live.call.poller == poller and poller not in self._membership.peers:
                     live.apply(on.Adopted(self._replica))
+        self._locks.on_heartbeat(self.speaks_for)
         if self._clock.now() > self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = self._clock.now()
             for live in self.unfinished:

@@ -13,7 +13,7 @@ from mcp_task_proxy import limits
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.translate.tools import Traits
-from mcp_task_proxy.upstream.failures import UpstreamFailure
+from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.values import Object, each_item, members, size, text
@@ -52,6 +52,7 @@ class _Listing:
         """Each with the size of its definition, which is the most that its traits hold."""
         self.size: int = before.size if before else _LEAST_LISTING_BYTES
         self.whole = False
+        self.challenge: Challenged | None = None
         self.task: asyncio.Task[None] | None = None
         """While it is under way."""
 
@@ -74,15 +75,23 @@ class Catalog:
         listing = self._listings.get(viewer)
         return None if listing is None or listing.is_stale else listing.get(tool)
 
-    async def traits(self, tool: str, viewer: str, list_tools: ListTools, *, fresh: bool = False) -> Traits | None:
-        """A list that hangs or is refused delays only the first calls, and briefly, unless it must be `fresh`."""
+    async def traits(
+        self, tool: str, viewer: str, list_tools: ListTools, *, fresh: bool = False, patience: float = 0
+    ) -> Traits | None:
+        """A list that hangs or is refused delays only the first calls, and briefly, unless it must be `fresh`.
+
+        A caller that cannot do without the list gives the seconds that it will wait as `patience`. A list that has
+        failed is then asked for again, and the upstream's refusal of the caller's credentials is raised.
+        """
         listing = self._listings.get(viewer)
-        if listing is None or listing.is_stale or (fresh and not listing.task):
+        if listing is None or listing.is_stale or (not listing.task and (fresh or (patience and not listing.whole))):
             listing = self._listings[viewer] = _Listing(None if fresh else listing)
             listing.task = self._upstream.in_background(self._fill(viewer, listing, list_tools))
-        wait = None if fresh else listing.began_at + _WAIT_SECONDS - monotonic()
+        wait = None if fresh else patience or listing.began_at + _WAIT_SECONDS - monotonic()
         if listing.task and (wait is None or wait > 0):
             await asyncio.wait([listing.task], timeout=wait)
+        if patience and listing.challenge:
+            raise listing.challenge
         return listing.get(tool)
 
     def saw(self, viewer: str, params: Object, result: Object) -> None:
@@ -97,11 +106,12 @@ class Catalog:
 
     async def _fill(self, viewer: str, listing: _Listing, list_tools: ListTools) -> None:
         try:
-            with suppress(TimeoutError, Malformed, UpstreamFailure):
-                async with asyncio.timeout(_LISTING_SECONDS):
-                    async for answer in pages(list_tools):
-                        self._learn(viewer, listing, answer.result)
-                listing.whole = "result" in answer.body
+            async with asyncio.timeout(_LISTING_SECONDS):
+                async for answer in pages(list_tools):
+                    self._learn(viewer, listing, answer.result)
+            listing.whole = "result" in answer.body
+        except (TimeoutError, Malformed, UpstreamFailure) as failure:
+            listing.challenge = failure if isinstance(failure, Challenged) else None
         finally:
             listing.task = None
 

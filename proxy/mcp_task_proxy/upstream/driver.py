@@ -88,8 +88,8 @@ class Driver(Protocol):
     """Stored with each call, so that any replica picks the same driver."""
     upstream: Upstream
 
-    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing) -> Traits | None:
-        """What the tool's definition says, if that can be learned within a moment."""
+    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, patience: float = 0) -> Traits | None:
+        """What the tool's definition says, if that can be learned within a moment, or within `patience` seconds."""
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
         """Send the request, and never again once it may have run. Cancelling this hangs up on the upstream."""

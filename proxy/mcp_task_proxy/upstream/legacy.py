@@ -45,12 +45,14 @@ class LegacyDriver:
         self._open_streams: dict[str, asyncio.Task[Object | None]] = {}
         """By call id."""
 
-    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, fresh: bool = False) -> Traits | None:
+    async def traits(
+        self, tool: str, caller: Caller, outgoing: Outgoing, *, fresh: bool = False, patience: float = 0
+    ) -> Traits | None:
         if not fresh and (known := self._catalog.known(tool, _viewer(caller))) is not None:
             return known
         headers = caller.headers | {name: value for name, value in outgoing.headers.items() if name == VERSION}
         list_tools = partial(LegacySession(self.upstream, lambda: headers).request, "tools/list")
-        return await self._catalog.traits(tool, _viewer(caller), list_tools, fresh=fresh)
+        return await self._catalog.traits(tool, _viewer(caller), list_tools, fresh=fresh, patience=patience)
 
     async def traits_of(self, link: Link, tool: str) -> Traits | None:
         list_tools = partial(self._session(link).request, "tools/list")

@@ -36,11 +36,11 @@ class ModernDriver:
         self.upstream = upstream
         self._catalog = Catalog(upstream, traits)
 
-    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing) -> Traits | None:
+    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, patience: float = 0) -> Traits | None:
         if (known := self._catalog.known(tool, caller.credentials)) is not None:
             return known
         meta = outgoing.request.params["_meta"]
-        return await self._look_up(tool, caller, {key: meta[key] for key in ENVELOPE if key in meta})
+        return await self._look_up(tool, caller, {key: meta[key] for key in ENVELOPE if key in meta}, patience=patience)
 
     async def traits_of(self, link: Link, tool: str) -> Traits | None:
         return await self._look_up(tool, link.caller, link.call.envelope)
@@ -88,13 +88,15 @@ class ModernDriver:
         answer = await self.upstream.request("server/discover", {"_meta": link.call.envelope}, link.caller.headers)
         return "result" in answer.body
 
-    async def _look_up(self, tool: str, caller: Caller, envelope: Json, *, fresh: bool = False) -> Traits | None:
+    async def _look_up(
+        self, tool: str, caller: Caller, envelope: Json, *, fresh: bool = False, patience: float = 0
+    ) -> Traits | None:
         meta = {"_meta": detached(envelope)}
 
         async def list_tools(params: Object) -> Answer:
             return await self.upstream.request("tools/list", params | meta, caller.headers)
 
-        return await self._catalog.traits(tool, caller.credentials, list_tools, fresh=fresh)
+        return await self._catalog.traits(tool, caller.credentials, list_tools, fresh=fresh, patience=patience)
 
     async def _request(self, link: Link, outgoing: Outgoing, params: Object) -> Answer:
         call = link.call
