@@ -23,7 +23,6 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.locks.boards import spelling
 from mcp_task_proxy.core.locks.claims import AWAY_SECONDS
 from mcp_task_proxy.core.record import (
     DETAILS,
@@ -174,7 +173,7 @@ def _order_cancel(call: Call, _: on.CancelOrdered, now: float) -> bool:
 def _release(call: Call, event: on.Released, now: float) -> bool:
     if not (call.holds_lock or now < call.reserved_until) or event.board in call.freed:
         return False
-    if event.board and {spelling(board) for board in call.locking.boards} - {event.board, *call.freed}:
+    if event.board and {board.key for board in call.locking.boards} - {event.board, *call.freed}:
         call.freed = tuple(sorted((*call.freed, event.board)))
     else:
         call.released, call.released_at = True, now

@@ -2,7 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from mcp_task_proxy.core.record import Board, Closing, Locking, Outcome, Reason, Ticket
+from mcp_task_proxy.core.record import Closing, Locking, Outcome, Reason, Ticket
 from mcp_task_proxy.wire.tasks import Task
 from mcp_task_proxy.wire.values import Object
 
@@ -62,8 +62,8 @@ class CancelOrdered(Event, frozen=True):
 class Released(Event, frozen=True):
     """The lock is free, whatever became of the operation. `lock_expiry_seconds` causes this too."""
 
-    board: Board = ()
-    """The one board to free, in its plain spelling. If it is empty, all are freed."""
+    board: str = ""
+    """The key of the one board to free. If it is empty, all are freed."""
     expired: bool = False
 
 

@@ -5,8 +5,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Raw
 
-from mcp_task_proxy.core.locks.boards import as_text, format_2_lock, named_by
-from mcp_task_proxy.core.record import Board
+from mcp_task_proxy.core.locks.boards import Named, as_text, format_2_lock, named_by
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate.defaults import Defaults, without_defaults
@@ -20,7 +19,7 @@ class Operation(NamedTuple):
     """The first ignores arguments at their defaults. A second, as spelled, matches where the schema was not known."""
     lock: str = ""
     shown: dict[str, Raw] = {}  # noqa: RUF012
-    boards: tuple[Board, ...] = ()
+    boards: Named = Named()
 
 
 def describe(upstream_id: str, tool: str, query: str, arguments: Json, known: Defaults, policy: Policy) -> Operation:
@@ -36,7 +35,7 @@ def describe(upstream_id: str, tool: str, query: str, arguments: Json, known: De
         return {name: value for name, value in filled.items() if not is_null(value)}
 
     shown = {name: _clipped(value) for name, value in values(policy.show_arguments).items()}
-    if not (boards := named_by(spellings[-1], known, policy)):
+    if not (boards := named_by(spellings[-1], known, policy)).each:
         return Operation(signatures, "", shown)
     lock = format_2_lock(upstream_id, [as_text(value) for _, value in sorted(values(policy.lock).items())])
     return Operation(signatures, lock, shown, boards)

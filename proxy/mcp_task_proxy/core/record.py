@@ -5,7 +5,6 @@ A field that can change also needs a rule in `merge`, unless it belongs to the u
 
 from collections.abc import Container
 from enum import StrEnum, auto
-from typing import TypeAlias
 
 from msgspec import Raw, Struct, field
 
@@ -18,9 +17,6 @@ JOB_SUFFIX = "-job"
 
 _TICKETS_KEPT = 16
 _BETWEEN_STREAMS_SECONDS = 10
-
-Board: TypeAlias = tuple[str, ...]
-"""The values that name one thing to lock, as the client spelled them."""
 
 
 class Phase(StrEnum):
@@ -174,6 +170,15 @@ class Question(Struct, omit_defaults=True):
         self.ref = self.ref or str(self.number)
 
 
+class Board(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One thing to lock."""
+
+    key: str
+    """A digest of the values that name it, the same however they are spelled."""
+    values: tuple[str, ...] = ()
+    """Those values as the client spelled them, if `show_arguments` allows them to be stored."""
+
+
 class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a call asks of its boards. `queued_at` is set for every call of a tool that takes locks."""
 
@@ -186,6 +191,8 @@ class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
     wait_until: float = 0
     reserve_seconds: float = 0
     holds_after_cancel: bool = False
+    behind: tuple[str, ...] = ()
+    """The ids of the calls of store format 2 that had one of the boards when this call arrived."""
 
 
 class Call(Struct, omit_defaults=True):
@@ -285,8 +292,8 @@ class Call(Struct, omit_defaults=True):
     cancel_sent: bool = False
     released: bool = False
     released_at: float = 0
-    freed: tuple[Board, ...] = ()
-    """The boards, in their plain spelling, that an operator has released one by one."""
+    freed: tuple[str, ...] = ()
+    """The keys of the boards that an operator has released one by one."""
     superseded: bool = False
     """A later call has been given this call's board, or its place in the queue."""
     sender_lost: bool = False

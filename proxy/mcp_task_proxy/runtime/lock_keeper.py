@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.locks import turns
-from mcp_task_proxy.core.locks.boards import Scopes, shown_in
+from mcp_task_proxy.core.locks.boards import Named, Scopes, shown_in
 from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind, claim_of, has_lapsed
 from mcp_task_proxy.core.locks.table import LockTable
 from mcp_task_proxy.core.record import TOOL_CALL, Board, Call, Locking, Phase
@@ -50,11 +50,13 @@ class LockKeeper:
 
     # A call's way to its boards
 
-    def admit(self, call: Call, tags: Sequence[str]) -> None:
-        """Give a new call any place that was kept for it. Raises `Refused` if waiting could not get it its boards."""
+    def admit(self, call: Call, boards: Named, tags: Sequence[str]) -> None:
+        """Give a new call its place, which may have been kept for it. Raises `Refused` if it would wait in vain."""
         if not (call.lock and (claim := claim_of(call, self._scopes, self._alive))):
             return
         now = self._clock.now()
+        if behind := tuple(each.call.id for each in self._table.format_2_holders(claim.scope, boards.each, call.lock)):
+            call.locking = replace(call.locking, behind=behind)
         if (kept := self._table.kept_place(claim.scope, tags)) and not has_lapsed(kept, now):
             call.locking = replace(call.locking, queued_at=kept.since)
             claim = claim._replace(since=kept.since)
@@ -195,7 +197,7 @@ class LockKeeper:
         table, scope = self._table, changed.scope
         for holder in table.holders(scope, board):
             if live := self._repository.calls.get(holder.record.id):
-                had_queue, live.has_queue = live.has_queue, any(table.queue(scope, b) for b in holder.boards or [board])
+                had_queue, live.has_queue = live.has_queue, any(table.queue(scope, b) for b in holder.boards)
                 if live.has_queue and not had_queue:
                     live.runner_waker.wake()
         if changed.kind is Kind.WAITING:

@@ -122,7 +122,7 @@ class CallService:
             call = self._new_call(driver, outgoing, caller, name, asked, ticket.asked_at)
             if is_strict:
                 call.phase = Phase.QUEUED
-                self.locks.admit(call, ticket.tags)
+                self.locks.admit(call, asked.boards, ticket.tags)
         except (Refused, Challenged) as why:
             self.report_refusal(driver, outgoing, caller, str(why), asked)
             raise
@@ -233,7 +233,7 @@ class CallService:
             poller=self.replica,
         )
         if route.has_lock and request.method == TOOL_CALL and (policy := route.policy(name)).takes_lock:
-            call.locking = turns.terms(asked.boards, policy, route.lock_group, caller, now)
+            call.locking = turns.terms(asked.boards.for_record(), policy, route.lock_group, caller, now)
         call.tenant = fingerprint(call, caller.tenant)
         return call
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Context, Decimal
-from functools import lru_cache
 from itertools import islice, permutations, product
 from math import prod
+from typing import NamedTuple, TypeAlias
 from unicodedata import normalize
 
 from mcp_task_proxy.core.record import Board, Call
@@ -26,15 +26,31 @@ _EXACT = Context(prec=2 * _LONGEST_VALUE)
 _MOST_ORDERS = 120  # every order of five values
 
 
-def named_by(arguments: Json, defaults: Defaults, policy: Policy) -> tuple[Board, ...]:
+Values: TypeAlias = tuple[str, ...]
+"""What names one board: a value for each of the `lock` arguments."""
+
+
+class Named(NamedTuple):
+    """The boards that a request names."""
+
+    each: tuple[Values, ...] = ()
+    may_show: bool = False
+
+    def for_record(self) -> tuple[Board, ...]:
+        boards = (Board(key_of(values), values if self.may_show else ()) for values in self.each)
+        return tuple({board.key: board for board in boards}.values())
+
+
+def named_by(arguments: Json, defaults: Defaults, policy: Policy) -> Named:
     """One board for each combination of the values of the `lock` arguments, in the order that `lock` lists them."""
-    found = (islice(_values_at(path, arguments, defaults), MOST_BOARDS + 1) for path in policy.lock)
-    choices = [values for each in found if (values := list(each))]
+    found = {path: list(islice(_values_at(path, arguments, defaults), MOST_BOARDS + 1)) for path in policy.lock}
+    choices = {path: values for path, values in found.items() if values}
     if not choices:
-        return (policy.lock_value,) if policy.lock_value else ()
-    if prod(map(len, choices)) > MOST_BOARDS:
+        return Named((policy.lock_value,) if policy.lock_value else (), may_show=True)
+    if prod(map(len, choices.values())) > MOST_BOARDS:
         raise Forbidden(f"it names more things to lock than the limit of {MOST_BOARDS}")
-    return tuple({spelling(board): board for board in product(*choices)}.values())
+    may_show = all({path, path.partition(".")[0]} & set(policy.show_arguments) for path in choices)
+    return Named(tuple(product(*choices.values())), may_show)
 
 
 def depends_on_defaults(arguments: Json, policy: Policy) -> bool:
@@ -44,7 +60,9 @@ def depends_on_defaults(arguments: Json, policy: Policy) -> bool:
 
 def shown_in(call: Call, policy: Policy) -> tuple[Board, ...]:
     """The boards of a call that was made without this policy, if `show_arguments` kept all that names them."""
-    return () if depends_on_defaults(call.arguments, policy) else named_by(call.arguments, NO_DEFAULTS, policy)
+    if depends_on_defaults(call.arguments, policy):
+        return ()
+    return named_by(call.arguments, NO_DEFAULTS, policy).for_record()
 
 
 def _values_at(path: str, value: Json, defaults: Defaults) -> Iterator[str]:
@@ -72,10 +90,9 @@ def as_text(value: Json) -> str:
     return canonical(value) if words is None else words
 
 
-@lru_cache(4096)
-def spelling(board: Board) -> Board:
+def key_of(values: Values) -> str:
     """Equal for names that differ only in letter case, white space, or how a number is written."""
-    return tuple(map(_plain, board))
+    return digest(b"board", *map(_plain, values))
 
 
 def _plain(value: str) -> str:
@@ -92,11 +109,11 @@ def format_2_lock(upstream_id: str, values: Iterable[str]) -> str:
     return digest(upstream_id.encode(), "lock", *values)
 
 
-def format_2_locks(upstream_id: str, board: Board) -> Iterator[str]:
+def format_2_locks(upstream_id: str, values: Values) -> Iterator[str]:
     """The digests that format 2 may have made of this board, in its likely spellings and in any order."""
-    plain = spelling(board)
-    for values in {board, plain, tuple(value.upper() for value in plain)}:
-        for order in islice(permutations(values), _MOST_ORDERS):
+    plain = tuple(map(_plain, values))
+    for spelling in {values, plain, tuple(value.upper() for value in plain)}:
+        for order in islice(permutations(spelling), _MOST_ORDERS):
             yield format_2_lock(upstream_id, order)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from mcp_task_proxy.core.locks.boards import Scopes, scope_of, spelling
+from mcp_task_proxy.core.locks.boards import Scopes, scope_of
 from mcp_task_proxy.core.record import Board, Call, Closing, Phase
 
 RETURN_SECONDS = 10
@@ -75,7 +75,7 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
         return Claim(record, Kind.OUT_OF_SERVICE, scope, (record.board,), record.since)
 
     call, terms = record, record.locking
-    boards = tuple(board for board in terms.boards if spelling(board) not in call.freed)
+    boards = tuple(board for board in terms.boards if board.key not in call.freed)
     if call.phase is Phase.QUEUED and boards:
         until = inf if call.poller not in alive else expected_until(call, alive)
         return Claim(call, Kind.WAITING, scope, boards, terms.queued_at, until)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import TypeAlias
 
-from mcp_task_proxy.core.locks.boards import format_2_locks, spelling
+from mcp_task_proxy.core.locks.boards import Values, format_2_locks
 from mcp_task_proxy.core.locks.claims import Claim, Kind
 from mcp_task_proxy.core.record import Board
 
@@ -20,8 +20,8 @@ class _Shelf(Enum):
     UNDELIVERED = auto()
 
 
-_Key: TypeAlias = tuple[_Shelf, str, Board, str]
-"""A shelf, a scope, a board in its plain spelling, and an owner or a tag where the shelf is divided by those."""
+_Key: TypeAlias = tuple[_Shelf, str, str, str]
+"""A shelf, a scope, a board's key, and an owner or a tag where the shelf is divided by those."""
 
 _order = attrgetter("order")
 
@@ -47,18 +47,20 @@ class LockTable:
             for key in self._keys[record_id]:
                 insort(self._shelves.setdefault(key, []), claim, key=_order)
 
-    def holders(self, scope: str, board: Board, format_2_lock: str = "") -> list[Claim]:
-        """The calls and holds that have the board. `format_2_lock` is the asking call's own digest."""
-        old = (
-            claim
-            for claim in self._on(_Shelf.FORMAT_2_HOLDERS, scope, ())
-            if claim.call.lock in (format_2_lock, *format_2_locks(claim.call.upstream, board))
-        )
-        return [*self._on(_Shelf.HOLDERS, scope, board), *old]
+    def holders(self, scope: str, board: Board) -> Sequence[Claim]:
+        """The calls and holds that have the board."""
+        return self._on(_Shelf.HOLDERS, scope, board.key)
+
+    def format_2_holders(self, scope: str, boards: Sequence[Values], lock: str = "") -> Iterator[Claim]:
+        """The calls of store format 2 that have one of the boards, or whose digest of their lock is `lock`."""
+        for claim in self._on(_Shelf.FORMAT_2_HOLDERS, scope, ""):
+            likely = (each for values in boards for each in format_2_locks(claim.call.upstream, values))
+            if claim.call.lock == lock or claim.call.lock in likely:
+                yield claim
 
     def queue(self, scope: str, board: Board, owner: str = "") -> Sequence[Claim]:
         """In order of arrival. With an `owner`, only that caller's."""
-        return self._on(_Shelf.QUEUE, scope, board, owner)
+        return self._on(_Shelf.QUEUE, scope, board.key, owner)
 
     def place(self, waiting: Claim) -> int:
         """Counted from 1, in the longest of its queues."""
@@ -67,28 +69,28 @@ class LockTable:
 
     def reservations(self, scope: str, board: Board, now: float) -> Iterator[Claim]:
         """Those that have not run out, the latest first."""
-        return (claim for claim in reversed(self._on(_Shelf.RESERVATIONS, scope, board)) if now < claim.until)
+        return (claim for claim in reversed(self._on(_Shelf.RESERVATIONS, scope, board.key)) if now < claim.until)
 
     def undelivered(self, scope: str, board: Board) -> Sequence[Claim]:
         """The calls that have finished with the board, and whose results would pass for its present state."""
-        return self._on(_Shelf.UNDELIVERED, scope, board)
+        return self._on(_Shelf.UNDELIVERED, scope, board.key)
 
     def kept_place(self, scope: str, tags: Iterable[str]) -> Claim | None:
         """The best place that is kept for a repeat with one of these tags."""
-        firsts = (shelf[0] for tag in tags if (shelf := self._on(_Shelf.KEPT_PLACES, scope, (), tag)))
+        firsts = (shelf[0] for tag in tags if (shelf := self._on(_Shelf.KEPT_PLACES, scope, "", tag)))
         return min(firsts, key=_order, default=None)
 
-    def _on(self, shelf: _Shelf, scope: str, board: Board, part: str = "") -> Sequence[Claim]:
-        return self._shelves.get((shelf, scope, spelling(board), part), ())
+    def _on(self, shelf: _Shelf, scope: str, key: str, part: str = "") -> Sequence[Claim]:
+        return self._shelves.get((shelf, scope, key, part), ())
 
 
 def _keys_of(claim: Claim) -> Iterator[_Key]:
     scope, kind = claim.scope, claim.kind
     if kind is Kind.PLACE_KEPT:
-        yield from ((_Shelf.KEPT_PLACES, scope, (), tag) for ticket in claim.call.tickets for tag in ticket.tags)
+        yield from ((_Shelf.KEPT_PLACES, scope, "", tag) for ticket in claim.call.tickets for tag in ticket.tags)
     if not claim.boards:
-        yield _Shelf.FORMAT_2_HOLDERS, scope, (), ""
-    for board in map(spelling, claim.boards):
+        yield _Shelf.FORMAT_2_HOLDERS, scope, "", ""
+    for board in (each.key for each in claim.boards):
         if kind in (Kind.WAITING, Kind.PLACE_KEPT):
             yield _Shelf.QUEUE, scope, board, ""
             yield _Shelf.QUEUE, scope, board, claim.owner

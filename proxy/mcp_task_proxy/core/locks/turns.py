@@ -151,6 +151,8 @@ def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
 
 def _obstacles(mine: Claim, table: LockTable, now: float) -> Iterator[Claim]:
     """What has one of the call's boards, and then the first call ahead of it in each queue."""
+    older = (table.claims.get(call_id) for call_id in mine.call.locking.behind)
+    yield from (claim for claim in older if claim and claim.kind is not Kind.ENDED)
     for board in mine.boards:
         yield from _holders_and_reservation(mine, board, table, now)
     for board in mine.boards:
@@ -166,7 +168,7 @@ def _is_in_line(other: Claim, mine: Claim, now: float) -> bool:
 
 
 def _holders_and_reservation(mine: Claim, board: Board, table: LockTable, now: float) -> Iterator[Claim]:
-    yield from (each for each in table.holders(mine.scope, board, mine.call.lock) if each.record.id != mine.record.id)
+    yield from (each for each in table.holders(mine.scope, board) if each.record.id != mine.record.id)
     if (reservation := reservation_on(mine.scope, board, table, now)) and reservation.owner != mine.owner:
         yield reservation
 
