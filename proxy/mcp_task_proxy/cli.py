@@ -176,6 +176,9 @@ def _add_adapt_options(adapt: ArgumentParser) -> None:
     adapt.add_argument("--url", help="a server to connect to instead, by streamable HTTP or HTTP+SSE")
     adapt.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     adapt.add_argument("--port", type=_port, default=8000, help="the port to listen on (default: %(default)s)")
+    adapt.add_argument(
+        "--modern", action="store_true", help="speak 2026-07-28 to the server even if it also answers initialize"
+    )
     for source in ("variable", "file"):
         adapt.add_argument(
             f"--header-{source}",

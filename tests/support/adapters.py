@@ -21,7 +21,7 @@ class Adapter(Process):
 
     def is_ready(self):
         # It listens before the server has answered the handshake.
-        return self.log.count(" serving ") > self.log.count(" stopped\n") and super().is_ready()
+        return " serving url=" in self.log
 
     def wait_for_log(self, words):
         wait_until(lambda: words in self.log, f"{words!r} in the adapter's log")

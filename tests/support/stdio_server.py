@@ -106,7 +106,7 @@ def start_helper(request):
 
 
 @tool
-def crash(request):
+def crash(request, **arguments):
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -11,6 +11,7 @@ from mcp_task_proxy.spec import CLIENT_CAPABILITIES_META_KEY, LOG_LEVEL_META_KEY
 from mcp_task_proxy.translate import questions
 from mcp_task_proxy.translate.revisions import MODERN
 from mcp_task_proxy.wire import jsonrpc, tasks
+from mcp_task_proxy.wire.headers import PARAM_PREFIX, Headers
 from mcp_task_proxy.wire.values import Json, Object, is_object, number, text
 
 TOOL_CALL = "tools/call"
@@ -31,10 +32,14 @@ class Question(NamedTuple):
 
 
 class Call:
-    def __init__(self, request: jsonrpc.Request) -> None:
+    def __init__(self, request: jsonrpc.Request, received: Headers) -> None:
         self.id = token_urlsafe(24)
         """Also its task id and its `requestState`. Whoever knows it may read, answer and cancel the call."""
+        self.is_published = False
+        """The client has been given the id, and will come back with it."""
         self.request = request
+        self.param_headers = {name: value for name, value in received.items() if name.startswith(PARAM_PREFIX)}
+        """The arguments that the client mirrored into headers, which a modern server at a URL will look for."""
         self.takes_tasks = tasks.declares_tasks(request.meta[CLIENT_CAPABILITIES_META_KEY])
         self.server_task_id: str | None = None
         """Set if the server answered with a task of its own, which the adapter then follows."""

@@ -10,11 +10,12 @@ from mcp_task_proxy.adapter.supervisor import Supervisor
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.spec import INTERNAL_ERROR
 from mcp_task_proxy.wire import jsonrpc
+from mcp_task_proxy.wire.headers import Headers
+from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY
 from mcp_task_proxy.wire.values import Object, size, text
 
-IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 UNFETCHED_SECONDS = 24 * 3600
-FETCHED_SECONDS = 900
+FETCHED_SECONDS = 3600
 """A fetched outcome is kept too, if there is room, since the proxy may have died before it stored it."""
 MOST_CALLS = 10_000
 MOST_BYTES = 256 * limits.MIB
@@ -26,8 +27,7 @@ class Calls:
         self.draining = False
         self._supervisor = supervisor
         self._running: dict[Call, asyncio.Task[None]] = {}
-        self._by_id: dict[str, Call] = {}
-        """The calls whose ids a client has been given."""
+        self._published: dict[str, Call] = {}
         self._unfetched: dict[Call, asyncio.TimerHandle] = {}
         self._fetched: dict[Call, asyncio.TimerHandle] = {}
         self._bytes = 0
@@ -41,9 +41,9 @@ class Calls:
     def unfetched(self) -> int:
         return len(self._unfetched)
 
-    def start(self, request: jsonrpc.Request) -> Call:
+    def start(self, request: jsonrpc.Request, received: Headers) -> Call:
         """The call runs in the background, so that it does not depend on the client's connection."""
-        call = Call(request)
+        call = Call(request, received)
         if self.draining and request.method == TOOL_CALL:
             call.end("failed", _not_started("the adapter is stopping"))
         elif not self._make_room(calls=1, most_bytes=MOST_BYTES - request.size):
@@ -55,12 +55,12 @@ class Calls:
 
     def publish(self, call: Call) -> None:
         """Let a running call be found by its id, and keep its outcome when it ends."""
-        if call.id not in self._by_id:
-            self._by_id[call.id] = call
+        if not call.is_published:
+            self._published[call.id], call.is_published = call, True
             log(INFO, "call held", exc_info=False, **_named(call))
 
     def find(self, call_id: str | None) -> Call | None:
-        return self._by_id.get(call_id or "")
+        return self._published.get(call_id or "")
 
     def note_fetched(self, call: Call) -> None:
         if timer := self._unfetched.pop(call, None):
@@ -70,7 +70,7 @@ class Calls:
     async def _run(self, call: Call) -> None:
         try:
             body = await self._perform(call)
-            if call.id in self._by_id and not self._make_room(calls=0, most_bytes=2 * MOST_BYTES - size(body)):
+            if call.is_published and not self._make_room(calls=0, most_bytes=2 * MOST_BYTES - size(body)):
                 raise InDoubt("the server answered, but the adapter has no room to keep the answer")
             call.end("failed" if "error" in body else "completed", body)
         except NotStarted as failure:
@@ -95,9 +95,9 @@ class Calls:
         del self._running[call]
         if call.in_doubt:
             log(WARNING, "call in doubt", exc_info=False, **_named(call), reason=call.message)
-        elif call.id in self._by_id:
+        elif call.is_published:
             log(INFO, "call ended", exc_info=False, **_named(call), status=call.status)
-        if call.id in self._by_id:
+        if call.is_published:
             self._bytes += size(call.body)
             self._unfetched[call] = asyncio.get_running_loop().call_later(UNFETCHED_SECONDS, self._drop, call)
         else:
@@ -116,7 +116,7 @@ class Calls:
 
     def _drop(self, call: Call) -> None:
         (self._fetched.pop(call, None) or self._unfetched.pop(call)).cancel()
-        del self._by_id[call.id]
+        del self._published[call.id]
         self._bytes -= call.request.size + size(call.body)
 
 

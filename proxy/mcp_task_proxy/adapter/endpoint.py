@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from mcp_task_proxy.adapter.call import Call
-from mcp_task_proxy.adapter.calls import IN_DOUBT_META_KEY, Calls
+from mcp_task_proxy.adapter.calls import Calls
 from mcp_task_proxy.adapter.changes import Changes, Listener
 from mcp_task_proxy.adapter.http import Reply
 from mcp_task_proxy.adapter.supervisor import Supervisor
@@ -56,10 +56,8 @@ class Endpoint:
             await _answer(reply, request, jsonrpc.error(METHOD_NOT_FOUND, "Method not found"))
         elif (state := text(request.params.get("requestState")) or "").startswith(_STATE_PREFIX):
             await self._continue(state.removeprefix(_STATE_PREFIX), request, reply)
-        elif state:  # Passed on as a new call, it would run the tool a second time.
-            await _answer(reply, request, jsonrpc.error(INVALID_PARAMS, "Unknown requestState"))
         else:
-            await self._wait_on(self._calls.start(request), request, reply)
+            await self._wait_on(self._calls.start(request, received), request, reply)
 
     @property
     def _description(self) -> Object:
@@ -76,12 +74,11 @@ class Endpoint:
             await _pass_on_notifications(call, reply)
         finally:
             call.notifications = None
-        if call.ended:
-            await _answer(reply, request, call.body)
-            if not reply.client_left:
-                self._calls.note_fetched(call)
-        elif reply.client_left:
+        if reply.client_left:
             call.abandon()
+        elif call.ended:
+            await _answer(reply, request, call.body)
+            self._calls.note_fetched(call)
         else:
             self._calls.publish(call)
             if call.may_become_task:
@@ -162,13 +159,14 @@ async def _pass_on_notifications(call: Call, reply: Reply) -> None:
 async def _answer(reply: Reply, request: jsonrpc.Request, body: Object) -> None:
     if "result" in body:
         # A legacy server does not say for how long a result may be cached, so it may not be.
-        caching = {"ttlMs": 0, "cacheScope": "private"} if request.method in CACHEABLE_METHODS else {}
+        is_cacheable = request.method in CACHEABLE_METHODS and tasks.result_type(body["result"]) == "complete"
+        caching = {"ttlMs": 0, "cacheScope": "private"} if is_cacheable else {}
         body = body | {"result": caching | _complete(body["result"])}
     await reply.finish(jsonrpc.response(request.id, body), _HTTP_STATUS.get(jsonrpc.error_code(body), 200))
 
 
 def _complete(result: Object) -> Object:
-    return result | {"resultType": "complete"}
+    return {"resultType": "complete"} | result
 
 
 def _task(call: Call) -> Object:
@@ -190,7 +188,7 @@ def _details(call: Call) -> Object:
     if call.status == "failed":
         return {"error": call.body["error"]}
     if call.status == "cancelled":
-        return {"_meta": {IN_DOUBT_META_KEY: True}} if call.in_doubt else {}
+        return {"_meta": {tasks.IN_DOUBT_META_KEY: True}} if call.in_doubt else {}
     return {"status": "input_required", "inputRequests": call.input_requests} if call.questions else {}
 
 

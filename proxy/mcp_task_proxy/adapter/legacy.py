@@ -20,7 +20,8 @@ from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY
 from mcp_task_proxy.translate.tools import TaskSupport
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.values import Object, array, each_item, member, members, text, without
+from mcp_task_proxy.wire.tasks import Task
+from mcp_task_proxy.wire.values import Object, array, each_item, is_null, member, members, text, without
 
 # Roots are not offered: a server keeps them for the session, so one client's roots would apply to all.
 _CAPABILITIES: Object = {"elicitation": {"form": {}, "url": {}}, "sampling": {}}
@@ -28,6 +29,8 @@ _MODERN_META = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_
 _TASK_TTL_MS = 24 * 3600 * 1000
 _RESOURCE_NOT_FOUND = -32002
 _MOST_TOOL_PAGES = 100
+_FETCH_ATTEMPTS = 5
+_FETCH_PAUSE_SECONDS = 1
 
 
 class LegacyServer(Server):
@@ -50,6 +53,8 @@ class LegacyServer(Server):
 
     async def perform(self, call: Call) -> Object:
         method, params = call.request.method, without(call.request.params, "task")
+        if not is_null(params.get("requestState")):  # The server would ignore it, and run the tool a second time.
+            return jsonrpc.error(INVALID_PARAMS, "Unknown requestState")
         if method == TOOL_CALL and self._offers_tasks and await self._should_be_task(call):
             params["task"] = {"ttl": _TASK_TTL_MS}
         with self.session.working_on(call) as request_id:
@@ -97,13 +102,22 @@ class LegacyServer(Server):
                     break
                 if task.status == "input_required" and (questions is None or questions.done()):
                     questions = asyncio.create_task(self._invite_questions(about))
-            body = await self.session.request("tasks/result", about)
-        except NotStarted as failure:
-            raise InDoubt(f"the task ended, but its result cannot be fetched: {failure}") from failure
         finally:
             if questions:
                 questions.cancel()
-        return legacy_tasks.with_outcome(task, body).body
+        return legacy_tasks.with_outcome(task, await self._fetch_outcome(task)).body
+
+    async def _fetch_outcome(self, task: Task) -> Object:
+        for _ in range(_FETCH_ATTEMPTS):
+            try:
+                body = await self.session.request("tasks/result", {"taskId": task.id})
+                if "result" in body or task.status == "failed":
+                    return body
+                problem = jsonrpc.error_message(body)
+            except (NotStarted, InDoubt) as failure:
+                problem = str(failure)
+            await asyncio.sleep(_FETCH_PAUSE_SECONDS)
+        raise InDoubt(f"the server's task {task.status}, but its result cannot be fetched: {problem}")
 
     async def _invite_questions(self, about: Object) -> None:
         """A server holds back a task's questions until a `tasks/result` request is open."""

@@ -1,4 +1,4 @@
-"""A server that speaks only 2026-07-28: an envelope on each request, questions in results, and maybe tasks."""
+"""A server that speaks 2026-07-28: an envelope on each request, questions in results, and maybe tasks."""
 
 import asyncio
 from collections.abc import Callable
@@ -41,7 +41,8 @@ class ModernServer(Server):
                 if call.server_task_id:
                     return await self._follow(call)
             result = body.get("result", {})
-            if tasks.result_type(result) != "input_required":
+            # A client that is still waiting on its own request can make the next round itself.
+            if tasks.result_type(result) != "input_required" or not call.is_published:
                 return body
             params = without(params, "requestState", "inputResponses")
             if "requestState" in result:

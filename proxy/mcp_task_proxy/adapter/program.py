@@ -3,17 +3,17 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from logging import INFO, WARNING
 
 import uvicorn
 
+from mcp_task_proxy import limits
 from mcp_task_proxy.adapter.calls import Calls
 from mcp_task_proxy.adapter.changes import Changes
 from mcp_task_proxy.adapter.endpoint import Endpoint
 from mcp_task_proxy.adapter.http import PATH, HttpApp
-from mcp_task_proxy.adapter.session import Transport
 from mcp_task_proxy.adapter.supervisor import Supervisor
 from mcp_task_proxy.downstream.guards import BrowserGuard
 from mcp_task_proxy.downstream.http_server import BACKLOG, report_loop_error, server_config
@@ -24,14 +24,15 @@ from mcp_task_proxy.settings import Settings
 _DRAIN_CHECK_SECONDS = 0.1
 
 
-async def run(transports: Sequence[Transport], settings: Settings, listener: socket.socket) -> int:
+async def run(supervisor: Supervisor, settings: Settings, listener: socket.socket) -> int:
     """Returns the exit status: 1 if a second signal cut off a call or a result, and otherwise 0."""
     asyncio.get_running_loop().set_exception_handler(report_loop_error)
-    supervisor = Supervisor(transports)
     calls, changes = Calls(supervisor), Changes(supervisor)
     tokens = [token.get_secret_value() for token in settings.auth_tokens]
     app = BrowserGuard(HttpApp(Endpoint(supervisor, calls, changes).handle, tokens), settings, ThrottledLog())
-    http = _HttpServer(server_config(app, backlog=BACKLOG))
+    # Of uvicorn's two HTTP parsers, only h11 limits the size of a request's head.
+    config = server_config(app, backlog=BACKLOG, http="h11", h11_max_incomplete_event_size=limits.REQUEST_HEAD_BYTES)
+    http = _HttpServer(config)
 
     async def serve() -> None:
         await supervisor.connected(seconds=None)

@@ -78,7 +78,7 @@ async def _connect(route: Route, own_headers: OwnHeaders, session: Session, *, o
 class _Connection:
     def __init__(self, route: Route, own_headers: OwnHeaders, session: Session, *, over_sse: bool) -> None:
         self._route, self._session, self._over_sse = route, session, over_sse
-        self._outbox: asyncio.Queue[SessionMessage] = asyncio.Queue()
+        self._outbox: asyncio.Queue[tuple[SessionMessage, _Post | None]] = asyncio.Queue()
         # When a POST fails, the SDK's HTTP+SSE transport stops sending for good, and tells nobody.
         on_failed_post = session.close if over_sse else lambda _: None
         self._client = httpx2.AsyncClient(transport=_Http(own_headers, on_failed_post), timeout=_TIMEOUT)
@@ -89,11 +89,13 @@ class _Connection:
         except ValueError:
             raise NotStarted("the request holds JSON that the MCP SDK cannot send") from None
         revision, fields = self._session.revision, {}
-        if revision == MODERN.name and "method" in message:
-            fields = headers.routing(revision, parsed.method, message["params"])  # type: ignore[union-attr]
+        if revision == MODERN.name and isinstance(parsed, mcp_types.JSONRPCRequest):
+            fields = headers.routing(revision, parsed.method, message["params"])
+            fields |= self._session.param_headers(message["id"])
         elif revision:
             fields = {headers.VERSION: revision}
-        self._outbox.put_nowait(SessionMessage(parsed, ClientMessageMetadata(headers=fields)))
+        post = _Post(message["id"]) if isinstance(parsed, mcp_types.JSONRPCRequest) else None
+        self._outbox.put_nowait((SessionMessage(parsed, ClientMessageMetadata(headers=fields)), post))
 
     async def run(self) -> None:
         reason = "the server closed the connection"
@@ -127,9 +129,8 @@ class _Connection:
 
     async def _write(self, outgoing: Any) -> None:
         while True:
-            item = await self._outbox.get()
-            is_request = isinstance(item.message, mcp_types.JSONRPCRequest)
-            _current_post.set(_Post(item.message.id) if is_request else None)  # type: ignore[union-attr, arg-type]
+            item, post = await self._outbox.get()
+            _current_post.set(post)
             await outgoing.send(item)
 
     def _take(self, message: mcp_types.JSONRPCMessage, post: _Post | None) -> None:

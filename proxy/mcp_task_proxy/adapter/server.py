@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from importlib.metadata import version
+from typing import Self
 
 from mcp_task_proxy.adapter.call import Call
 from mcp_task_proxy.adapter.failures import InDoubt, NotStarted, Stopped
@@ -26,6 +27,11 @@ class Server(ABC):
         self.session = session
         self.description = description
         """Its capabilities, instructions and name, as `server/discover` gives them."""
+
+    @classmethod
+    @abstractmethod
+    async def greet(cls, session: Session) -> Self:
+        """Make the handshake. Raises `NotStarted` if the server refuses it."""
 
     @abstractmethod
     async def perform(self, call: Call) -> Object:

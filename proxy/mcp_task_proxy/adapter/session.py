@@ -12,6 +12,7 @@ from mcp_task_proxy.adapter.failures import CancelUnconfirmed, InDoubt, NotStart
 from mcp_task_proxy.logs import ThrottledLog, log
 from mcp_task_proxy.spec import INTERNAL_ERROR, METHOD_NOT_FOUND
 from mcp_task_proxy.wire import jsonrpc, tasks
+from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import Json, Object, encode, member, number, text, without
 
 CONFIRM_SECONDS = 5
@@ -59,6 +60,10 @@ class Session:
             raise
         finally:
             self._answers.pop(request_id, None)
+
+    def param_headers(self, request_id: int) -> Headers:
+        call = self._calls.get(request_id)
+        return call.param_headers if call else {}
 
     def notify(self, method: str, params: Object) -> None:
         with suppress(NotStarted):

@@ -26,13 +26,15 @@ _LONGEST_PAUSE_SECONDS = 30
 
 
 class Supervisor:
-    def __init__(self, transports: Sequence[Transport]) -> None:
+    def __init__(self, transports: Sequence[Transport], *, modern_only: bool) -> None:
         """The transports are tried in order, and the first on which the server answers is used."""
         self.server: Server | None = None
         """The latest to have answered the handshake, even if its session has since closed."""
         self.on_change: Callable[[jsonrpc.Request], None] = lambda _: None
         self.on_connect: Callable[[], None] = lambda: None
         self._transports = transports
+        # A server that knows both revisions can push questions only in a legacy session, and most servers push them.
+        self._kinds: Sequence[type[Server]] = (ModernServer,) if modern_only else (LegacyServer, ModernServer)
         self._connected = asyncio.Event()
         self._problem = "it has not started yet"
 
@@ -79,7 +81,7 @@ class Supervisor:
                 try:
                     session.send = await stack.enter_async_context(transport(session))
                     stack.callback(session.close, "the adapter stopped")
-                    server = await _greet(session)
+                    server = await _greet(session, self._kinds)
                 except NotStarted as failure:
                     problems.append(str(failure))
                     continue
@@ -93,23 +95,23 @@ class Supervisor:
         self.on_change(notification)
 
 
-async def _greet(session: Session) -> Server:
-    """Prefer `initialize`: a server that knows both revisions can push its questions only in a legacy session."""
+async def _greet(session: Session, kinds: Sequence[type[Server]]) -> Server:
+    """Try each kind of server's handshake. If the server refuses all, the first refusal is raised."""
+    refusals = []
     reminder = asyncio.get_running_loop().call_later(
-        _SLOW_HANDSHAKE_SECONDS, log, WARNING, "still waiting for the server to answer initialize"
+        _SLOW_HANDSHAKE_SECONDS, log, WARNING, "still waiting for the server to answer the handshake"
     )
     try:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            try:
-                return await LegacyServer.greet(session)
-            except NotStarted as refusal:
+            for kind in kinds:
                 try:
-                    return await ModernServer.greet(session)
-                except NotStarted:
-                    raise refusal from None
+                    return await kind.greet(session)
+                except NotStarted as refusal:
+                    refusals.append(refusal)
+        raise refusals[0]
     except InDoubt as failure:
-        raise NotStarted(f"initialize got no answer: {failure}") from failure
+        raise NotStarted(f"the handshake got no answer: {failure}") from failure
     except TimeoutError:
-        raise NotStarted(f"the server did not answer initialize within {_HANDSHAKE_SECONDS} s") from None
+        raise NotStarted(f"the server did not answer the handshake within {_HANDSHAKE_SECONDS} s") from None
     finally:
         reminder.cancel()

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from mcp_task_proxy import logs
 from mcp_task_proxy.adapter import program, stdio
 from mcp_task_proxy.adapter.session import Transport
+from mcp_task_proxy.adapter.supervisor import Supervisor
 from mcp_task_proxy.config import PREFIX, load_settings
 from mcp_task_proxy.downstream.http_server import listen
 from mcp_task_proxy.errors import StartupError
@@ -29,7 +30,7 @@ def adapt(options: Namespace) -> int:
     transports = _transports(options)
     logs.configure(settings.log_level, settings.log_format)
     with listen(settings.host, settings.port) as listener:
-        return asyncio.run(program.run(transports, settings, listener))
+        return asyncio.run(program.run(Supervisor(transports, modern_only=options.modern), settings, listener))
 
 
 def _transports(options: Namespace) -> list[Transport]:

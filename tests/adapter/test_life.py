@@ -1,0 +1,114 @@
+"""How `adapt` starts, stops, and outlives its server."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support import PROXY_COMMAND, child_environment, text_of, wait_until
+from tests.support.adapters import STDIO_SERVER, Adapter
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def child_of(adapter):
+    return adapter.journal[-1]["pid"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--", "no-such-server --stdio"], "No such file or directory; no shell is used"),
+        (["--", sys.executable, "-c", "raise SystemExit('no serial port')"], 'line="no serial port"'),
+        ([], "give either the server's command"),
+        (["--host", "0.0.0.0", "--", *STDIO_SERVER], "set MCP_TASK_PROXY_AUTH_TOKENS"),
+        (["--url", "http://127.0.0.1:1/mcp", "--header-variable", "X-Key=s3cret"], "X-Key: no variable has"),
+        (["--url", "lab/mcp"], "--url: should be a URL"),
+    ],
+    ids=["not found", "exits", "no server", "no token", "no variable", "bad URL"],
+)
+def test_a_start_that_cannot_work_fails_at_once(tmp_path, arguments, words):
+    command = [PROXY_COMMAND, "adapt", "--port", "0", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, env=child_environment(), capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr and "s3cret" not in done.stderr
+
+
+def test_without_the_sdk_a_url_says_what_to_install():
+    program = "import sys; sys.modules['mcp'] = None; from mcp_task_proxy.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "adapt", "--url", "http://127.0.0.1:1/mcp"]
+    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+    assert "pip install 'mcp-task-proxy[adapter]'" in done.stderr
+
+
+def test_a_token_is_demanded_and_kept_from_the_server_and_the_log(start_adapter, task_client):
+    adapter = start_adapter(env={"MCP_TASK_PROXY_AUTH_TOKENS": "s3cret", "SERIAL_PORT": "ttyUSB0"})
+    assert [task_client(adapter, token=token).call("echo").response.status for token in (None, "other")] == [401, 401]
+    client = task_client(adapter, token="s3cret")
+    assert client.text("variable", name="MCP_TASK_PROXY_AUTH_TOKENS") == "unset"
+    assert client.text("variable", name="SERIAL_PORT") == "ttyUSB0"
+    assert "s3cret" not in adapter.log
+
+
+def test_a_dead_server_is_started_again_with_back_off(start_adapter, task_client):
+    adapter = start_adapter()
+    client = task_client(adapter)
+    listening = client.request("subscriptions/listen", {"notifications": {"resourceSubscriptions": ["board://b1"]}})
+    listening.wait_for("notifications/subscriptions/acknowledged")
+    helper = int(client.text("start_helper"))
+    (adapter.folder / "unplugged").touch()
+    assert "killed by signal 9" in client.outcome("crash")["error"]["message"]
+
+    adapter.wait_for_log("next_attempt_seconds=1")
+    assert is_gone(helper)
+    waiting = client.start("echo")
+    (adapter.folder / "unplugged").unlink()
+    assert text_of(client.settled(waiting)["result"]) == "{}"
+    listening.wait_for("notifications/resources/updated")
+    wait_until(lambda: len(adapter.received("resources/subscribe")) == 2, "the subscription to be made again")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_signal_waits_for_a_running_call_and_for_its_result_to_be_fetched(start_adapter, task_client, board, number):
+    adapter = start_adapter()
+    client = task_client(adapter)
+    task_id = client.start("flash", board=board)
+    assert os.getsid(child_of(adapter)) != os.getsid(adapter.pid), "the terminal's Ctrl-C would reach the child"
+    os.kill(adapter.pid, number)
+
+    adapter.wait_for_log("running_calls=1 unfetched_results=0")
+    assert "not started: the adapter is stopping" in client.call("echo").error()["message"]
+    adapter.finish(board)
+    adapter.wait_for_log("running_calls=0 unfetched_results=1")
+    assert text_of(client.task(task_id)["result"]) == f"Flashed {board}"
+    assert adapter.wait() == 0
+    assert is_gone(child_of(adapter))
+
+
+def test_a_second_signal_does_not_wait_and_leaves_no_process(start_adapter, task_client, board):
+    adapter = start_adapter()
+    client = task_client(adapter)
+    helper = int(client.text("start_helper"))
+    client.start("flash", board=board)
+    adapter.terminate()
+    adapter.wait_for_log("a second signal stops at once")
+    assert adapter.stop() == 1
+    wait_until(lambda: is_gone(child_of(adapter)) and is_gone(helper), "the server's processes to end")
+    assert "Traceback" not in adapter.log
+
+
+def test_a_signal_during_the_handshake_stops_the_server(launch):
+    adapter = launch(Adapter, [sys.executable, "-c", "import time; time.sleep(120)"])
+    adapter.wait_for_log("server started")
+    [child] = psutil.Process(adapter.pid).children()
+    assert adapter.stop() == 0
+    assert is_gone(child.pid)
