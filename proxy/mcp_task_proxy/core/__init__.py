@@ -14,7 +14,10 @@
     merge     What do two replicas' copies of it add up to?
     duties    What should this replica do for it next?
     response  What should this stream do next?
+    admission May this request become a call, and must it be recorded first?
     rejoin    Is this request a repeat?
+    keys      Which calls does it join, even after their delivery?
+    cancels   Is this a cancel, or only a timeout?
     access    Is this the same caller?
     clients   What can this client do?
     answers   What is it told?

@@ -3,6 +3,8 @@
 from datetime import UTC, datetime
 from enum import Enum
 
+from msgspec import Raw
+
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase, Ticket
 from mcp_task_proxy.errors import Forbidden, OverLimit
 from mcp_task_proxy.settings import Policy
@@ -20,6 +22,7 @@ class Repeat(Enum):
 
     JOINS = "Call this tool again with the same arguments to keep waiting: that will not start the operation again."
     RUNS_AGAIN = "Calling again would run the operation again, so check its effects first."
+    REPLAYS = "Calling again with the same arguments would only bring this answer again, for as long as its key lasts."
     SAFE = "It is safe to call again."
     REFUSED = "Calling again would be refused too."
 
@@ -34,26 +37,38 @@ _ENDINGS = {
 
 
 def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) -> Object:
-    """The body of the response that delivers a finished call."""
+    """The body of the response that delivers a finished call, or the handle of its task."""
+    if call.handle and ticket.takes_tasks:
+        return _handle(call, ticket)
     if payload and "result" in payload:
         try:
             if ticket.stale:
                 return _superseded(call, ticket, members(payload["result"]))
             return payload | {"result": _result_for(call, ticket, members(payload["result"]))}
-        except OverLimit:  # untranslated is better than lost
+        except OverLimit:  # A result that is not translated is better than one that is lost.
             return payload
     as_it_came = call.outcome is Outcome.ERROR or call.method != TOOL_CALL or policy.task_errors == "rpc_error"
     if payload and as_it_came and not call.cancelled_by_operator:
         return payload
     if call.outcome is None or call.outcome not in _ENDINGS:
         lost = f"The operation ended ({call.outcome}), but its result is no longer available"
-        return _about(call, ticket, Outcome.UNKNOWN, lost, Repeat.RUNS_AGAIN)
+        return _about(call, ticket, Outcome.UNKNOWN, lost, _after_delivery(call, ticket))
     words = _because(_ENDINGS[call.outcome], jsonrpc.error_message(payload) if payload else call.detail)
     if call.cancelled_by_operator:
         words = f"An operator cancelled this call. Do not start it again unless the user asks you to. {words}"
-    repeat = Repeat.SAFE if call.outcome is Outcome.NOT_STARTED else Repeat.RUNS_AGAIN
+    repeat = Repeat.SAFE if call.outcome is Outcome.NOT_STARTED else _after_delivery(call, ticket)
     body = _about(call, ticket, call.outcome, words, repeat, payload)
     return {"result": _with_join_note(body["result"], call)} if ticket.joined and "result" in body else body
+
+
+def _after_delivery(call: Call, ticket: Ticket) -> Repeat:
+    """What a repeat of the ticket's request would do, once it has been given the call's outcome."""
+    return Repeat.REPLAYS if any(map(call.keys.get, ticket.keys)) else Repeat.RUNS_AGAIN
+
+
+def _handle(call: Call, ticket: Ticket) -> Object:
+    body = members(Raw(call.handle))
+    return body | {"result": _marked_as_joined(members(body["result"]), call)} if ticket.joined else body
 
 
 def _result_for(call: Call, ticket: Ticket, result: Object) -> Object:
@@ -68,16 +83,21 @@ def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
         f"The same call was started at {_facts(call)['startedAt']} and has finished, but what it acts on has been used "
         "by another call since, so its result may no longer hold. It was not run again. Its old result follows"
     )
-    body = problem(call.method, REVISIONS[ticket.revision], "superseded", words, Repeat.RUNS_AGAIN, _facts(call))
+    repeat = _after_delivery(call, ticket)
+    body = problem(call.method, REVISIONS[ticket.revision], "superseded", words, repeat, _facts(call))
     old = result if call.relayed else results.for_revision(REVISIONS[ticket.revision], call.method, result)
     body["result"]["content"] = array([*body["result"]["content"], *each_item(old.get("content"))])
     return body
 
 
 def will_join(call: Call, ticket: Ticket) -> bool:
-    """With neither a session nor a JWT a caller is known only by its credentials, and a parked call needs new ones."""
+    """Whether a repeat of the ticket's request would join the call.
+
+    A caller with neither a session nor a JWT is known only by its credentials. A parked call needs new ones, with which
+    the repeat would look like another caller's.
+    """
     recognizable = ticket.session or ticket.subject or call.phase is not Phase.PARKED
-    return bool(call.awaited and ticket.tags and recognizable)
+    return bool((ticket.keys or (call.awaited and ticket.tags)) and recognizable)
 
 
 def closing(call: Call, ticket: Ticket, *, findable: bool) -> Object:
@@ -132,7 +152,7 @@ def unknown(method: str, revision: Revision, why: Exception | str) -> Object:
 def problem(
     method: str, revision: Revision, kind: str, words: str, repeat: Repeat, facts: Object | None = None
 ) -> Object:
-    """For a tool call, an `isError` result: on a JSON-RPC error, some clients repeat the call unasked."""
+    """The proxy's own answer. A tool call gets an `isError` result, as some clients retry on a JSON-RPC error."""
     meta = {"outcome": kind, "repeat": repeat.name.lower()} | (facts or {})
     if method != TOOL_CALL:
         return jsonrpc.error(jsonrpc.PROXY_ERROR, f"{words}.", {META_KEY: meta})
@@ -159,10 +179,17 @@ def _facts(call: Call) -> Object:
 
 
 def _with_join_note(result: Object, call: Call) -> Object:
-    facts, meta = _facts(call), members(result.get("_meta"))
-    note = f"This is the outcome of the same call that was started at {facts['startedAt']}. It was not run again."
-    meta[META_KEY] = facts | members(meta.get(META_KEY)) | {"rejoined": True}
-    return result | {"content": results.with_block(result.get("content"), results.text_block(note)), "_meta": meta}
+    started = _facts(call)["startedAt"]
+    note = results.text_block(
+        f"This is the outcome of the same call that was started at {started}. It was not run again."
+    )
+    return _marked_as_joined(result | {"content": results.with_block(result.get("content"), note)}, call)
+
+
+def _marked_as_joined(result: Object, call: Call) -> Object:
+    meta = members(result.get("_meta"))
+    meta[META_KEY] = _facts(call) | members(meta.get(META_KEY)) | {"rejoined": True}
+    return result | {"_meta": meta}
 
 
 def _because(statement: str, reason: str) -> str:

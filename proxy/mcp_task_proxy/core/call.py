@@ -76,6 +76,7 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
             was_overtaken = may_compare and ticket.asked_at < last.asked_at
             ticket.order = ticket.order or last.order + (not was_overtaken)
             ticket.stale = last.stale if ticket.round else call.superseded and not _was_asked_back(last, now)
+            ticket.replayed = any(call.delivered_to(each) or each.replayed for each in call.tickets)
             call.tickets = in_order([*call.tickets, ticket])
         else:
             call.tickets = [ticket]
@@ -134,6 +135,8 @@ def _close(call: Call, event: on.Closed, now: float) -> bool:
         return False
     ticket.closing, ticket.reason, ticket.told_interrupted = event.closing, event.reason, event.interrupted
     call.held |= event.closing is Closing.ROUND or (event.closing is not Closing.DELIVERED and call.method == TOOL_CALL)
+    if event.closing is Closing.DELIVERED and not ticket.replayed:
+        call.delivered_at = now
     gives_up = event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE) and ticket is call.newest
     if event.closing is Closing.WITHDRAWN and _another_waits(call, ticket, event.alive, now):
         ticket.closing = Closing.LEFT
@@ -171,7 +174,8 @@ def _order_cancel(call: Call, _: on.CancelOrdered, now: float) -> bool:
 
 
 def _release(call: Call, event: on.Released, now: float) -> bool:
-    if not (call.holds_lock or now < call.reserved_until) or event.board in call.freed:
+    takes_up_quota = call.is_stalled and call.counts_for_quota
+    if not (call.holds_lock or now < call.reserved_until or takes_up_quota) or event.board in call.freed:
         return False
     if event.board and {board.key for board in call.locking.boards} - {event.board, *call.freed}:
         call.freed = tuple(sorted((*call.freed, event.board)))
@@ -281,7 +285,8 @@ def _ask_anew(call: Call, _: on.AnswersLost, __: float) -> bool:
 
 
 def _create_task(call: Call, event: on.TaskCreated, now: float) -> bool:
-    call.task_id, call.sticky, call.gives_handle = event.task.id, event.sticky, event.gives_handle
+    call.task_id, call.sticky = event.task.id, event.sticky
+    call.handle, call.gives_handle = event.handle, bool(event.handle)
     _report(call, on.Reported(event.task), now)
     return _enter(call, Phase.POLLING, now)
 
@@ -334,7 +339,7 @@ def _lose_contact(call: Call, event: on.ContactLost, now: float) -> bool:
 def _end(call: Call, event: on.Ended, now: float) -> bool:
     _clear_failure(call, event, now)
     call.outcome, call.reason = event.outcome, event.reason
-    call.detail = DETAILS[event.reason] if event.reason and not event.detail else event.detail
+    call.detail = DETAILS.get(event.reason, "") if event.reason and not event.detail else event.detail
     call.is_error, call.result_bytes = event.is_error, event.result_bytes
     call.questions, call.answers = [], {}
     return _enter(call, Phase.FINISHED, now)

@@ -84,9 +84,12 @@ def after_answer(call: Call, body: Object, waited: float, *, takes_tasks: bool) 
     if doubt := _doubt(call, body, is_late=is_late):
         return doubt
     if "result" in body:
-        return _with_payload(call, Outcome.COMPLETED, body)
-    had_begun = is_late and call.method == TOOL_CALL and jsonrpc.error_code(body) not in _REFUSALS
-    return _with_payload(call, Outcome.FAILED if had_begun and not takes_tasks else Outcome.ERROR, body)
+        asks_for_input = text(member(body["result"], "resultType")) == "input_required"
+        return _with_payload(call, Outcome.COMPLETED, body, Reason.NOT_RUN if asks_for_input else None)
+    if jsonrpc.error_code(body) in _REFUSALS:
+        return _with_payload(call, Outcome.ERROR, body, Reason.NOT_RUN)
+    had_begun = is_late and call.method == TOOL_CALL and not takes_tasks
+    return _with_payload(call, Outcome.FAILED if had_begun else Outcome.ERROR, body)
 
 
 def after_report(call: Call, task: Task, *, polled: bool) -> Ending | None:
@@ -108,10 +111,11 @@ def after_report(call: Call, task: Task, *, polled: bool) -> Ending | None:
     return Ending(on.Ended(Outcome.UNKNOWN, f"the upstream says that the task {task.status}, but gave no {key}"))
 
 
-def _with_payload(call: Call, outcome: Outcome, payload: Object) -> Ending:
+def _with_payload(call: Call, outcome: Outcome, payload: Object, reason: Reason | None = None) -> Ending:
     is_error = call.method == TOOL_CALL and bool(boolean(member(payload.get("result"), "isError")))
     length = size(payload)
-    return Ending(on.Ended(outcome, is_error=is_error, result_bytes=length if length > SMALL_BYTES else 0), payload)
+    large_size = length if length > SMALL_BYTES else 0
+    return Ending(on.Ended(outcome, is_error=is_error, result_bytes=large_size, reason=reason), payload)
 
 
 def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -> Ending | None:

@@ -92,7 +92,8 @@ class Resumable(Event, frozen=True):
 class TaskCreated(Event, frozen=True):
     task: Task
     sticky: bool = False
-    gives_handle: bool = False
+    handle: str = ""
+    """The upstream's result, as JSON text, if the client takes that as its answer."""
 
 
 class Reported(Event, frozen=True):

@@ -22,6 +22,7 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         held=True,
         tickets=_tickets(ours.tickets, stored.tickets),
         stream_limit=min(filter(None, (ours.stream_limit, stored.stream_limit)), default=None),
+        delivered_at=max(ours.delivered_at, stored.delivered_at),
         cancelled_at=stored.cancelled_at or ours.cancelled_at,
         cancelled_by_operator=(stored if stored.cancelled_at else ours).cancelled_by_operator,
         cancel_sent=ours.cancel_sent or stored.cancel_sent,

@@ -5,6 +5,7 @@ A field that can change also needs a rule in `merge`, unless it belongs to the u
 
 from collections.abc import Container
 from enum import StrEnum, auto
+from math import inf
 
 from msgspec import Raw, Struct, field
 
@@ -60,6 +61,8 @@ class Reason(StrEnum):
     """After a cancel the upstream no longer knew the task."""
     UNCONFIRMED = auto()
     """The upstream ended the task after a cancel, but says that its operation may be going on."""
+    NOT_RUN = auto()
+    """The upstream answered without running the tool: it refused the request, or asked the client for input."""
     STOPPED_IN_QUEUE = auto()
     """The replica that had the request stopped before sending it."""
 
@@ -116,9 +119,15 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     subject: str = ""
     tags: tuple[str, ...] = ()
     """The digests by which a repeat of this request finds the call."""
+    keys: dict[str, float] = {}
+    """The digests that find the call even after its delivery, each with the seconds for which it does."""
+    takes_tasks: bool = False
+    """The client takes a task's handle as its answer, and polls by itself."""
     progress_token: str = ""
     abilities: tuple[str, ...] = ()
     joined: bool = False
+    replayed: bool = False
+    """The request joined after the outcome had been delivered, so its own delivery does not make a key last longer."""
     round: int = 0
     """How many `input_required` results led to this request."""
     stale: bool = False
@@ -249,7 +258,9 @@ class Call(Struct, omit_defaults=True):
     """An event id of the upstream's stream. If the sender of a taskless call dies, it stands in for a task's id."""
     task_id: str = ""
     gives_handle: bool = False
-    """The client takes the task's handle as its answer, and the proxy follows the task only for its lock."""
+    """The client takes the task's handle as its answer, and the proxy follows the task for its lock or key."""
+    handle: str = ""
+    """That handle, as JSON text, which a repeat gets too."""
     sticky: bool = False
     """Polls need a cookie or a session that only the poller has."""
     status: str = ""
@@ -287,6 +298,7 @@ class Call(Struct, omit_defaults=True):
     """The client's answers that have yet to go upstream, by `Question.ref`. They are stored only to reach a peer."""
     stream_limit: float | None = None
     """How long a stream may last, as learned from a gateway that cut one."""
+    delivered_at: float = 0
     cancelled_at: float = 0
     cancelled_by_operator: bool = False
     cancel_sent: bool = False
@@ -370,6 +382,15 @@ class Call(Struct, omit_defaults=True):
         return self.phase is Phase.FINISHED and not self.awaited and not self.holds_lock
 
     @property
+    def counts_for_quota(self) -> bool:
+        """An operator's release also frees the caller's quota, which nothing else could do for a parked call."""
+        return self.method == TOOL_CALL and not (self.outcome or self.released)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.phase in (Phase.PARKED, Phase.UNREACHABLE)
+
+    @property
     def owes_cancel(self) -> bool:
         return bool(self.cancelled_at) and not self.cancel_sent
 
@@ -386,6 +407,23 @@ class Call(Struct, omit_defaults=True):
     def lost_answers(self) -> list[Question]:
         """The answered questions whose answers this copy lacks. Only the poller can tell, as it keeps answers back."""
         return [each for each in self.questions if each.answered and not (each.settled or each.ref in self.answers)]
+
+    @property
+    def keys(self) -> dict[str, float]:
+        """The keys of all its tickets. A call that is known not to have run has none, so that its repeat runs."""
+        if self.outcome is Outcome.NOT_STARTED or self.reason is Reason.NOT_RUN:
+            return {}
+        return {key: seconds for ticket in self.tickets for key, seconds in ticket.keys.items()}
+
+    def keyed_until(self, keys: Container[str]) -> float:
+        """Until when a request with these keys joins the call."""
+        lasting = [seconds for key, seconds in self.keys.items() if key in keys]
+        if not lasting:
+            return -inf
+        return max(self.since, self.delivered_at) + max(lasting) if self.outcome else inf
+
+    def gives_handle_to(self, ticket: Ticket) -> bool:
+        return self.gives_handle and ticket.takes_tasks
 
     def is_attached_at(self, replicas: Container[str]) -> bool:
         return any(ticket.is_open_at(replicas) for ticket in self.tickets)

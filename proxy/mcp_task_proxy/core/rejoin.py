@@ -1,53 +1,76 @@
-"""Telling a repeat of an earlier call, which must not run, from a twin, which must."""
+"""Telling a repeat of an earlier call, which must not run, from a twin, which must.
 
-from collections.abc import Iterable, Sequence
+A twin is an identical call that its caller makes on purpose, while the first one is still being waited for.
+"""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from enum import IntEnum, auto
 from math import inf
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
-from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.access import Access, Caller
+from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.record import Call, Closing, Ticket
 from mcp_task_proxy.digests import digest
+from mcp_task_proxy.settings import Policy
 
-_NEWS_SECONDS = 0.4  # for a delivery from just before the hold to reach this replica
+_NEWS_SECONDS = 0.4
+"""How long another replica's delivery of a result may take to become known here."""
 _CLOCK_ERROR_SECONDS = 0.1
-_SKEW_SECONDS = 1  # a call from further in the future shows that this clock cannot tell its age
+_SKEW_SECONDS = 1
+"""A call that seems to start further in the future than this shows that this replica's clock cannot tell its age."""
+_LATE_SECONDS = 1
+_SHORTEST_WAIT_SECONDS = 0.5
+_SHORTEST_WAIT_FOR_PEERS_SECONDS = 2
 
 
-class Repeat(NamedTuple):
-    """A request that may be one."""
+class Arrival(NamedTuple):
+    """A request that may repeat an earlier call."""
 
     session: str
     rejoin_after: float
     rejoin_after_is_set: bool
     due_back_after: float
-    """How long a client that was sent away takes to resume."""
+    """How long a client whose stream the proxy ended takes to resume."""
     came_before: frozenset[str] = frozenset()
-    """Tickets that had not been answered when it arrived. If one is by now, the request does not follow from that."""
+    """The tickets that were unanswered when the request arrived. It cannot be a reaction to their later answers."""
     asked_at: float = inf
+    keys: Container[str] = ()
+
+    @classmethod
+    def of(cls, ticket: Ticket, caller: Caller, earlier: Iterable[Call], policy: Policy, deadlines: Deadlines) -> Self:
+        """`earlier` are the calls that have one of the request's tags as it arrives."""
+        is_set, due_back_after = "rejoin_after_seconds" in policy.model_fields_set, deadlines.reconnect + _LATE_SECONDS
+        after = policy.rejoin_after_seconds
+        arrival = cls(caller.session, after, is_set, due_back_after, asked_at=ticket.asked_at, keys=ticket.keys)
+        if deadlines.client_deadline:
+            return arrival
+        retried = (call for call in earlier if _is_expected_retry(call, arrival))
+        return arrival._replace(came_before=frozenset(call.newest.id for call in retried))
 
 
 class View(NamedTuple):
-    """What this replica has heard since the request arrived."""
+    """What this replica has heard from the others since the request arrived."""
 
     heard: frozenset[str]
-    """The replicas whose changes it has, up to that moment at least. Itself among them."""
+    """The replicas, this one among them, whose changes it has up to the request's arrival at least."""
     unheard: frozenset[str] = frozenset()
-    """The others that are not known to be dead."""
+    """The other replicas that are not known to be dead."""
     expects_news: bool = False
-    """One of those may yet be heard."""
+    """One of the unheard replicas may yet be heard."""
     may_wait: bool = True
 
 
 class Join(NamedTuple):
     calls: list[Call]
-    """The first that turns out to be this caller's."""
+    """The candidates, best first. The request joins the first that turns out to be its caller's."""
 
 
 class Run(NamedTuple):
     pass
 
 
-class Wait(NamedTuple):
+class LookAgain(NamedTuple):
     pass
 
 
@@ -55,29 +78,48 @@ class Refuse(NamedTuple):
     reason: str
 
 
-Decision: TypeAlias = Join | Run | Wait | Refuse
+Decision: TypeAlias = Join | Run | LookAgain | Refuse
+
+
+class Match(IntEnum):
+    """How well a candidate suits a request, once it is known whether it is the same caller's. Higher is better."""
+
+    NONE = auto()
+    UNSURE = auto()
+    """The call may be this caller's, but nothing confirms that now."""
+    SHARED = auto()
+    """The call is this caller's, but a parallel repeat has it too."""
+    EXACT = auto()
 
 
 def tags(signatures: Iterable[str], caller: Caller) -> tuple[str, ...]:
-    """The same call from the same caller, and from the same session."""
+    """The digests that find the same call from the same caller, and from the same session."""
     scopes = [("identity", caller.subject or caller.identity)]
     if caller.session:
         scopes.append(("session", caller.session))
     return tuple(digest(signature.encode(), *scope) for signature in signatures for scope in scopes)
 
 
-def decide(repeat: Repeat, earlier: Sequence[Call], view: View, now: float) -> Decision:
-    """`earlier` are the held calls that have one of the request's tags."""
-    joinable = [call for call in earlier if is_joinable(call, repeat, view, now)]
+def longest_wait(deadlines: Deadlines, *, has_peers: bool) -> float:
+    """How long a request may wait for a decision. Its response has not begun, so this must fit a gateway's limits."""
+    shortest = _SHORTEST_WAIT_FOR_PEERS_SECONDS if has_peers else _SHORTEST_WAIT_SECONDS
+    return max(min(deadlines.keepalive, deadlines.stream_life / 2), shortest)
+
+
+def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) -> Decision:
+    """`earlier` are the held calls that have one of the request's tags or keys."""
+    if keyed := [call for call in earlier if now < call.keyed_until(arrival.keys)]:
+        return Join(keyed)
+    joinable = [call for call in earlier if _is_joinable(call, arrival, view, now)]
     if not joinable:
         return Run()
-    if view.may_wait and any(_may_change(call, repeat, view, now) for call in joinable):
-        return Wait()
-    # An outcome that waits on a silent replica's open stream has probably gone out.
+    if view.may_wait and any(_may_change(call, arrival, view, now) for call in joinable):
+        return LookAgain()
+    # If a finished call has a stream open at a silent replica, that replica has probably delivered the result.
     safe = [
         call
         for call in joinable
-        if call.newest.id in repeat.came_before or not (call.outcome and call.is_attached_at(view.unheard))
+        if call.newest.id in arrival.came_before or not (call.outcome and call.is_attached_at(view.unheard))
     ]
     if not safe:
         return Refuse("an identical call has just ended, and the proxy cannot tell now whether its result arrived")
@@ -86,44 +128,70 @@ def decide(repeat: Repeat, earlier: Sequence[Call], view: View, now: float) -> D
     )
 
 
-def is_joinable(call: Call, repeat: Repeat, view: View, now: float) -> bool:
+def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) -> Match:
+    """Judge a candidate again after its access check, during which another request may have joined it."""
+    if access is not Access.GRANTED:
+        return Match.UNSURE if access is Access.UNSURE else Match.NONE
+    if now < call.keyed_until(arrival.keys):
+        return Match.EXACT
+    if not _is_joinable(call, arrival, view, now):
+        return Match.NONE
+    return Match.EXACT if call.awaited and not call.is_attached_at(view.heard) else Match.SHARED
+
+
+def choose(matches: Mapping[str, Match]) -> str | Run | Refuse:
+    """The id of the call to join, among candidates that have been checked."""
+    best = max(matches, key=matches.__getitem__)
+    if matches[best] is Match.UNSURE:
+        return Refuse(
+            "an identical call was made earlier, and the upstream cannot confirm now that it is this caller's"
+        )
+    return Run() if matches[best] is Match.NONE else best
+
+
+def _is_joinable(call: Call, arrival: Arrival, view: View, now: float) -> bool:
     if not call.awaited:
-        return call.delivered and (call.newest.id in repeat.came_before or _joined_meanwhile(call.newest, repeat))
-    own = _own_tickets(call, repeat)
-    if own and call.delivered_to(own[-1]):  # it has this result, whoever else still waits for it
+        return call.delivered and (call.newest.id in arrival.came_before or _joined_meanwhile(call.newest, arrival))
+    own = _own_tickets(call, arrival)
+    # A session that has received this result is asking for a new run, even if another session still waits for it.
+    if own and call.delivered_to(own[-1]):
         return False
-    has_twin = any(each.is_open_at(view.heard) and not _joined_meanwhile(each, repeat) for each in call.tickets)
-    return not has_twin or _is_too_old_for_a_twin(call, repeat, now)
+    has_client = any(each.is_open_at(view.heard) and not _joined_meanwhile(each, arrival) for each in call.tickets)
+    return not has_client or _is_too_old_for_a_twin(call, arrival, now)
 
 
-def _joined_meanwhile(ticket: Ticket, repeat: Repeat) -> bool:
-    """It did so while this request waited, so it is no twin, and this request does not follow from its result."""
-    return ticket.joined and ticket.stream == 1 and ticket.opened_at > repeat.asked_at + _CLOCK_ERROR_SECONDS
+def _joined_meanwhile(ticket: Ticket, arrival: Arrival) -> bool:
+    """Whether the ticket joined its call after the request arrived. The two are then parallel repeats of that call."""
+    return ticket.joined and ticket.stream == 1 and ticket.opened_at > arrival.asked_at + _CLOCK_ERROR_SECONDS
 
 
-def _own_tickets(call: Call, repeat: Repeat) -> list[Ticket]:
-    return [ticket for ticket in call.tickets if repeat.session and ticket.session == repeat.session]
+def _own_tickets(call: Call, arrival: Arrival) -> list[Ticket]:
+    return [ticket for ticket in call.tickets if arrival.session and ticket.session == arrival.session]
 
 
-def _is_too_old_for_a_twin(call: Call, repeat: Repeat, now: float) -> bool:
-    after, own = repeat.rejoin_after, _own_tickets(call, repeat)
-    if own and not repeat.rejoin_after_is_set:
+def _is_too_old_for_a_twin(call: Call, arrival: Arrival, now: float) -> bool:
+    after, own = arrival.rejoin_after, _own_tickets(call, arrival)
+    if own and not arrival.rejoin_after_is_set:
         after = min(after, own[-1].client.may_be_gone_after or after)
     return not -_SKEW_SECONDS < now - call.started_at < after
 
 
-def is_expected_retry(call: Call, repeat: Repeat, now: float) -> bool:
-    """The result is being held for it, so no replica has just sent that. But the hold may end while it waits."""
+def _is_expected_retry(call: Call, arrival: Arrival) -> bool:
+    """Whether the request came while the call's result was being held back for a retry after the client's deadline.
+
+    No replica can then have just delivered that result, although the hold may end while the request waits.
+    """
     ticket = call.newest
-    age, client = now - ticket.asked_at, ticket.client
+    age, client = arrival.asked_at - ticket.asked_at, ticket.client
     is_held = not (client.deadline or ticket.closing) and client.safe_age(age) and client.safe_age(age - _NEWS_SECONDS)
-    return bool(is_held) and _is_too_old_for_a_twin(call, repeat, now)
+    return bool(is_held) and _is_too_old_for_a_twin(call, arrival, arrival.asked_at)
 
 
-def _may_change(call: Call, repeat: Repeat, view: View, now: float) -> bool:
+def _may_change(call: Call, arrival: Arrival, view: View, now: float) -> bool:
     """Whether a moment's wait could show that the call has a client of its own after all."""
     ticket = call.newest
+    # The client of a closed ticket does not come back, but a repeat on another replica may have just joined the call.
     if ticket.closing not in (None, Closing.ROUND):
-        return view.expects_news  # a repeat on another replica may have just taken it
-    returning = ticket.sent_away and not ticket.replica and now < ticket.left_at + repeat.due_back_after
-    return view.expects_news or (returning and not _is_too_old_for_a_twin(call, repeat, now))
+        return view.expects_news
+    returning = ticket.sent_away and not ticket.replica and now < ticket.left_at + arrival.due_back_after
+    return view.expects_news or (returning and not _is_too_old_for_a_twin(call, arrival, now))

@@ -69,6 +69,7 @@ def call_entry(call: Call, replaces: str, now: float, retention_seconds: float) 
         tags=(
             ALL_CALLS,
             *sorted(sessions),
+            *call.keys,
             *(() if call.settled else (unsettled_tag(call.upstream),)),
             *((LOCKS,) if claims_board else ()),
         ),
@@ -83,14 +84,15 @@ def read_call(entry: Entry) -> Call | None:
     except msgspec.DecodeError as error:
         log(ERROR, "skipping a stored call that cannot be read", key=entry.key, reason=error)
         return None
-    _type_reasons(call)
+    _fill_in(call)
     return call
 
 
-def _type_reasons(call: Call) -> None:
-    """Formats 1 and 2 gave a reason only as its sentence."""
+def _fill_in(call: Call) -> None:
+    """Formats 1 and 2 gave a reason only as its sentence, and did not say which ticket takes a handle."""
     call.reason = call.reason or _REASONS_BY_SENTENCE.get(call.detail)
     for ticket in call.tickets:
+        ticket.takes_tasks |= call.gives_handle and not call.handle
         if _REASONS_BY_SENTENCE.get(ticket.reason) is Reason.INTERRUPTED:
             ticket.reason, ticket.told_interrupted = "", True
 

@@ -1,4 +1,4 @@
-"""Finding the earlier call that a request repeats."""
+"""Finding the earlier call that a request repeats. `core.rejoin` decides."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mcp_task_proxy.core import rejoin
 from mcp_task_proxy.core.access import Access, Caller
 from mcp_task_proxy.core.deadlines import Deadlines
+from mcp_task_proxy.core.record import Ticket
 from mcp_task_proxy.errors import Refused
 from mcp_task_proxy.runtime.admission import admit, challenge_if_refused
 from mcp_task_proxy.runtime.clock import Clock
@@ -14,11 +15,9 @@ from mcp_task_proxy.runtime.replicas import ChangeFeed, Listener, Membership
 from mcp_task_proxy.runtime.repository import Repository
 from mcp_task_proxy.settings import Policy
 
-_LATE_SECONDS = 1
 _LOOK_SECONDS = 0.05
-_HANG_UP_SECONDS = 0.01  # a repeat may overtake the hang-up that went before it
-_SHORTEST_WAIT_SECONDS = 0.5
-_SHORTEST_WAIT_FOR_PEERS_SECONDS = 2
+_HANG_UP_SECONDS = 0.01
+"""A repeat may overtake its client's hang-up on the first request, so it gives that hang-up a moment to arrive."""
 
 
 class Repeats:
@@ -29,56 +28,39 @@ class Repeats:
         self._deadlines, self._clock = deadlines, clock
 
     async def earlier_call(
-        self, tags: Sequence[str], caller: Caller, policy: Policy, asked_at: float
+        self, tags: Sequence[str], ticket: Ticket, caller: Caller, policy: Policy
     ) -> LiveCall | None:
         """The call to join, if any. Raises `Refused` if neither joining nor running is safe."""
         if not (at_arrival := self._repository.awaiting(tags)):
             return None
-        is_set, due_back_after = "rejoin_after_seconds" in policy.model_fields_set, self._deadlines.reconnect
-        repeat = rejoin.Repeat(
-            caller.session, policy.rejoin_after_seconds, is_set, due_back_after + _LATE_SECONDS, asked_at=asked_at
-        )
+        arrival = rejoin.Arrival.of(ticket, caller, (live.call for live in at_arrival), policy, self._deadlines)
         listener, clock = Listener(self._membership, self._feed, self._clock), self._clock
-        if not self._deadlines.client_deadline:
-            retried = (live.call for live in at_arrival if rejoin.is_expected_retry(live.call, repeat, asked_at))
-            repeat = repeat._replace(came_before=frozenset(call.newest.id for call in retried))
-        wait_until = clock.now() + self._longest_wait()
+        wait_until = clock.now() + rejoin.longest_wait(self._deadlines, has_peers=bool(self._membership.peers))
         await asyncio.sleep(_HANG_UP_SECONDS)
         while True:
             view = (await listener.view())._replace(may_wait=clock.now() < wait_until)
             earlier = {live.call.id: live for live in (*at_arrival, *self._repository.awaiting(tags))}
-            match rejoin.decide(repeat, [live.call for live in earlier.values()], view, clock.now()):
-                case rejoin.Wait():
-                    await asyncio.sleep(_LOOK_SECONDS)
-                case rejoin.Refuse(reason):
-                    raise Refused(reason)
-                case rejoin.Join(calls):
-                    return await self._first_own([earlier[call.id] for call in calls], caller, repeat, view)
-                case _:
-                    return None
+            decision = rejoin.decide(arrival, [live.call for live in earlier.values()], view, clock.now())
+            if not isinstance(decision, rejoin.LookAgain):
+                break
+            await asyncio.sleep(_LOOK_SECONDS)
+        choice: str | rejoin.Decision = decision
+        if isinstance(decision, rejoin.Join):
+            choice = await self._check([earlier[call.id] for call in decision.calls], caller, arrival, view)
+        if isinstance(choice, rejoin.Refuse):
+            raise Refused(choice.reason)
+        return earlier[choice] if isinstance(choice, str) else None
 
-    async def _first_own(
-        self, candidates: list[LiveCall], caller: Caller, repeat: rejoin.Repeat, view: rejoin.View
-    ) -> LiveCall | None:
-        unsure, taken = False, None
+    async def _check(
+        self, candidates: list[LiveCall], caller: Caller, arrival: rejoin.Arrival, view: rejoin.View
+    ) -> str | rejoin.Decision:
+        """Find out whose the candidates are, one by one, until one suits exactly."""
+        matches = {}
         for live in candidates:
-            chosen = repeat._replace(came_before=frozenset([live.call.newest.id]))
-            access = await admit(live, caller)
-            if access is Access.GRANTED:
+            before_check = arrival._replace(came_before=frozenset([live.call.newest.id]))
+            if (access := await admit(live, caller)) is Access.GRANTED:
                 await challenge_if_refused(live, caller)
-                if rejoin.is_joinable(live.call, chosen, view, self._clock.now()):
-                    if live.call.awaited and not live.call.is_attached_at(view.heard):  # a parallel repeat may have it
-                        return live
-                    taken = taken or live
-            unsure |= access is Access.UNSURE
-        if unsure and not taken:
-            raise Refused(
-                "an identical earlier call has not been answered yet, and the upstream cannot confirm now "
-                "that it is this caller's"
-            )
-        return taken
-
-    def _longest_wait(self) -> float:
-        """The request's own response has not begun, so the wait must fit inside a gateway's limit."""
-        shortest = _SHORTEST_WAIT_FOR_PEERS_SECONDS if self._membership.peers else _SHORTEST_WAIT_SECONDS
-        return max(min(self._deadlines.keepalive, self._deadlines.stream_life / 2), shortest)
+            matches[live.call.id] = rejoin.match(live.call, access, before_check, view, self._clock.now())
+            if matches[live.call.id] is rejoin.Match.EXACT:
+                break
+        return rejoin.choose(matches)

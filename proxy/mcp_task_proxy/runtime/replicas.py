@@ -15,7 +15,8 @@ from mcp_task_proxy.store import Changes
 
 TICK_SECONDS = 0.25
 _SILENT_SECONDS = 2
-_GIVEN_UP_SECONDS = 4.5  # by then a killed replica's lease has run out
+_GIVEN_UP_SECONDS = 4.5
+"""A peer that has been silent for this long is no longer waited for. A killed replica's lease has run out by then."""
 
 
 class _Peer(NamedTuple):
@@ -24,7 +25,11 @@ class _Peer(NamedTuple):
 
 
 class Membership:
-    """A replica raises its beat only once the store has what it knew at the one before."""
+    """Knows the other replicas, by the heartbeats that each sends to the store.
+
+    A heartbeat carries a count, the beat. A replica raises its beat only once the store has all that it knew at its
+    previous beat. So a rising beat shows both that the replica lives and that its changes are getting through.
+    """
 
     def __init__(self, buffer: WriteBuffer, clock: Clock) -> None:
         self.replica = buffer.store.replica
@@ -32,7 +37,7 @@ class Membership:
         self.heard = frozenset([self.replica])
         """This replica, and the peers whose changes have been getting through."""
         self.is_shared = False
-        """It has had a peer. One that seems gone may only have paused."""
+        """This replica has had a peer at some time. The flag stays set, as a peer that left may have paused."""
         self.beating = False
         self.asked_at = -inf
         """When the heartbeat that `peers` comes from was sent."""
@@ -48,7 +53,7 @@ class Membership:
 
     @property
     def in_touch_since(self) -> float:
-        """Since when no peer's news can have been missed. Infinite while some may be."""
+        """Since when this replica has had every peer's changes. It is infinite while some may be missing."""
         stalled = self.peers and self._clock.now() > self._assessed_at + _SILENT_SECONDS
         return inf if stalled else self._in_touch_since
 
@@ -107,7 +112,7 @@ class ChangeFeed:
         self._waker, self._round = Waker(), asyncio.Event()
 
     async def catch_up(self, since: float) -> bool:
-        """Like `sync`, but a lone replica has nothing to wait for."""
+        """Do as `sync` does, but return at once on a replica that has never had a peer."""
         return not self._membership.is_shared or await self.sync(since)
 
     async def sync(self, since: float) -> bool:
@@ -128,7 +133,7 @@ class ChangeFeed:
         try:
             while more:
                 changes = await self._store.changes()
-                # Kept until every reader has acted on them.
+                # The store reports a gap or a loss only once, so the flags stay until every reader has acted on them.
                 self._missed, self._lost = self._missed or changes.missed, self._lost or changes.lost
                 if changes.entries or self._missed:
                     missed, self._missed = self._missed, True
@@ -149,7 +154,7 @@ class ChangeFeed:
 
 
 class Listener:
-    """Finds out which peers have been heard from since a moment. A lease alone may be that of a dead replica."""
+    """Finds out which peers have been heard from since it began. A lease cannot, as it outlasts its replica."""
 
     def __init__(self, membership: Membership, feed: ChangeFeed, clock: Clock) -> None:
         self._membership, self._feed, self._clock = membership, feed, clock
@@ -160,7 +165,7 @@ class Listener:
     async def view(self) -> View:
         membership, now = self._membership, self._clock.now()
         if membership.asked_at >= self._since:
-            # The next beat may tell of a time before the moment. The one after it cannot.
+            # A peer's next beat may vouch only for what it knew before the roll call began, so two are needed.
             beats = {name: peer.beat for name, peer in membership.peers.items() if name not in self._heard}
             news = {name for name, beat in beats.items() if beat >= self._first_beats.setdefault(name, beat) + 2}
             if news:

@@ -9,7 +9,7 @@ from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import context, principal
 from mcp_task_proxy.core.call import Effect, apply
 from mcp_task_proxy.core.merge import merge
-from mcp_task_proxy.core.record import TOOL_CALL, Call
+from mcp_task_proxy.core.record import Call
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
@@ -110,6 +110,11 @@ class Repository:
                 found.update(dict.fromkeys(islice(attached, _ATTACHED_CANDIDATES)))
         return list(found)
 
+    def keyed(self, keys: Collection[str]) -> list[LiveCall]:
+        """The calls in memory that a request with these keys would join now."""
+        found, now = dict.fromkeys(live for key in keys for live in self._index.get(key)), self._clock.now()
+        return [live for live in found if now < live.call.keyed_until(keys)]
+
     async def get(self, call_id: str) -> LiveCall | None:
         """Raises `StoreUnavailable` if the call may exist where it cannot be seen."""
         if call_id not in self.calls and (entry := await self._store.get(records.call_key(call_id))):
@@ -121,6 +126,11 @@ class Repository:
         keys = await self._store.find(session)
         for entry in await self._store.read([key for key in keys if records.call_id_of(key) not in self.calls]):
             self._absorb(entry)
+
+    async def load_keyed(self, keys: Iterable[str]) -> None:
+        """Bring the settled calls that have one of these keys back into memory."""
+        for key in keys:
+            await self.load_session(key)
 
     async def load_unsettled(self, upstream_id: str) -> None:
         for entry in await self._store.read(await self._store.find(records.unsettled_tag(upstream_id))):
@@ -158,10 +168,10 @@ class Repository:
 
     def _reindex(self, live: LiveCall) -> None:
         call = live.call
-        tags = [ticket.session for ticket in call.tickets]
+        tags = [*(ticket.session for ticket in call.tickets), *call.keys]
         if call.gives_handle and not call.outcome:
             tags.append(f"handle:{call.task_id}")
-        if call.caller and call.method == TOOL_CALL and not call.outcome:
+        if call.caller and call.counts_for_quota:
             tags.append(f"caller:{call.caller}")
         if call.held:
             repeats = [tag for ticket in call.tickets for tag in ticket.tags if tag] if call.awaited else []
@@ -187,7 +197,7 @@ class Repository:
         call = live.call
         if live.caller and not call.context:  # left until now, since a quick call never needs them
             call.context, call.principal = context(call, live.caller.headers), principal(call, live.caller.headers)
-        self._results.save(live, self.settings.retention_seconds)
+        self._results.save(live, self.settings.retention_seconds + max(call.keys.values(), default=0))
         self._buffer.put(records.call_key(live.call.id), entry, done)
 
     def committed(self, live: LiveCall) -> Awaitable[bool]:

@@ -11,7 +11,7 @@ from mcp_task_proxy.runtime.link import CallLink
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.failures import HttpAnswer, OwnCredentialRefused, UpstreamFailure, reading_answer
-from mcp_task_proxy.wire.values import without
+from mcp_task_proxy.wire.values import encode, without
 
 
 async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], Awaitable[None]] | None) -> None:
@@ -40,9 +40,11 @@ async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], A
         live.http = HttpAnswer(answer.status, headers) if ending.payload else None
         live.end(ending)
         return
+    handle = ""
     if outgoing.takes_tasks:
-        live.payload, live.http = answer.body, HttpAnswer(answer.status, answer.headers)
-    live.apply(on.TaskCreated(task, bool(live.cookies or live.session_id), outgoing.takes_tasks))
+        live.payload = answer.body
+        handle, live.http = encode(answer.body).decode(), HttpAnswer(answer.status, answer.headers)
+    live.apply(on.TaskCreated(task, bool(live.cookies or live.session_id), handle))
     if over_at_once := endings.after_report(live.call, task, polled=False):
         live.end(over_at_once)
 

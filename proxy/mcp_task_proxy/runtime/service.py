@@ -95,7 +95,7 @@ class CallService:
         self, driver: Driver, outgoing: Outgoing, caller: Caller, ticket: Ticket, reply: Waiting
     ) -> Attachment:
         """Join the earlier call that this one repeats, or else start it. Raises `Refused` or `Challenged`."""
-        request, asked = outgoing.request, _NO_OPERATION
+        request, asked, ticket.takes_tasks = outgoing.request, _NO_OPERATION, outgoing.takes_tasks
         name = text(request.params.get("name")) or ""
         policy, first, is_strict = driver.upstream.route.policy(name), None, False
         try:
@@ -109,7 +109,7 @@ class CallService:
                     tags = ticket.tags = rejoin.tags(asked.signatures, caller)
                     if self.repository.has_format_1(name):
                         tags += await self._format_1_tags(driver, outgoing, caller, name, known)
-                    earlier = await self._repeats.earlier_call(tags, caller, policy, ticket.asked_at)
+                    earlier = await self._repeats.earlier_call(tags, ticket, caller, policy)
                     if earlier and not await self.locks.outlast_orphan(earlier):
                         if reply.gone and earlier.call.outcome and not is_current:  # it could undo a delivery
                             raise Refused("the client left before it could join an identical call")

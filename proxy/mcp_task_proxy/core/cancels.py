@@ -1,0 +1,55 @@
+"""What a legacy client's `notifications/cancelled` means: which request it names, and whether it is only a timeout.
+
+An SDK sends the same notification when its user cancels and when its own deadline passes. After a timeout the agent
+will call again, so the operation must go on.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from msgspec import Raw
+
+from mcp_task_proxy.core.access import Access, Caller
+from mcp_task_proxy.core.record import Call, Closing, Ticket
+from mcp_task_proxy.wire.values import Object, canonical, text
+
+_TIMED_OUT = re.compile(r"time[ds]?[ _-]?out|deadline", re.IGNORECASE)
+
+
+class Cancel(NamedTuple):
+    caller: Caller
+    request_id: str
+    says_timeout: bool
+    at: float
+
+    @classmethod
+    def read(cls, caller: Caller, params: Object, arrived_at: float) -> Self:
+        says_timeout = bool(_TIMED_OUT.search(text(params.get("reason")) or ""))
+        return cls(caller, canonical(params.get("requestId")), says_timeout, arrived_at)
+
+    def find(self, calls: Iterable[Call]) -> tuple[Call, Ticket] | None:
+        """The latest request that the cancel can mean. A timeout can also mean one whose result came too late."""
+        matches = [
+            (call, ticket)
+            for call in calls
+            for ticket in call.tickets
+            if ticket.session == self.caller.session
+            and (not ticket.closing or (ticket.closing is Closing.DELIVERED and self._is_timeout(ticket)))
+            and canonical(Raw(ticket.request_id)) == self.request_id
+        ]
+        return max(matches, key=lambda each: (each[1].closing is None, each[1].asked_at), default=None)
+
+    def closing(self, call: Call, ticket: Ticket, access: Access) -> Closing | None:
+        """How the ticket is closed, or None if the cancel has no effect.
+
+        A timeout stops nothing, so it counts even from the session's renewed token, for which nothing can vouch.
+        Otherwise the request would seem to be waiting still, and its repeat would run as a twin.
+        """
+        if self._is_timeout(ticket):
+            is_renewed = access is Access.UNSURE and self.caller.user == call.user
+            return Closing.TIMED_OUT if access is Access.GRANTED or is_renewed else None
+        return Closing.WITHDRAWN if access is Access.GRANTED else None
+
+    def _is_timeout(self, ticket: Ticket) -> bool:
+        return self.says_timeout or ticket.client.timed_out(self.at - ticket.asked_at)
