@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from bench import flood, heads, held, large, neighbour, quick, replicas, twins
+from bench import flood, heads, held, large, neighbour, quick, reload, replicas, slow, twins, undelivered
 from bench.program import PAGE, Program, argument_parser, program
 from bench.servers import NGINX, STORES
 
-PARTS = ["quick", "held", "large", "flood", "heads", "neighbour", "replicas", "twins"]
+PARTS = ["quick", "held", "large", "flood", "slow", "undelivered", "reload", "heads", "neighbour", "replicas", "twins"]
 RELEASED = "2470b66"
 
 
@@ -32,8 +32,10 @@ def _options() -> Namespace:
     add("--seconds", type=float, default=1.5, help="quick: each server's turn in a round")
     add("--window", type=float, default=held.KEEPALIVE_SECONDS, help="held: seconds in each window; replicas: half")
     add("--baseline", default=RELEASED, help="held: the commit to compare with")
-    add("--scale", type=float, default=1, help="large and flood: a factor on the size of each message")
+    add("--scale", type=float, default=1, help="large, flood and slow: a factor on the size of each message")
     add("--budget", type=int, default=256, help="flood: max_buffered_mib")
+    add("--results", type=int, default=1200, help="undelivered: results that wait for their clients")
+    add("--upstreams", type=int, default=200, help="reload: TLS upstreams")
     add("--patience", type=float, default=35, help="heads: seconds to wait for a connection to be closed")
     add("--stalled", type=int, default=150, help="neighbour: polls that are never answered")
     add("--waiting", type=int, default=500, help="replicas: streams, and then calls")
@@ -56,6 +58,13 @@ def _run(bench: Program, name: str, options: Namespace) -> None:
             for store in options.store:
                 part = flood.measure(folder, store, options.at_once, options.scale, options.budget)
                 bench.run(f"{name} on {store}", part)
+        case "slow":
+            bench.run(name, slow.measure(folder, options.scale))
+        case "undelivered":
+            for store in options.store:
+                bench.run(f"{name} on {store}", undelivered.measure(folder, store, options.results))
+        case "reload":
+            bench.run(name, reload.measure(folder, options.upstreams))
         case "heads":
             bench.run(name, heads.measure(folder, options.patience))
         case "neighbour":

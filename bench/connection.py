@@ -7,6 +7,8 @@ import httptools
 
 from bench.contract import LOOPBACK
 
+_PACE_SECONDS = 0.1
+
 
 class Response:
     def __init__(self) -> None:
@@ -51,6 +53,8 @@ class Connection(asyncio.Protocol):
         self._port = port
         self._parser = httptools.HttpResponseParser(self)
         self._response: Response | None = None
+        self.bytes_per_second: int | None = None
+        """Makes this a slow link, in both directions."""
 
     @classmethod
     async def open(cls, port: int) -> "Connection":
@@ -64,8 +68,14 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             self.connection_lost(None)
         else:
-            self._transport.write(f"{head}{headers}\r\n".encode() + body)
+            self._write(memoryview(f"{head}{headers}\r\n".encode() + body))
         return response
+
+    def _write(self, data: memoryview) -> None:
+        size = round(self.bytes_per_second * _PACE_SECONDS) if self.bytes_per_second else len(data)
+        self._transport.write(data[:size])
+        if len(data) > size and not self._transport.is_closing():
+            asyncio.get_running_loop().call_later(_PACE_SECONDS, self._write, data[size:])
 
     async def fetch(self, method: str, path: str, headers: str = "", body: bytes = b"") -> Response:
         response = self.send(method, path, headers, body)
@@ -84,6 +94,9 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
+        if self.bytes_per_second:
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(len(data) / self.bytes_per_second, self._transport.resume_reading)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._response.headers[name.lower()] = value

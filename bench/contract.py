@@ -12,9 +12,12 @@ MODERN = "2026-07-28"
 POLL_SECONDS = 5
 
 QUICK_TOOL = "echo"
-"""Answers at once. Takes `key`. Optional are `size` and `shape` for the result, and a `filler` that is ignored."""
+"""Answers with no task, at once or after `seconds`. Takes `key`.
+
+Optional are `size` and `shape` for the result, and a `filler` that is ignored.
+"""
 TASK_TOOL = "work"
-"""Makes a task. Also takes `seconds`, without which it works until `bench/finish`.
+"""Makes a task. It takes the same arguments, and without `seconds` it works until `bench/finish`.
 
 `statusMessage` and `hint`, in seconds, go into its reports.
 With `polls` set to "hang" or "ping", no poll of the task is ever answered.

@@ -206,8 +206,13 @@ class Peer(asyncio.Protocol):
         elif (stall := self.server.stall(request)) == "ping":
             self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
             self.ping()
+        elif (params := request.get("params", {})).get("name") == QUICK_TOOL and "seconds" in params["arguments"]:
+            asyncio.get_running_loop().call_later(params["arguments"]["seconds"], self.answer, request)
         elif not stall:
-            self.respond(b"200 OK", json.encode({"jsonrpc": "2.0", "id": request["id"]} | self.server.answer(request)))
+            self.answer(request)
+
+    def answer(self, request: dict) -> None:
+        self.respond(b"200 OK", json.encode({"jsonrpc": "2.0", "id": request["id"]} | self.server.answer(request)))
 
     def ping(self) -> None:
         if not self.transport.is_closing():
