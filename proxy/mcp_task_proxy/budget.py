@@ -1,39 +1,52 @@
-"""The memory for large messages, `max_buffered_mib`. Whoever is about to hold one takes a share first.
+"""The memory for messages, `max_buffered_mib`.
 
-Each stage has its own pool, and no later stage waits for an earlier one, so they cannot deadlock. Within a pool,
-messages could take all the room while each is still incomplete. So one share at a time, the one that has waited
-longest, may overdraw. That also lets in a message that is larger than the budget.
+The budget is divided into *allowances*, one for each stage that a large message passes through. Whoever is about to
+hold a large message takes a *share* of that stage's allowance first, and waits if there is no room. No stage waits for
+an earlier one, so the stages cannot deadlock.
+
+Within an allowance, messages that are still arriving could take all the room and then wait for each other. So one
+share at a time may overdraw. That also lets through a message that is larger than the whole allowance.
 """
 
 import asyncio
 from typing import Self
 
-from mcp_task_proxy.limits import MIB
-from mcp_task_proxy.limits import SMALL_BYTES as SMALL_BYTES
+from mcp_task_proxy.limits import MIB, SMALL_BYTES, SPOOL_BYTES
 
 
 class Budget:
-    """A pool counts each message once. In memory, a request is there up to twice, and a result four times."""
-
     def __init__(self, mebibytes: int) -> None:
+        # An allowance counts a message once, but memory holds up to two copies of a request and four of a result.
         capacity = mebibytes * MIB // (2 + 2 + 4)
-        self.intake = Pool(capacity)
-        """Requests that are being read. The next one waits."""
-        self.sending = Pool(capacity)
-        """Requests that the upstream has yet to answer. That may take hours, so the next one is refused."""
-        self.results = Pool(capacity)
-        """Answers, until they are stored and sent. The next one waits where it is."""
+        self.intake = Allowance(capacity)
+        """For requests that are being read. When it is full, the next request waits."""
+        self.sending = Allowance(capacity)
+        """For requests that the upstream has yet to answer. That may take hours, so the next request is refused."""
+        self.results = Allowance(capacity)
+        """For answers, until they are stored and sent. When it is full, the next answer waits at the upstream."""
+        self.spool = Allowance(SPOOL_BYTES)
+        """For the temporary files of messages that a client sends or reads while memory is short."""
 
 
-class Pool:
+class Allowance:
+    """The room, in bytes, that the messages of one stage divide between them."""
+
     def __init__(self, capacity: int) -> None:
-        self._free = capacity
+        self.capacity = self._free = capacity
         self._overdrawn_by: Share | None = None
         self._waiting: dict[asyncio.Future[None], tuple[Share, int]] = {}
 
     @property
     def is_contended(self) -> bool:
+        """Whether a message is waiting for room."""
         return bool(self._waiting)
+
+    def is_short(self, more: int = 0) -> bool:
+        """Whether over half of the room would be in use, with `more` bytes added.
+
+        A message that moves at a client's pace leaves memory then, so that slow clients can never make others wait.
+        """
+        return self._free - more < self.capacity / 2
 
     def share(self) -> "Share":
         return Share(self)
@@ -61,7 +74,8 @@ class Pool:
         if self._overdrawn_by is share:
             self._overdrawn_by = None
         if self._waiting:
-            asyncio.get_running_loop().call_soon(self._admit)  # not now: the message's next holder comes first
+            # The message may only be changing hands, so its next holder gets this turn of the loop to `take_over`.
+            asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
         for turn, (share, size) in self._waiting.items():
@@ -70,34 +84,38 @@ class Pool:
                 turn.set_result(None)
 
 
+Pool = Allowance
+
+
 class Share:
     """Room for one message. It begins empty, and can be used again once it is released."""
 
-    __slots__ = ("_pool", "size")
+    __slots__ = ("allowance", "size")
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
         self.size = 0
 
     def try_cover(self, size: int) -> bool:
-        """Take room for the message to have `size` bytes in all, if there is any."""
+        """Grow to `size` bytes without waiting, and return whether there was room. A small message needs none."""
         if size > SMALL_BYTES and size > self.size:
-            if not self._pool._has_room(self, size):
+            if not self.allowance._has_room(self, size):
                 return False
-            self._pool._grant(self, size)
+            self.allowance._grant(self, size)
         return True
 
     async def cover(self, size: int) -> None:
+        """Grow to `size` bytes, waiting for room if necessary."""
         if not self.try_cover(size):
-            await self._pool._wait(self, size)
+            await self.allowance._wait(self, size)
 
     def take_over(self, size: int) -> None:
         """Count a message that is in memory already, and whose last share was released in this turn of the loop."""
-        self._pool._grant(self, size)
+        self.allowance._grant(self, size)
 
     def release(self) -> None:
         if self.size:
-            self._pool._release(self)
+            self.allowance._release(self)
 
     def __enter__(self) -> Self:
         return self

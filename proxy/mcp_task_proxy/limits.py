@@ -15,6 +15,8 @@ STALLED_READER_SECONDS: float = 60
 """How long a client may take no bytes of a response before its connection is dropped."""
 STALLED_READER_HASTE = 6
 """While other results wait for memory, a client that has stopped reading is dropped this many times sooner."""
+SPOOL_BYTES = 2048 * MIB
+"""The most that is kept in temporary files, of messages that slow clients are sending or reading."""
 REQUEST_BYTES = 32 * MIB
 UPSTREAM_MESSAGE_BYTES = 64 * MIB
 """The most that one message from an upstream may have, after decompression."""

@@ -5,8 +5,8 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcp_task_proxy.budget import SMALL_BYTES, Pool
-from mcp_task_proxy.limits import MIB
+from mcp_task_proxy.budget import Allowance
+from mcp_task_proxy.limits import MIB, SMALL_BYTES
 from tests.unit.test_wire_properties import in_memory
 
 messages = st.tuples(st.integers(1, 12), st.booleans(), st.none() | st.integers(0, 20))
@@ -15,8 +15,8 @@ messages = st.tuples(st.integers(1, 12), st.booleans(), st.none() | st.integers(
 @in_memory
 @given(st.integers(1, 10), st.lists(messages, max_size=8))
 def test_every_message_gets_through_within_the_capacity_and_one_more(capacity, plans):
-    pool = Pool(capacity * MIB)
-    shares = [pool.share() for _ in plans]
+    allowance = Allowance(capacity * MIB)
+    shares = [allowance.share() for _ in plans]
     largest = max((size for size, *_ in plans), default=0)
 
     async def read(share, size, length_known):
@@ -41,10 +41,10 @@ def test_every_message_gets_through_within_the_capacity_and_one_more(capacity, p
 
 def test_when_it_is_full_a_large_message_waits_and_a_small_one_does_not():
     async def scenario():
-        pool = Pool(MIB)
-        await (first := pool.share()).cover(2 * MIB)
-        second = asyncio.create_task(pool.share().cover(SMALL_BYTES + 1))
-        await pool.share().cover(SMALL_BYTES)
+        allowance = Allowance(MIB)
+        await (first := allowance.share()).cover(2 * MIB)
+        second = asyncio.create_task(allowance.share().cover(SMALL_BYTES + 1))
+        await allowance.share().cover(SMALL_BYTES)
         await asyncio.sleep(0)
         assert not second.done()
         first.release()

@@ -1,11 +1,13 @@
-"""A call's result or error. It is stored apart from the record, so that a large one is written once.
+"""Keeping calls' results and errors: in memory while they are needed, and otherwise in the store.
 
-A large one has a share of the memory budget for as long as it is in memory, and leaves as soon as it can be read back.
+A result is stored apart from its call's record, so that it is written only once. A large result has a share of the
+memory budget while it is in memory, and leaves memory as soon as it can be read back. Small results take no share, so
+that they never wait for large ones, but there are bounds on how many of them pile up.
 """
 
 import asyncio
 
-from mcp_task_proxy.budget import Pool, Share
+from mcp_task_proxy.budget import Allowance, Share
 from mcp_task_proxy.errors import StoreUnavailable, Undecided
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import records
@@ -17,24 +19,47 @@ from mcp_task_proxy.runtime.replicas import Membership
 from mcp_task_proxy.runtime.write_buffer import WriteBuffer
 from mcp_task_proxy.store import Entry
 from mcp_task_proxy.upstream.failures import UpstreamFailure
-from mcp_task_proxy.wire.values import Object, encode
+from mcp_task_proxy.wire.values import Object, encode, size
 
 _ON_ITS_WAY_SECONDS = 30
+"""For this long after a call ends, a result that the store lacks may still be on its way there from a peer."""
 _FETCH_SECONDS = 5
-_TURN_SECONDS = 3  # the response that waits for room has keepalives to send
+_TURN_SECONDS = 3
+"""A response waits this long at a time for memory, so that it can attend to its deadlines in between."""
+
+
+class _Tally:
+    """Calls with the sizes of their results, oldest first, and the sum of those sizes."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[LiveCall, int] = {}
+        self.total = 0
+
+    def add(self, live: LiveCall) -> None:
+        if live not in self.sizes:
+            self.sizes[live] = size(live.payload)
+            self.total += self.sizes[live]
+
+    def discard(self, live: LiveCall) -> None:
+        self.total -= self.sizes.pop(live, 0)
 
 
 class Results:
-    def __init__(self, buffer: WriteBuffer, membership: Membership, pool: Pool, clock: Clock) -> None:
-        self.pool = pool
+    def __init__(self, buffer: WriteBuffer, membership: Membership, allowance: Allowance, clock: Clock) -> None:
+        self.pool = self._allowance = allowance
+        self._most_small_bytes = allowance.capacity // 2
         self._buffer, self._membership, self._clock = buffer, membership, clock
         self._shares: dict[LiveCall, Share] = {}
+        self._unstored, self._spares = _Tally(), _Tally()
+        """The small results that await the store, and those that are in memory only in case the store loses them."""
+        self._spooled: set[LiveCall] = set()
+        """Calls whose stream sends the result from a temporary file, and so no longer needs it in memory."""
         buffer.on_large_failure = self._make_room
 
     def count(self, live: LiveCall) -> None:
-        """A large result has just been read from the upstream."""
+        """Give a large result that has just been read from the upstream its share of the memory budget."""
         if live.payload is not None and live.call.result_bytes and live not in self._shares:
-            self._shares[live] = self.pool.share()
+            self._shares[live] = self._allowance.share()
             self._shares[live].take_over(live.call.result_bytes)
 
     def stop_counting(self, live: LiveCall) -> None:
@@ -46,36 +71,68 @@ class Results:
             return
         payload, live.payload_saved = live.payload, False
         entry = Entry(records.result_key(live.call.id), encode(payload), retention_seconds)
+        if not live.call.result_bytes:
+            self._unstored.add(live)
 
         def done(*_: object) -> None:
+            self._unstored.discard(live)
             if live.payload is payload:
                 live.payload_saved = True
                 self.free(live)
 
         self._buffer.put(entry.key, lambda: entry, done)
 
+    async def wait_for_store(self) -> None:
+        """Wait while the store catches up with small results. Call this before a poll, which may bring another."""
+        if self._unstored.total > self._most_small_bytes:
+            await self._buffer.committed()
+
+    def spooled(self, live: LiveCall) -> None:
+        """Note that a stream has copied the result to a temporary file, so that it may leave memory once stored."""
+        self._spooled.add(live)
+        self.free(live)
+
     def free(self, live: LiveCall) -> None:
-        """Let go of what no stream needs. A small result that no upstream has stays, in case the store loses it."""
+        """Drop the result from memory if the store has it and no stream needs it.
+
+        A small result that nobody has collected, and that no task keeps, stays as a spare in case the store loses it.
+        The oldest spares are dropped when there are too many.
+        """
         call = live.call
-        is_spare = live.payload_saved and not live.watchers and (call.task_id or call.settled or call.result_bytes)
-        if is_spare or live.payload is None:
+        is_unneeded = live.payload_saved and (not live.watchers or live in self._spooled)
+        if live.payload is None or (is_unneeded and (call.task_id or call.settled or call.result_bytes)):
             self.drop(live)
+        elif is_unneeded:
+            self._spares.add(live)
+            while self._spares.total > self._most_small_bytes:
+                self._spares.discard(oldest := next(iter(self._spares.sizes)))
+                if oldest.payload_saved:  # Otherwise the store did lose it, and it is being written again.
+                    self.drop(oldest)
 
     def drop(self, live: LiveCall) -> None:
         live.payload = None
+        self._unstored.discard(live)
+        self._spares.discard(live)
+        self._spooled.discard(live)
         if share := self._shares.pop(live, None):
             share.release()
 
     def _make_room(self) -> None:
-        """The store is not taking large results. Others must not wait for one that is had elsewhere."""
-        for live in list(self._shares) if self.pool.is_contended else ():
-            if not live.watchers and (live.call.task_id or live.call.delivered):
+        """Give up on storing the large results that a task still keeps or that were delivered, if others need room.
+
+        This is called while the store refuses large writes, when those results would otherwise stay in memory.
+        """
+        for live in list(self._shares) if self._allowance.is_contended else ():
+            if (not live.watchers or live in self._spooled) and (live.call.task_id or live.call.delivered):
                 self._buffer.discard(records.result_key(live.call.id))
                 live.payload_saved = None
                 self.drop(live)
 
     async def load(self, live: LiveCall, share: Share) -> Object | None:
-        """From memory, the store or the upstream. None if all have lost it. `share` covers what has to be fetched."""
+        """The call's result, from memory, the store or the upstream, or None if they have all lost it.
+
+        `share` grows to cover a result that has to be fetched. Raises `Undecided` if the caller should try again.
+        """
         if live.payload is not None:
             return live.payload
         try:
@@ -89,9 +146,9 @@ class Results:
                 return await offload(len(entry.value), records.read_result, entry)
         except StoreUnavailable as error:
             trouble = error
-        share.release()  # the upstream's answer takes its own
+        share.release()  # Reading the upstream's answer takes a share of its own.
         try:
-            # The store may be back sooner than an upstream that hangs.
+            # After a store failure, a hanging upstream gets little time, since the store may be back before it answers.
             async with asyncio.timeout(_FETCH_SECONDS if trouble and not live.call.result_bytes else POLL_SECONDS):
                 task = await live.driver.watch(CallLink(live)) if live.call.task_id else None
             if task and task.body:
@@ -100,7 +157,8 @@ class Results:
         except (UpstreamFailure, TimeoutError) as error:
             trouble = trouble or error
         call = live.call
-        # A small result is stored with its record, so a sender that is heard from has no more to give.
+        # A peer may still have the only copy of a taskless call's result. A small result is committed together with
+        # its record, so it can be missing for that reason only if the peer's writes are not getting through.
         is_held_up = not call.task_id and (call.result_bytes or call.poller not in self._membership.heard)
         may_be_written = is_held_up or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
         if trouble or (call.poller in self._membership.peers and may_be_written):

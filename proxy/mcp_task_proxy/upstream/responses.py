@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeAlias
 
-from mcp_task_proxy.budget import SMALL_BYTES
 from mcp_task_proxy.errors import Malformed, OverLimit
+from mcp_task_proxy.limits import SMALL_BYTES
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.spec import INVALID_PARAMS
 from mcp_task_proxy.upstream.failures import HttpAnswer, Oversized, Unanswered, UpstreamFailure
