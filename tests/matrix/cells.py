@@ -45,7 +45,7 @@ class Cell:
         return Job(
             f"{self.site.gateway.origin}/{route_of(scenario.server)}/mcp",
             scenario.tool,
-            {"board": self.board, "seconds": scenario.seconds, "size": scenario.size},
+            self.server.arguments(self.board, scenario.seconds, scenario.size),
             limit=scenario.seconds + scenario.caller.get("pause", 0) + SPARE_SECONDS,
             cancel_on=str(self.server.journal) if scenario.cancel else None,
             issuer=f"{self.server.origin}/" if scenario.guarded else None,
@@ -64,7 +64,7 @@ class Cell:
 
     def _fault(self, operations, attempts):
         scenario = self.scenario
-        texts = sorted(text_of(each["result"]) for each in attempts if is_success(each))
+        texts = sorted(self.server.answer_in(text_of(each["result"])) for each in attempts if is_success(each))
         wanted = [expected_text(self.board, run + 1, scenario.size) for run in range(scenario.results)]
         if tuple(operations) != scenario.operations:
             return f"the server's journal has {operations}"

@@ -9,8 +9,11 @@ from tests.support.proxies import ProxyProcess
 
 from .gateways import Caddy, Envoy
 from .servers import LabServer
+from .servers.meshtastic import Meshtastic
 
 GATEWAYS = {"caddy": Caddy, "envoy": Envoy}
+PUBLIC_SERVERS = {"meshtastic": Meshtastic}
+"""Servers that others have published. Each has the methods of `LabServer`."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Site:
 class Lab:
     def __init__(self, folder, cleanup, server_names):
         self._folder, self._cleanup = folder, cleanup
-        self._servers = {name: self._start(LabServer, name) for name in server_names}
+        self._servers = {name: self._start_server(name) for name in server_names}
         self._sites = {}
 
     def new_folder(self, prefix):
@@ -46,9 +49,12 @@ class Lab:
         if scenario.guarded:
             public_base = f"http://{LOOPBACK}:{port}/{route_of(scenario.server)}"
             servers = {scenario.server: self._start(LabServer, scenario.server, public_base)}
-        upstreams = {route_of(name): {"url": server.url} for name, server in servers.items()}
+        upstreams = {route_of(name): server.upstream_settings for name, server in servers.items()}
         proxy = self._start(ProxyProcess, upstreams=upstreams, **settings)
         return Site(self._start(GATEWAYS[scenario.gateway], proxy, scenario.write_timeout, port), proxy, servers)
+
+    def _start_server(self, name):
+        return self._start(PUBLIC_SERVERS[name]) if name in PUBLIC_SERVERS else self._start(LabServer, name)
 
     def _start(self, kind, *args, **options):
         process = kind(self.new_folder(kind.__name__), *args, **options).spawn()

@@ -98,7 +98,18 @@ def on_server(name):
     )
 
 
-ON_EACH_SERVER = tuple(scenario for name in SERVERS for scenario in on_server(name))
+def on_public_server(name, title):
+    clients = ("adk-2.7", "adk-2.17", "adk-2.17-modern", "typescript")
+    base = Scenario(name, title, clients, server=name, write_timeout=WRITE_TIMEOUT, in_one_call=clients)
+    return base, replace(
+        base, name=f"{name}-kill", title=f"{title}, `kill -9`", seconds=20, write_timeout=15, kill=True
+    )
+
+
+ON_EACH_SERVER = (
+    *(scenario for name in SERVERS for scenario in on_server(name)),
+    *on_public_server("meshtastic", "meshtastic-mcp 0.1 through `adapt`: a job"),
+)
 
 HANDED_OFF = {"guarded": True, "seconds": 10, "settings": {"client_deadline_seconds": 4}}
 # A long polling hint would hide the moment at which a task ends, so those near a deadline use `reflash`.

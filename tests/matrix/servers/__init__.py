@@ -46,8 +46,23 @@ class LabServer(Process):
         self.journal.touch()
         self.command = [*runtime.command(), self.port, self.journal, *options]
 
+    @property
+    def upstream_settings(self):
+        return {"url": self.url}
+
     def operations(self, board):
-        """The state of each operation that really ran on a board: started, finished or cancelled."""
-        *lines, _unfinished = self.journal.read_text().split("\n")
-        entries = [json.loads(line) for line in lines]
-        return list({entry["run"]: entry["state"] for entry in entries if entry["board"] == board}.values())
+        return read_journal(self.journal, board)
+
+    def arguments(self, board, seconds, size):
+        return {"board": board, "seconds": seconds, "size": size}
+
+    def answer_in(self, text):
+        """The part of a result's text that must be `expected_text`."""
+        return text
+
+
+def read_journal(journal, board):
+    """The state of each operation that really ran on a board: started, finished or cancelled."""
+    *lines, _unfinished = journal.read_text().split("\n")
+    entries = [json.loads(line) for line in lines]
+    return list({entry["run"]: entry["state"] for entry in entries if entry["board"] == board}.values())
