@@ -25,6 +25,7 @@ from msgspec import Raw
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.locks.claims import AWAY_SECONDS
 from mcp_task_proxy.core.record import (
+    CUTS_BEFORE_SHORTENING,
     DETAILS,
     TOOL_CALL,
     Call,
@@ -89,6 +90,7 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
         ticket.closing, ticket.told_interrupted = None, False
     ticket.identity, ticket.subject, ticket.tags = event.ticket.identity, event.ticket.subject, event.ticket.tags
     ticket.stream, ticket.replica, ticket.opened_at, ticket.challenged = event.stream, event.replica, now, False
+    ticket.answer_cut = False
     return True
 
 
@@ -118,6 +120,20 @@ def _detach(call: Call, event: on.Detached, now: float) -> bool:
     ticket.replica, ticket.left_at, ticket.sent_away = "", now, not event.cut
     ticket.progress, ticket.survived = event.progress, event.survived
     call.held |= event.cut and not ticket.closing and call.method == TOOL_CALL
+    return True
+
+
+def _cut_answer(call: Call, event: on.AnswerCut, _: float) -> bool:
+    """Count the cut, and take the delivery back unless the client has opened a later stream since."""
+    ticket = call.ticket(event.ticket)
+    if not ticket:
+        return False
+    call.held = True
+    call.cut_answers += CUTS_BEFORE_SHORTENING if event.cannot_fit else 1
+    if ticket.stream == event.stream:
+        ticket.answer_cut, ticket.sent_away = True, False
+        if ticket.closing is Closing.DELIVERED:
+            ticket.closing, ticket.told_interrupted = None, False
     return True
 
 
@@ -404,6 +420,7 @@ _ANY = tuple(Phase)
 _ROWS = (
     _Row(on.Attached,           _ANY,               _attach),
     _Row(on.Detached,           _ANY,               _detach),
+    _Row(on.AnswerCut,          _ANY,               _cut_answer),
     _Row(on.ResumeUnauthorized, _ANY,               _challenge),
     _Row(on.Closed,             _ANY,               _close),
     _Row(on.Answered,           _UNFINISHED,        _answer),

@@ -31,6 +31,15 @@ class Detached(Event, frozen=True):
     survived: float | None = None
 
 
+class AnswerCut(Event, frozen=True):
+    """A stream broke before its client had all of a large answer, perhaps after the proxy had written it whole."""
+
+    ticket: str
+    stream: int
+    cannot_fit: bool = False
+    """The answer had the whole of the gateway's limit, so another try would end the same way."""
+
+
 class ResumeUnauthorized(Event, frozen=True):
     """A resume was answered with the upstream's 401, so that the client renews its token."""
 

@@ -23,6 +23,7 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         tickets=_tickets(ours.tickets, stored.tickets),
         stream_limit=min(filter(None, (ours.stream_limit, stored.stream_limit)), default=None),
         delivered_at=max(ours.delivered_at, stored.delivered_at),
+        cut_answers=max(ours.cut_answers, stored.cut_answers),
         cancelled_at=stored.cancelled_at or ours.cancelled_at,
         cancelled_by_operator=(stored if stored.cancelled_at else ours).cancelled_by_operator,
         cancel_sent=ours.cancel_sent or stored.cancel_sent,
@@ -63,8 +64,8 @@ def _tickets(ours: list[Ticket], stored: list[Ticket]) -> list[Ticket]:
     for ticket in ours:
         other = merged.get(ticket.id, ticket)
         latest, closed = max(other, ticket, key=_stream_progress), max(other, ticket, key=_finality)
-        # A client that opened a later stream did not receive the result, so that delivery no longer counts.
-        if closed.closing is Closing.DELIVERED and closed.stream < latest.stream:
+        # A delivery no longer counts once its answer has been cut, or the client has opened a later stream.
+        if closed.closing is Closing.DELIVERED and (latest.answer_cut or closed.stream < latest.stream):
             closed = latest
         merged[ticket.id] = replace(
             latest, closing=closed.closing, reason=closed.reason, told_interrupted=closed.told_interrupted
@@ -72,8 +73,8 @@ def _tickets(ours: list[Ticket], stored: list[Ticket]) -> list[Ticket]:
     return in_order(list(merged.values()))
 
 
-def _stream_progress(ticket: Ticket) -> tuple[int, bool, bool]:
-    return ticket.stream, not ticket.replica, ticket.challenged
+def _stream_progress(ticket: Ticket) -> tuple[int, bool, bool, bool]:
+    return ticket.stream, not ticket.replica, ticket.answer_cut, ticket.challenged
 
 
 def _finality(ticket: Ticket) -> tuple[bool, bool, bool, int]:

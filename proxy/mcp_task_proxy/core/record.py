@@ -16,6 +16,9 @@ MODERN_DRIVER = "modern"
 JOB_SUFFIX = "-job"
 """A job's driver is named after the driver that it sends its requests through, with this added."""
 
+CUTS_BEFORE_SHORTENING = 2
+"""One cut may be an accident, or come of an answer that began late in its response."""
+
 _TICKETS_KEPT = 16
 _BETWEEN_STREAMS_SECONDS = 10
 
@@ -144,6 +147,8 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     progress: float = -1
     sent_away: bool = False
     """The proxy ended the stream itself, so the client should resume soon."""
+    answer_cut: bool = False
+    """The stream's answer did not arrive whole, even if a copy of the record says that it was delivered."""
     challenged: bool = False
     """Since the stream ended, a resume has been answered 401, so that the client renews its token."""
 
@@ -299,6 +304,8 @@ class Call(Struct, omit_defaults=True):
     stream_limit: float | None = None
     """How long a stream may last, as learned from a gateway that cut one."""
     delivered_at: float = 0
+    cut_answers: int = 0
+    """How often its large answer was cut on the way. See `is_shortened`."""
     cancelled_at: float = 0
     cancelled_by_operator: bool = False
     cancel_sent: bool = False
@@ -389,6 +396,11 @@ class Call(Struct, omit_defaults=True):
     @property
     def is_stalled(self) -> bool:
         return self.phase in (Phase.PARKED, Phase.UNREACHABLE)
+
+    @property
+    def is_shortened(self) -> bool:
+        """Whether the result cannot get through, so that clients get only its beginning."""
+        return self.cut_answers >= CUTS_BEFORE_SHORTENING
 
     @property
     def owes_cancel(self) -> bool:
