@@ -20,7 +20,7 @@ class LeftBehind(NamedTuple):
     calls: int
     locks: int
     successor: str
-    """The upstream that now has the same address, and respects those locks. Empty if there is none."""
+    """The upstream that now has the same address or `lock_group`, and respects those locks. Empty if there is none."""
 
     @property
     def sentence(self) -> str:
@@ -46,6 +46,8 @@ async def left_behind(store: Store, routes: Sequence[Route]) -> list[LeftBehind]
             found[call.upstream, call.route, call.url].append(call)
     scopes, left = Scopes(routes), []
     for (upstream_id, name, url), calls in found.items():
-        successor, locks = scopes.route(upstream_id, name, url), sum(call.holds_lock for call in calls)
+        in_group = (route for route in routes if route.lock_group and route.lock_group == calls[0].locking.group)
+        successor = scopes.route(upstream_id, name, url) or next(in_group, None)
+        locks = sum(call.holds_lock for call in calls)
         left.append(LeftBehind(name, url, len(calls), locks, successor.name if successor else ""))
     return left

@@ -46,7 +46,7 @@ class LockKeeper:
         self._others: dict[str, Entry] = {}
         """By record id, the claims' entries that the repository has no copy of: holds, and other upstreams' calls."""
         self._warned: set[str] = set()
-        repository.on_lock_change = self._note
+        repository.on_lock_change = self._note_own
 
     # A call's way to its boards
 
@@ -178,6 +178,10 @@ class LockKeeper:
                     self._forget_other(record_id)
             elif claim.kind in (Kind.IN_USE, Kind.IN_DOUBT) and now >= claim.until and live and speaks_for(live):
                 live.apply(on.Released(expired=True))
+
+    def _note_own(self, call: Call) -> None:
+        self._others.pop(call.id, None)
+        self._note(call)
 
     def _note(self, record: Call | Hold) -> None:
         self._put(record.id, claim_of(record, self._scopes, self._alive))

@@ -76,18 +76,20 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
 
     call, terms = record, record.locking
     boards = tuple(board for board in terms.boards if board.key not in call.freed)
-    if call.phase is Phase.QUEUED and boards:
+    is_served = route is not None and route.id == call.upstream
+    is_left_behind = not is_served and call.poller not in alive
+    if call.phase is Phase.QUEUED and boards and not is_left_behind:
+        # The call of a dead replica is about to become a kept place, so the queue waits for it meanwhile.
         until = inf if call.poller not in alive else expected_until(call, alive)
         return Claim(call, Kind.WAITING, scope, boards, terms.queued_at, until)
     if call.keeps_place and boards:
         until = min(call.since + RETURN_SECONDS, terms.wait_until)
         return Claim(call, Kind.PLACE_KEPT, scope, boards, terms.queued_at, until)
     if call.holds_lock and (boards or not terms.boards):
-        is_served = route is not None and route.id == call.upstream
         expiry = route.policy(call.name).lock_expiry_seconds if route and is_served else None
         is_stalled = bool(call.outcome) or call.phase in (Phase.PARKED, Phase.UNREACHABLE)
         # A parked call is followed again as soon as its client returns, so it is worth waiting for.
-        in_doubt = (is_stalled and call.phase is not Phase.PARKED) or not (is_served or call.poller in alive)
+        in_doubt = (is_stalled and call.phase is not Phase.PARKED) or is_left_behind
         since, until = call.turn_at or call.started_at, call.since + expiry if expiry and is_stalled else inf
         return Claim(call, Kind.IN_DOUBT if in_doubt else Kind.IN_USE, scope, boards, since, until)
     if terms.boards and (call.reserved_until or call.may_go_stale):
