@@ -2,11 +2,24 @@
 
 from argparse import Namespace
 
-from bench import flood, heads, held, large, neighbour, quick, reload, replicas, slow, twins, undelivered
+from bench import flood, heads, held, large, neighbour, queued, quick, reload, replicas, slow, twins, undelivered
 from bench.program import PAGE, Program, argument_parser, program
 from bench.servers import NGINX, STORES
 
-PARTS = ["quick", "held", "large", "flood", "slow", "undelivered", "reload", "heads", "neighbour", "replicas", "twins"]
+PARTS = [
+    "quick",
+    "held",
+    "large",
+    "flood",
+    "slow",
+    "undelivered",
+    "reload",
+    "heads",
+    "neighbour",
+    "replicas",
+    "twins",
+    "queue",
+]
 RELEASED = "2470b66"
 
 
@@ -40,6 +53,7 @@ def _options() -> Namespace:
     add("--stalled", type=int, default=150, help="neighbour: polls that are never answered")
     add("--waiting", type=int, default=500, help="replicas: streams, and then calls")
     add("--twins", type=int, default=1000, help="twins: identical calls")
+    add("--queued", type=int, default=1000, help="queue: calls for one board")
     return parser.parse_args()
 
 
@@ -71,6 +85,9 @@ def _run(bench: Program, name: str, options: Namespace) -> None:
             bench.run(name, neighbour.measure(folder, options.stalled))
         case "replicas" if "redis" in options.store:
             bench.run(name, replicas.measure(folder, options.waiting, options.window / 2))
+        case "queue":
+            for store in options.store:
+                bench.run(f"{name} on {store}", queued.measure(folder, store, options.queued))
         case "twins":
             for store in options.store:
                 bench.run(f"{name} on {store}", twins.measure(folder, store, options.twins))

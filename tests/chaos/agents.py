@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from tests.support import MODERN, OLD_REVISION, wait_until
 from tests.support.calls import OWN_META
@@ -26,19 +27,25 @@ class Operation:
     def image(self):
         return self.arguments["image"]
 
+    def was_waiting(self, since, until):
+        """Whether one request of the agent's was open for all that time."""
+        steps = pairwise(self.history)
+        return any(step == "call" and at < since and until < next_at for (at, step, _), (next_at, _, _) in steps)
+
     def note(self, step, detail=""):
         self.history.append((time.monotonic(), step, detail))
 
 
 class Agent:
-    def __init__(self, number, random, replicas, boards):
+    def __init__(self, number, random, urls, boards, tool="flash", patience=0):
+        """`urls` has one for each replica. `patience` is how long a call may queue."""
         self.name = f"agent-{number}"
         self.operations = []
         self._random = random
-        self._replicas = replicas
+        self._urls, self._tool, self._hung_seconds = urls, tool, HUNG_SECONDS + patience
         self._boards = boards
         token = self.name if number % 3 else None
-        self._client = RawClient(replicas[0].url, REVISIONS[number % len(REVISIONS)], token=token)
+        self._client = RawClient(urls[0], REVISIONS[number % len(REVISIONS)], token=token)
         if self._client.revision != MODERN:
             self._client.initialize()
 
@@ -56,7 +63,7 @@ class Agent:
 
     def _perform(self, operation, until):
         """Call until there is an answer that does not ask for another call."""
-        deadline = operation.started_at + HUNG_SECONDS
+        deadline = operation.started_at + self._hung_seconds
         while time.monotonic() < deadline:
             result = self._attempt(operation, deadline)
             if result and not result.get("isError"):
@@ -65,12 +72,16 @@ class Agent:
                 return None
             if result:
                 verdict = result["_meta"][OWN_META]
+                if verdict["outcome"] == "superseded":  # It has its result, with a warning that the board was used.
+                    is_own = result["content"][1]["text"] == f"flashed {operation.image}"
+                    operation.ending = "completed" if is_own else "another's result"
+                    return None
                 operation.note(verdict["outcome"], result["content"][0]["text"])
                 if verdict["outcome"] not in CALL_AGAIN:
                     operation.ending = verdict["outcome"]
                     return verdict
                 if verdict["outcome"] == "not_started":
-                    deadline = time.monotonic() + HUNG_SECONDS
+                    deadline = time.monotonic() + self._hung_seconds
                     if time.monotonic() > until:
                         operation.ending = "not_started"
                         return verdict
@@ -81,7 +92,7 @@ class Agent:
         """One request, with its resumes. Gives its result, or None if the agent must send it again."""
         if self._random.random() < 0.3:
             deadline = time.monotonic() + self._random.uniform(0.5, 4)
-        call = self._client.call("flash", operation.arguments, url=self._route(operation, "call"))
+        call = self._client.call(self._tool, operation.arguments, url=self._route(operation, "call"))
         while True:
             with suppress(TimeoutError):
                 wait_until(lambda: call.response.ending, timeout=deadline - time.monotonic(), interval=0.05)
@@ -101,6 +112,6 @@ class Agent:
             call.resume(url=self._route(operation, "resume"))
 
     def _route(self, operation, step):
-        number = self._random.randrange(len(self._replicas))
+        number = self._random.randrange(len(self._urls))
         operation.note(step, f"at replica {number}")
-        return self._replicas[number].url
+        return self._urls[number]

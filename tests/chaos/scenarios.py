@@ -8,19 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from random import Random
+from statistics import median
 
 from tests.support import PROXY_COMMAND, child_environment, wait_until
+from tests.support.adapters import Adapter
 from tests.support.processes import Redis
 from tests.support.proxies import ProxyProcess
 
 from .agents import Agent
-from .lab import Lab
+from .lab import JOB, Lab
 
 AGENTS = 24
 FAULTS = ("kill", "pause", "store outage", "kill", "pause")
 PAUSE_SECONDS = 6  # longer than a lease
 SETTLE_SECONDS = 5
 SENDING_SECONDS = 1  # for a task id to get from the server to the store
+BOARDS = ("board-1", "board-2", "board-3")
+CALM_SECONDS = 15  # before the first fault, so that a queue is also seen at its ordinary pace
+HANDOVER_SECONDS = 1
+RECOVERY_SECONDS = 15  # for a lease to run out, and then the 10 s for which a queue waits for a lost call's repeat
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,15 @@ class Scenario:
     boards: tuple = ()
     strict: bool = True
     """No double run is excused, and Redis keeps its data over the outage."""
+    ways: tuple = ()
+    """The upstreams, all in one `lock_group`, among which the agents are shared out. By default there is one."""
 
 
 SCENARIOS = {
     "defaults": Scenario({}, strict=False),
     "record-first": Scenario({"record_first": "always"}),
-    "lock": Scenario({"lock": ["board"]}, boards=("board-1", "board-2", "board-3")),
+    "lock": Scenario({"lock": ["board"]}, boards=BOARDS),
+    "queue": Scenario({"lock": ["board"], "lock_wait_seconds": 60}, boards=BOARDS, ways=("task", "job", "adapt")),
 }
 
 
@@ -50,11 +59,11 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.callback(self.lab.start().stop)
             self.redis = self._spawn(cleanup, Redis, "redis", persistent=self.scenario.strict).wait_until_ready()
-            settings = {"upstream_url": self.lab.url, "store_url": self.redis.url, **self.scenario.settings}
+            settings = self._upstreams(cleanup) | {"store_url": self.redis.url, **self.scenario.settings}
             self.replicas = [self._spawn(cleanup, ProxyProcess, f"replica-{n}", **settings) for n in range(3)]
             for replica in self.replicas:
                 replica.wait_until_ready()
-            agents = [Agent(n, Random(f"{self.seed}/{n}"), self.replicas, self.scenario.boards) for n in range(AGENTS)]
+            agents = [self._agent(number) for number in range(AGENTS)]
             self.started_at = time.monotonic()
             until = self.started_at + seconds
             with ThreadPoolExecutor(AGENTS) as pool:
@@ -65,6 +74,21 @@ class Run:
             self.last = [agents[0].flash(board, time.monotonic() + SETTLE_SECONDS)[0] for board in self.scenario.boards]
         self.operations = [operation for agent in agents for operation in agent.operations]
 
+    def _upstreams(self, cleanup):
+        if not self.scenario.ways:
+            return {"upstream_url": self.lab.url}
+        adapter = self._spawn(cleanup, Adapter, "adapter", url=self.lab.url).wait_until_ready()
+        own = {"task": {}, "job": {"jobs": {"flash": JOB}}, "adapt": {"url": adapter.url}}
+        shared = {"url": self.lab.url, "lock_group": "lab"}
+        return {"upstreams": {way: shared | own[way] for way in self.scenario.ways}}
+
+    def _agent(self, number):
+        ways, patience = self.scenario.ways, self.scenario.settings.get("lock_wait_seconds", 0)
+        way = ways and ways[number // 4 % len(ways)]  # so that each way has agents of every revision
+        urls = [replica.url_of(way) if way else replica.url for replica in self.replicas]
+        tool = "flash_and_wait" if way == "adapt" else "flash"
+        return Agent(number, Random(f"{self.seed}/{number}"), urls, self.scenario.boards, tool, patience)
+
     def summary(self):
         endings = Counter(operation.ending for operation in self.operations)
         steps = Counter(step for operation in self.operations for _, step, _ in operation.history)
@@ -74,13 +98,39 @@ class Run:
             f"  {len(self.operations)} operations: {_counted(endings)}\n"
             f"  {steps['call']} calls, {steps['resume']} resumes, {steps['timeout']} timeouts,"
             f" {steps['crossed']} answers that crossed a hang-up\n"
-            f"  the server ran {self.lab.executions}, {doubled} of them again"
+            f"  the server ran {sum(map(len, self.lab.runs.values()))}, {doubled} of them again"
+        ) + (self._queue_summary() if self.scenario.ways else "")
+
+    def _queue_summary(self):
+        gaps = list(self._handovers())
+        calm = [seconds for _, _, seconds, is_calm in gaps if is_calm]
+        tools = Counter(call.params["name"] for call in self.lab.calls if "image" in call.arguments)
+        return (
+            f": {_counted(tools)}\n"
+            f"  {len(gaps)} times a board was free while an agent waited: for {median(calm):.2f} s in the median and"
+            f" {max(calm):.2f} s at most of the {len(calm)} with no fault near,"
+            f" and otherwise for {max(seconds for _, _, seconds, _ in gaps):.1f} s at most outside the faults"
         )
+
+    def _handovers(self):
+        """Each time that a board was free while an agent's request for it was open, less the time of any fault."""
+        faults = [(began, ended) for _, began, ended, _ in self.faults]
+        for board, flashes in self.lab.boards.items():
+            wanting = [each for each in self.operations if each.arguments["board"] == board]
+            for done, following in itertools.pairwise(flashes):
+                since, until = done.ends, following.began
+                if any(each.was_waiting(since, until) for each in wanting if each.image != done.image):
+                    in_faults = sum(max(0, min(until, ended) - max(since, began)) for began, ended in faults)
+                    is_calm = not any(began < until and since < ended + RECOVERY_SECONDS for began, ended in faults)
+                    yield board, since - self.started_at, until - since - in_faults, is_calm
 
     def violations(self):
         if self.scenario.boards:
             yield from self.lab.overlaps
             yield from (f"{each.arguments['board']} stayed locked" for each in self.last if each.ending != "completed")
+        for board, since, seconds, is_calm in self._handovers() if self.scenario.ways else ():
+            if seconds > (HANDOVER_SECONDS if is_calm else RECOVERY_SECONDS):
+                yield f"{board} was free for {seconds:.1f} s from {since:.1f} s, while an agent waited"
         if not any(each.ending == "completed" and each.started_at > self.faults[0][1] for each in self.operations):
             yield "nothing was completed after the first fault"
         for operation in self.operations:
@@ -115,6 +165,7 @@ class Run:
 
     def _inject_faults(self, until):
         random = Random(self.seed)
+        time.sleep(CALM_SECONDS if self.scenario.ways else 0)
         for kind in itertools.cycle(FAULTS):
             time.sleep(random.uniform(3, 6))
             target = self.redis if kind == "store outage" else random.choice(self.replicas)
