@@ -24,7 +24,8 @@ from mcp_task_proxy.settings.models import Conflict
 
 PREFIX = "MCP_TASK_PROXY_"
 
-# What Kubernetes injects, as NAME=value, for a Service called mcp-task-proxy or mcp-task-proxy-something.
+# Kubernetes injects variables with our prefix for a Service named mcp-task-proxy or mcp-task-proxy-something.
+# This matches them, as NAME=value, so that they are not refused as unknown settings.
 _SERVICE_LINK = re.compile(
     rf"{PREFIX}(?!(UPSTREAMS|CALLERS|CLIENTS)__)(\w+_)?"
     r"(SERVICE_(HOST|PORT(_\w+)?)=|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=|PORT=(tcp|udp|sctp)://)"
@@ -38,7 +39,8 @@ _HOMES: dict[str, type[BaseModel]] = {
 }
 _TOKEN_VARIABLE = re.compile(rf"{PREFIX}(AUTH_TOKENS|CALLERS(__.*)?)", re.IGNORECASE)
 _QUOTED = re.compile(r"""(?s)(["']).*\1""")
-# pydantic's errors about a number, a switch or a choice: the only values that are safe to quote.
+# A message may quote the wrong value only for these errors of pydantic's, which concern a number, a switch or a
+# choice. Any other value could be a secret.
 _QUOTABLE = re.compile(r"(int|float|bool)_(parsing|from_float)|(greater|less)_than.*|finite_number|literal_error")
 _PLAIN_WORDS = {"missing": "is required", "tuple_type": "should be a list", "path_type": "should be a path"}
 
@@ -55,7 +57,8 @@ def load_settings(config: Path | None = None, **flags: object) -> Settings:
         merged.add(layer)
     settings = merged.validate()
 
-    # An empty variable is often a secret that failed to arrive. For these, "unset" would mean "open".
+    # An empty variable counts as unset. But an empty token variable is usually a secret that failed to arrive,
+    # and ignoring it would leave the proxy open to everyone.
     name = min(filter(_TOKEN_VARIABLE.fullmatch, _own_variables()), default=None)
     if name and not (settings.requires_token or settings.allow_anonymous):
         raise StartupError(
@@ -70,7 +73,7 @@ class _Layer:
     origin: str
     table: Table
     folder: Path | None = None
-    """What relative paths start from, if not the working directory."""
+    """The folder of the config file, where its relative paths start. None for a variable or a flag."""
 
     @property
     def is_variable(self) -> bool:
@@ -87,7 +90,7 @@ def _file(path: Path) -> _Layer:
         problem = "is not UTF-8 text; save it as UTF-8"
     except tomllib.TOMLDecodeError as error:
         problem = f"is not valid TOML: {error}"
-        if "\N{NO-BREAK SPACE}" in text:  # as pasted from a web page; it looks like any other
+        if "\N{NO-BREAK SPACE}" in text:  # text pasted from a web page has these, and they look like spaces
             problem += "; it has non-breaking spaces, which TOML does not take for spaces"
     raise StartupError(f"config file {path} {problem}")
 
@@ -101,7 +104,7 @@ def _own_variables() -> dict[str, str]:
 
 
 def _variables() -> Iterator[_Layer]:
-    # Sorted, a variable that holds a whole table comes before those that set one of its entries.
+    # Sorting puts a variable that holds a whole table before the variables that override one of its entries.
     for name, text in sorted(_own_variables().items()):
         key = name[len(PREFIX) :].lower().split("__")
         if len(key) == 4 and key[2] in _HEADER_TABLES:
@@ -122,7 +125,7 @@ def _flags(flags: dict[str, object]) -> Iterator[_Layer]:
 
 
 class _Merged:
-    """The layers so far, as one table, with the layer that last set each key."""
+    """The layers merged into one table. It remembers which layer set each key, so that an error can name it."""
 
     def __init__(self) -> None:
         self._table: Table = {}
@@ -141,7 +144,7 @@ class _Merged:
         return settings
 
     def _refuse_file_names_as_tokens(self, settings: Settings) -> None:
-        """The name would be the password, and the token in the file would be refused."""
+        """Refuse a file's name under `tokens`. Otherwise the name itself would be a valid, guessable token."""
         for (name, caller), spelling in zip(settings.callers.items(), self._table.get("callers", ()), strict=True):
             for token in caller.tokens:
                 layer = self._set_by["callers", spelling, "tokens"]
@@ -149,7 +152,7 @@ class _Merged:
                     raise _refusal(("callers", name, "tokens"), layer, "names a file; did you mean token_files?")
 
     def _overlay(self, below: Table, above: object, shape: Any, at: Key, layer: _Layer) -> None:
-        """Lay `above` over `below`. Both are the table at `at`, whose type is `shape`."""
+        """Merge one layer's table, `above`, into `below`. `at` is their key, and `shape` is their type."""
         seen = set()
         for spelling, value in _as_table(above, at, layer).items():
             name, inner = _entry(shape, spelling, at, layer)
@@ -164,7 +167,7 @@ class _Merged:
                 table = below.get(name, {})
                 self._overlay(table, value, inner, key, layer)
                 if not table and layer.is_variable:
-                    continue  # an empty variable must not conjure an upstream
+                    continue  # an empty variable counts as unset, so it must not create an empty table
                 below[name] = table
                 self._set_by.setdefault(key, layer)
             else:
@@ -172,7 +175,7 @@ class _Merged:
                 self._set_by[key] = layer
 
     def _drop_overridden_headers(self) -> None:
-        """A variable beats the file even if one gives a header's value and the other its secret file."""
+        """Let a variable override the file's header even if one uses `headers` and the other `header_files`."""
         headers = [key for key in self._set_by if len(key) == 4 and key[2] in _HEADER_TABLES]
         overriding = {(key[1], fold(key[3])) for key in headers if self._set_by[key].is_variable}
         for key in headers:
@@ -213,7 +216,7 @@ def _as_table(value: object, at: Key, layer: _Layer) -> Table:
 
 
 def _entry(shape: Any, spelling: str, at: Key, layer: _Layer) -> tuple[str, Any]:
-    """The name and type of one entry in a table of type `shape`."""
+    """The proper name and the type of the entry `spelling` in a table of type `shape`. Refuses an unknown one."""
     if get_origin(shape) is dict:
         return spelling, get_args(shape)[1]
     name = fold(spelling)
@@ -241,7 +244,7 @@ def _tables(shape: type[BaseModel]) -> list[str]:
 
 
 def _anchored(value: object, key: Key, folder: Path | None) -> object:
-    """A relative path in a file starts at that file, wherever the proxy is run from."""
+    """If the setting is a relative path, make it start at `folder`, so that the working directory does not matter."""
     if folder is None:
         return value
     if key[0] == "callers" and key[-1] == "token_files" and isinstance(value, str | list):
@@ -258,6 +261,6 @@ def _anchored_path(value: object, folder: Path) -> object:
 
 
 def _refusal(key: Key, layer: _Layer, problem: str) -> StartupError:
-    # A whole "Name: value" pasted as a key must not give its value away.
+    # People paste a whole "Name: secret" header as a key, so whatever follows a colon or an equals sign is hidden.
     setting = ".".join(re.sub(r"(?s)(?<=[:=]).+", "…", part) for part in key)
     return StartupError(printable(f"{setting} (from {layer.origin}): {problem}"))

@@ -41,7 +41,7 @@ class SessionTaken(Declined):
 
 
 async def probe(upstream: Upstream, headers: Headers) -> Profile:
-    """Raises `UpstreamFailure` or `Declined`."""
+    """Find out the upstream's era, tasks and tools. Raises `UpstreamFailure` or `Declined`."""
     try:
         return await _probe(upstream, headers)
     except Malformed as error:
@@ -91,7 +91,7 @@ async def _probe_legacy(upstream: Upstream, headers: Headers) -> Profile:
 
 
 async def _refuses_another_session(upstream: Upstream, headers: Headers) -> bool:
-    """Servers that share one transport among all requests do, even after their first session has ended."""
+    """Whether a second `initialize` fails, as it does on a server that makes one transport for all its requests."""
     try:
         async with own_session(upstream, headers) as (_, answer):
             return "error" in answer.body

@@ -1,4 +1,4 @@
-"""What can be configured. `config` reads it from the outside world."""
+"""The settings and their checks. The module `config` reads them from a file, variables and flags."""
 
 from mcp_task_proxy.settings.jobs import JobSettings, Selector
 from mcp_task_proxy.settings.models import (

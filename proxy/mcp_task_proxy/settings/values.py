@@ -1,4 +1,4 @@
-"""Which values are legal.
+"""The types of the settings' values, each with the check that it must pass.
 
 A check's message completes the sentence "<setting>: …", and never quotes a value that could be a secret.
 """
@@ -53,7 +53,7 @@ def _not_boolean(value: object) -> object:
 def _items(value: object) -> object:
     if not isinstance(value, str):
         return value
-    # A bracket alone does not mean JSON: an IPv6 address starts with one too.
+    # A JSON list starts with a bracket and then a quote or another bracket. An IPv6 address also starts with one.
     if not re.match(r'\s*\[\s*["\]]', value):
         return [item.strip() for item in value.split(",")]
     try:
@@ -90,7 +90,7 @@ def _allowed_origin(origin: str) -> str:
 
 def _split_url(url: str, schemes: tuple[str, ...], problem: str) -> SplitResult:
     _matching(r"[^\x00-\x20\x7f]*", url, "should have no spaces or control characters")
-    with suppress(ValueError):  # urllib's own message can quote part of a password
+    with suppress(ValueError):  # urllib's error is not shown, because it can quote part of a password
         parts = urlsplit(url)
         if parts.scheme in schemes and parts.hostname and parts.port != 0:
             return parts
@@ -144,7 +144,7 @@ def _caller_name(name: str) -> str:
 
 
 def _word(text: str) -> str:
-    """One item of a list, which a stray comma, quote or bracket would turn into one that never matches."""
+    """A name or a pattern. An empty or quoted one, or one with an invisible character, would silently never match."""
     word = _matching(r"(?s).+", text.strip(), "is empty")
     if not word.isprintable():
         raise ValueError("should have no control or invisible characters")
@@ -156,7 +156,7 @@ def _argument_name(name: str) -> str:
 
 
 def _lock_value(value: object) -> object:
-    """A board is often a number, which TOML lets one write bare. An empty text stands for no value."""
+    """Accept a board's number without quotes, and take an empty string to mean that there is no `lock_value`."""
     if value == "":
         return ()
     parts = [value] if type(value) is int else _items(value)
@@ -195,12 +195,12 @@ def _read(path: Path) -> str:
         if not S_ISREG(path.stat().st_mode):  # a pipe would be empty when read a second time
             raise ValueError("should be the path of a regular file, not a folder or a pipe")
         return path.read_text("utf-8-sig", errors="replace")
-    except OSError as error:  # no path in the message: people paste the secret itself in its place
+    except OSError as error:  # the message leaves out the path, since people paste the secret in its place
         raise ValueError(f"should be the path of a readable file ({error.strerror})") from None
 
 
 def read_header(path: Path) -> str:
-    """The header value in a file, as it is now. Raises `ValueError` if there is none."""
+    """Read a header's value from its file. Raises `ValueError` if the file is unreadable or has no legal value."""
     return _header_value(SecretStr(_read(path))).get_secret_value()
 
 

@@ -1,4 +1,7 @@
-"""`initialize` on one side, `server/discover` and the per-request envelope on the other."""
+"""Converts a legacy client's `initialize` to a modern server's `server/discover`, and back.
+
+A modern client has no handshake. It repeats its version and capabilities in each request's `_meta`: the *envelope*.
+"""
 
 from mcp_task_proxy.spec import (
     CLIENT_CAPABILITIES_META_KEY,
@@ -31,8 +34,9 @@ def envelope(capabilities: Json, client_info: Json = None) -> Object:
 
 
 def client_capabilities(initialize: Object, revision: Revision) -> Object:
-    """What a legacy client declared, less what its revision or the modern one cannot carry."""
-    declared = without(members(initialize.get("capabilities")), "tasks")  # the incompatible 2025 design
+    """The capabilities in a legacy client's `initialize`, without those that the proxy could not honour."""
+    # The tasks of 2025-11-25 are not those of the Tasks extension, so a modern server must not be offered them.
+    declared = without(members(initialize.get("capabilities")), "tasks")
     unusable = {"roots": ["listChanged"]}
     if not revision.rich_input:
         unusable |= {"sampling": ["tools"], "elicitation": ["url"]}

@@ -1,4 +1,4 @@
-"""The tasks of 2025-11-25, hidden from a client that did not ask for one."""
+"""Reads the tasks of revision 2025-11-25, and hides them from a client that did not ask for a task."""
 
 from msgspec.structs import replace
 
@@ -31,7 +31,7 @@ def _task_support(tool: Json) -> TaskSupport:
 def without_required(result: Object) -> Object | None:
     """A page of `tools/list` with its required tasks made optional, or None if it has none.
 
-    Told that a tool needs a task, the TypeScript SDK refuses to call it without one.
+    The TypeScript SDK refuses to make a plain call of a tool that is listed as requiring a task.
     """
     tools, changed = items(result.get("tools")), False
     for index, tool in enumerate(tools):
@@ -42,7 +42,10 @@ def without_required(result: Object) -> Object | None:
 
 
 def with_outcome(task: Task, body: Object) -> Task:
-    """`body` answers `tasks/result`. A task whose tool reports an error is "failed", but has a result all the same."""
+    """The task with the result or error in `body`, which is the answer to `tasks/result`.
+
+    2025-11-25 calls a task "failed" if its result has `isError`. Here it is "completed", to pass the result on.
+    """
     if "error" in body:
         return replace(task, status="failed", body={"error": body["error"]})
     result = members(body["result"])

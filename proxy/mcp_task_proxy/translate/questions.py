@@ -1,4 +1,4 @@
-"""Requests for input (elicitation, sampling, roots): who can answer one, and how to put it."""
+"""A server's requests for input (elicitation, sampling, roots): which clients can answer one, and in what form."""
 
 from mcp_task_proxy.translate.results import content_block
 from mcp_task_proxy.translate.revisions import Revision

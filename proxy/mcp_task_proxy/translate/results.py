@@ -49,7 +49,7 @@ def with_block(content: Json, block: Object) -> Json:
 
 
 def content_block(block: Json, revision: Revision) -> Json:
-    """The block itself, or a text that stands in for a kind the revision lacks."""
+    """The block unchanged if the revision has its type, and otherwise a text block that describes it."""
     kind = text(member(block, "type"))
     if kind == "audio" and not revision.audio:
         return text_block(f"[Audio ({text(member(block, 'mimeType'))}), which MCP {revision.name} cannot carry]")
@@ -74,7 +74,7 @@ def _tool_result(result: Object, revision: Revision, wraps_output: bool) -> Obje
 
 
 def _spells_out(content: Json, structured: Json) -> bool:
-    """Most servers already repeat structured output as text, some without its `result` wrapper."""
+    """Whether a text block already repeats the structured output, with or without its `result` wrapper."""
     forms = [structured]
     with suppress(OverLimit):
         if (fields := members(structured)).keys() == {"result"}:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 class Revision:
     name: str
     modern: bool = False
-    """No `initialize`: each request carries an envelope, and input is asked for in a result."""
+    """The revision has no `initialize`. Each request names its version, and a server asks for input in a result."""
     resumes: bool = False
-    """Takes a priming event, and reconnects when a stream ends before its answer."""
+    """Its clients accept an event with an id and no data, and reconnect if a stream ends before its answer."""
     omits_unknown_id: bool = False
-    """An error for a message with no readable id has none, instead of `null`."""
+    """If a request's id cannot be read, the error response leaves `id` out. Older revisions send `null`."""
     batches: bool = False
     audio: bool = False
     structured_output: bool = False
-    """`structuredContent`, `outputSchema` and `resource_link`."""
+    """The revision has `structuredContent`, `outputSchema` and `resource_link` blocks."""
     elicitation: bool = False
     rich_input: bool = False
-    """URL elicitation, multi-select, titled enums, and sampling with tools or several blocks."""
+    """The revision has URL elicitation, multi-select, titled enums, and sampling with tools or several blocks."""
 
 
 _2024_11 = Revision("2024-11-05")

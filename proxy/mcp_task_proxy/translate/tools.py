@@ -26,8 +26,9 @@ from mcp_task_proxy.wire.values import (
 _ANNOTATION = "x-mcp-header"
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_TYPES = {"string", "integer", "boolean"}
-# Keywords whose members are named by the author, and keywords that hold data instead of schemas.
+# Under these JSON Schema keywords, the keys are the author's own names and each value is a schema.
 _SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+# These keywords hold plain data, which must not be searched or rewritten as a schema.
 _DATA = {"const", "default", "enum", "examples"}
 
 
@@ -40,13 +41,14 @@ class TaskSupport(StrEnum):
 
 
 class Traits(NamedTuple):
-    """What the proxy must know of a tool to call it, and to know the same call again."""
+    """What the proxy needs from a tool's definition in order to call it, and to recognize a repeat of a call."""
 
     header_params: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Each `Mcp-Param-*` header, with the path of the argument that it mirrors."""
     wraps_output: bool = False
+    """Its output is not an object, so a legacy client must be given it as `{"result": …}`."""
     invalid: str | None = None
-    """Why the tool must be hidden."""
+    """If the definition breaks the specification, the reason. Such a tool is hidden from legacy clients."""
     defaults: Defaults = NO_DEFAULTS
     task_support: TaskSupport = TaskSupport.FORBIDDEN
     number_arguments: tuple[str, ...] = ()
@@ -89,7 +91,10 @@ def number_arguments(input_schema: Json) -> tuple[str, ...]:
 
 
 def _annotated(node: Json, path: tuple[str, ...] | None) -> Iterator[tuple[Object, tuple[str, ...] | None]]:
-    """Each annotated schema, with its path if nothing but `properties` leads to it."""
+    """Each schema under `node` that has an `x-mcp-header`, with the path of the argument that it describes.
+
+    The path is None if the way there leads through anything but `properties`, such as an array's `items`.
+    """
     for element in items(node):
         yield from _annotated(element, None)
     schema = members(node)
@@ -109,7 +114,7 @@ def _needs_wrapping(output_schema: Json) -> bool:
 
 def for_legacy(tool: Object, revision: Revision) -> Object:
     tool = tool | {"inputSchema": _object_schema(tool.get("inputSchema"))}
-    # Told that a tool needs a task, the TypeScript SDK refuses to call it without one.
+    # The TypeScript SDK refuses to make a plain call of a tool that is listed as requiring a task.
     if execution := without(members(tool.pop("execution", None)), "taskSupport"):
         tool["execution"] = execution
     output = tool.get("outputSchema")
@@ -135,7 +140,10 @@ def _wrapped(output: Json) -> Object:
 
 
 def _rerooted(node: Json) -> Json:
-    """Point local references at the schema's new place. Under an `$id` they are relative to that."""
+    """The schema with its local `$ref`s corrected for its move to `#/properties/result`.
+
+    A schema with an `$id` is left alone, because the references inside it are relative to that id.
+    """
     if is_array(node):
         return list(map(_rerooted, items(node)))
     schema = members(node)

@@ -19,7 +19,10 @@ from mcp_task_proxy.wire.values import (
 
 
 def only_allowed(data: bytes | bytearray, allows: Callable[[str], bool]) -> bytes | bytearray:
-    """`data` is any message or batch. A list is known by its shape, since a resumed stream shows no request."""
+    """The message or batch in `data`, with the tools that the caller may not use removed from any list of tools.
+
+    A list is recognized by its shape, because on a resumed stream the proxy has not seen the request that it answers.
+    """
     with suppress(Malformed):
         whole = parse_tolerantly(data)
         messages = items(whole) or [whole]

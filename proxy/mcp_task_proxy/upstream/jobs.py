@@ -52,8 +52,8 @@ class JobDriver:
         self._final_statuses: LRUCache[str, Object] = LRUCache(_STATUSES_KEPT)
         """By call id: a final status that was read only to try credentials. It may have drained the job's output."""
 
-    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing) -> Traits | None:
-        return await self._carrier.traits(self._job(tool).start, caller, outgoing)
+    async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, patience: float = 0) -> Traits | None:
+        return await self._carrier.traits(self._job(tool).start, caller, outgoing, patience=patience)
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
         job, request = self._job(link.call.name), outgoing.request
