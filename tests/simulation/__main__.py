@@ -28,14 +28,15 @@ def main():
                 break
     for heading, counts in (
         ("Simulated", total.counts),
-        ("Excused by an edge", total.excused),
+        ("Excused by an edge", {": ".join(key).replace("_", " "): count for key, count in total.excused.items()}),
         ("Broken", total.broken),
     ):
         print(f"{heading}:" if counts else f"{heading}: none")
         for name, number in sorted(counts.items()):
             print(f"{number:>12,}  {name}")
+    print("Over a ceiling:", *total.excesses or ["none"], sep="\n  " if total.excesses else " ")
     print(f"CPU for each call: {total.counts['CPU ms'] / total.counts['calls']:.1f} ms")
-    return bool(total.broken)
+    return bool(total.broken or total.excesses)
 
 
 if __name__ == "__main__":

@@ -55,9 +55,9 @@ class Agent:
         refusals = 0
         while True:
             await client.connect()
-            arguments = {} if self.lab.is_strict else self.one_of({}, {}, {"verify": True})
+            arguments = self.one_of({}, {}, {"verify": True})
             request = Request(client, self.tool, self.board, intent=intent, arguments=arguments)
-            request.loses_next_answer = self.chance.random() < 0.03 and not self.lab.is_strict
+            request.loses_next_answer = self.chance.random() < 0.03
             request.thinks_for = self.one_of(0.01, 0.5, 4)
             if intent.plan.withdraws_after < inf:
                 request.thinks_for, request.refuses_questions = intent.plan.withdraws_after + 8, True
@@ -92,7 +92,7 @@ async def waits(agent):
 async def is_cut(agent):
     pursuit = agent.start()
     if request := await agent.midway():
-        request.cut(agent.one_of(0, 1, 1, 8), agent.one_of(0, 0, 3 * (not agent.lab.is_strict)))
+        request.cut(agent.one_of(0, 1, 1, 8), agent.one_of(0, 0, 3))
     await pursuit
 
 
@@ -107,9 +107,9 @@ async def gives_up_and_repeats(agent):
     pursuit = agent.start()
     if request := await agent.midway():
         if request.session and agent.chance.random() < 0.4:
-            request.cancel(timed_out=True, hangs_up=agent.one_of(True, agent.lab.is_strict))
+            request.cancel(timed_out=True, hangs_up=agent.one_of(True, False))
         else:
-            request.cut(inf, agent.one_of(0, 0, 0, 3 * (not agent.lab.is_strict)))
+            request.cut(inf, agent.one_of(0, 0, 0, 3))
     await pursuit
 
 

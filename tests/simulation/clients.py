@@ -72,6 +72,8 @@ class Client:
         while not self.session:
             exchange = await self.insist(None, {"id": 0, "method": "initialize", "params": params})
             self.session = exchange.headers.get("mcp-session-id")
+            if self.session:
+                self.world.sessions[self.session] = exchange
             await self.world.sleep(0 if self.session else _RETRY_SECONDS)
 
 
@@ -110,6 +112,10 @@ class Answer:
         return self.kind not in ("still_running", "out_of_contact", "not_started", "send_again", "input_required")
 
     @property
+    def blames_the_board(self):
+        return self.kind == "not_started" and "what it acts on" in str(self.message)
+
+    @property
     def invites_a_repeat(self):
         return not self.is_final and self.facts.get("repeat") != "runs_again"
 
@@ -123,6 +129,8 @@ class Intent:
     """One wish to have an operation run. Its requests are repeats of each other, so only one of them should run."""
 
     plan: Plan = field(default_factory=Plan)
+    image: str = ""
+    """An argument that tells it from other operations on the same board."""
     requests: list = field(default_factory=list)
     is_pursued: bool = False
     """Whether an agent is still trying."""
@@ -151,7 +159,9 @@ class Request:
         """As the upstream saw it."""
         self.thinks_for = 0.5
         self.refuses_questions = self.loses_next_answer = False
-        self.arguments = {"board": board} | (arguments or {})
+        self.arguments = (
+            {"board": board} | ({"image": self.intent.image} if self.intent.image else {}) | (arguments or {})
+        )
         self._rounds = self._hops = self._failed_resumes = 0
         self._retry_seconds = _RETRY_SECONDS
         self._is_reading = True

@@ -22,6 +22,9 @@ _MOST_TURNS = 100_000
 
 
 class Clock:
+    epoch = EPOCH
+    """The Unix time at which `now` is 0."""
+
     def __init__(self):
         self.now = 0.0
         self.ready = deque()

@@ -24,6 +24,7 @@ class Exchange:
             "headers": [(name.encode(), value.encode()) for name, value in headers.items() if value],
             "state": {HAS_HUNG_UP: lambda: self.closed_at < inf},
         }
+        self.session = headers.get("mcp-session-id")
         self.status = None
         self.headers = {}
         self.writes = []
@@ -34,12 +35,14 @@ class Exchange:
         self.opened_at = world.clock.now
         self.began_at = self.left_at = self.closed_at = inf
         """When the first byte came, when the client stopped listening, and when the proxy could know that."""
+        self.taken_at, self.handled_at = self.opened_at, inf
+        """When the proxy read the request, and when it had finished with it."""
         self.complete = self.has_event_id = self.is_stream = self.missed_its_answer = False
         self.retry_seconds = None
         self._clock, self._listener = world.clock, listener
         self._gateway_closes_at = self.opened_at + world.write_timeout
         self._request = {"type": "http.request", "body": json.encode(message) if message else b""}
-        self._taken_at, self._closed = self.opened_at, None
+        self._closed = None
         self._unread = b""
 
     @property
@@ -52,7 +55,7 @@ class Exchange:
 
     def is_long_dead(self, at):
         """Whether the gateway's write timeout had passed so long before that the proxy could have found out."""
-        return at > self._gateway_closes_at + 0.25 and self._taken_at < self.opened_at + 0.1
+        return at > self._gateway_closes_at + 0.25 and self.taken_at < self.opened_at + 0.1
 
     def leave(self, noticed_after=0):
         if self.is_open:
@@ -65,7 +68,7 @@ class Exchange:
 
     async def receive(self):
         if request := self._request:
-            self._request, self._taken_at = None, self._clock.now
+            self._request, self.taken_at = None, self._clock.now
             return request
         if self.closed_at == inf:
             self._closed = self.process.loop.create_future()

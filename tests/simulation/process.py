@@ -56,6 +56,7 @@ class Process:
             self.loop.pause()
             self._store.sever()
             for exchange in list(self._handlers):
+                exchange.handled_at = self.gone_at
                 exchange.break_off()
 
     async def _run(self):
@@ -79,6 +80,7 @@ class Process:
 
     def _served(self, exchange, handler):
         del self._handlers[exchange]
+        exchange.handled_at = min(exchange.handled_at, self.world.clock.now)
         self._check(handler)
         exchange.break_off()
 

@@ -6,8 +6,8 @@ from math import inf
 from typing import NamedTuple
 
 from mcp_task_proxy.errors import StoreUnavailable
-from mcp_task_proxy.store.base import Changes, Entry, Heartbeat
-from tests.simulation.clock import EPOCH
+from mcp_task_proxy.store.base import Changes, Entry, Health, Heartbeat
+from mcp_task_proxy.store.formats import CHANGES_KEPT, LARGE_VALUE_BYTES
 from tests.simulation.troubles import Fault
 from tests.simulation.users import SECRET
 
@@ -22,6 +22,7 @@ class Lease(NamedTuple):
     ends_at: float = 0
     settled_at: float = 0
     beat: int = 0
+    raised_at: float = 0
 
 
 class Database:
@@ -30,17 +31,29 @@ class Database:
         self.clock, self.troubles, self.latency, self.lease = clock, troubles, latency, lease
         self.has_seen_a_credential = False
         self.empty()
+        self.emptied_at = 0
 
     def empty(self):
         self.entries, self.leases, self.tagged, self.log = {}, {}, defaultdict(dict), []
-        self.secret, self.full_until = None, 0
+        self.secret, self.full_until, self.emptied_at = None, 0, self.clock.epoch + self.clock.now
+
+    def live_leases(self):
+        return {name: each for name, each in self.leases.items() if each.ends_at > self.clock.now}
 
     def get(self, key):
         entry, expires_at = self.entries.get(key, (None, 0))
         ttl = expires_at - self.clock.now
         return Entry(key, entry.value, ttl, entry.tags, entry.version) if ttl > 0 else None
 
+    def find(self, tag):
+        """The latest expiry comes first. Of two equal ones, the later write does."""
+        return sorted(filter(self.get, reversed(self.tagged[tag])), key=lambda key: -self.entries[key][1])
+
     def put(self, entry, writer):
+        if entry.ttl_only:
+            if stored := self.get(entry.key):
+                self.entries[entry.key] = stored, self.clock.now + entry.ttl
+            return
         self.has_seen_a_credential |= SECRET.encode() in entry.value
         old_tags = self.entries[entry.key][0].tags if entry.key in self.entries else ()
         self.entries[entry.key] = entry, self.clock.now + entry.ttl
@@ -60,7 +73,8 @@ class Connection:
     def __init__(self, database, process):
         self.replica, self.secret = process.name, process.name.encode()
         self._database, self._process = database, process
-        self._write_lane = asyncio.Lock()
+        self._write_lane, self._large_write_lane = asyncio.Lock(), asyncio.Lock()
+        self._is_closed = False
         self._beat, self._peers = 0, {}
         self._settled_at = self._settled_at_reported = self._log = None
         self._position = 0
@@ -73,26 +87,43 @@ class Connection:
         await self._run(lambda: None)
 
     async def close(self):
+        self._is_closed = True
         if not (self._process.gone or self._is_unreachable()):
             self._database.leases.pop(self.replica, None)
+
+    async def exists(self):
+        return self._database.secret is not None
+
+    async def health(self):
+        database = self._database
+        leases, now = await self._run(lambda: (database.live_leases(), database.clock.now))
+        lags = {name: now - each.raised_at for name, each in leases.items()}
+        return Health(lags, now < database.full_until, database.emptied_at)
+
+    async def data_loss_risk(self):
+        return None
+
+    async def alive(self):
+        return frozenset(await self._run(self._database.live_leases)) - {self.replica}
 
     async def heartbeat(self, beat):
         self._beat = beat
         now, alive, self._settled_at = await self._run(self._renew_lease)
         self._peers = self._peers | alive if now < self._settled_at else alive
-        return Heartbeat(dict(self._peers), EPOCH + now)
+        return Heartbeat(dict(self._peers), self._database.clock.epoch + now)
 
     async def changes(self):
         while not (page := await self._run(self._read_log)):
             await self.heartbeat(self._beat)
-        entries, log, position, more, partial, settled_at = page
+        entries, log, position, more, partial, settled_at, fell_behind = page
         lost = self._log is not None and (log is not self._log or settled_at != self._settled_at_reported)
-        missed = lost or self._log is None
+        missed = lost or fell_behind or self._log is None
         self._log, self._position, self._settled_at_reported = log, position, settled_at
         return Changes(entries, more, missed, lost, partial)
 
     async def write(self, entries):
-        async with self._write_lane:
+        is_large = any(len(each.value) > LARGE_VALUE_BYTES for each in entries)
+        async with self._large_write_lane if is_large else self._write_lane:
             return await self._run(self._commit, entries)
 
     async def get(self, key):
@@ -105,30 +136,38 @@ class Connection:
         return await self._run(lambda: list(filter(None, map(self._database.get, keys))))
 
     async def find(self, tag, skip=0):
-        found = await self._run(lambda: list(filter(None, map(self._database.get, self._database.tagged[tag]))))
-        return [each.key for each in sorted(found, key=lambda each: -each.ttl)[skip:]]
+        found = await self._run(self._database.find, tag)
+        return found[skip:]
+
+    async def latest(self, tag, limit):
+        return (await self.find(tag))[:limit]
+
+    async def count(self, tag):
+        return len(await self.find(tag))
 
     def _renew_lease(self):
         database, now = self._database, self._database.clock.now
-        peers = {name: each for name, each in database.leases.items() if each.ends_at > now and name != self.replica}
+        peers = {name: each for name, each in database.live_leases().items() if name != self.replica}
         if lease := self._lease():
             settled_at = lease.settled_at
         elif self._settled_at is None:  # a newcomer has lost nothing, but waits with peers that are writing back
             settled_at = max((each.settled_at for each in peers.values()), default=0)
         else:
             settled_at = now + database.lease
-        database.leases[self.replica] = Lease(now + (database.lease or inf), settled_at, self._beat)
+        raised_at = lease.raised_at if lease and lease.beat == self._beat else now
+        database.leases[self.replica] = Lease(now + (database.lease or inf), settled_at, self._beat, raised_at)
         return now, {name: each.beat for name, each in peers.items()}, settled_at
 
     def _read_log(self):
         database, log, lease = self._database, self._database.log, self._lease()
         if self._settled_at is not None and not lease:
             return None
-        start = self._position if log is self._log else len(log)
+        fell_behind = log is not self._log or len(log) - self._position > CHANGES_KEPT
+        start = len(log) if fell_behind else self._position
         end = min(start + _PAGE, len(log))
         keys = dict.fromkeys(key for writer, key in log[start:end] if writer != self.replica)
         entries = [database.get(key) or Entry(key, b"", 0) for key in keys]
-        return entries, log, end, end < len(log), self._is_partial(), lease and lease.settled_at
+        return entries, log, end, end < len(log), self._is_partial(), lease and lease.settled_at, fell_behind
 
     def _commit(self, entries):
         database, faults = self._database, self._database.troubles.now(self._process)
@@ -159,6 +198,8 @@ class Connection:
 
     async def _run(self, operation, *args):
         """An operation takes effect between two delays, where a kill or a pause can fall."""
+        if self._is_closed:
+            raise StoreUnavailable("The store has been closed")
         database, sent_at = self._database, self._database.clock.now
         faults = database.troubles.now(self._process)
         latency = SLOW_SECONDS if Fault.STORE_SLOW in faults else database.latency

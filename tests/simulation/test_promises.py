@@ -11,7 +11,7 @@ from mcp_task_proxy.runtime import client_messages, repository
 from mcp_task_proxy.runtime.recording import Recorder
 from mcp_task_proxy.runtime.replicas import Listener
 from tests.simulation import agents, kinds
-from tests.simulation.search import explore
+from tests.simulation.search import Conditions, explore
 from tests.simulation.troubles import Fault
 
 REDIS = {"replicas": 3, "lease": 4, "early_polls": False}
@@ -21,6 +21,7 @@ REDIS = {"replicas": 3, "lease": 4, "early_polls": False}
 def test_the_promises_hold_however_events_fall(seed):
     report = explore(seed)
     assert not report.broken, "\n\n".join(report.examples.values())
+    assert not report.excesses
 
 
 def returning(value):
@@ -122,7 +123,7 @@ def test_the_search_catches_a_planted_fault(monkeypatch, plant):
     promise, surroundings, faults, story, kind = plant(monkeypatch)
 
     def broken(seed):
-        return explore(seed, 40, surroundings, faults=faults, stories={story: 1}, kinds=[kind]).broken
+        return explore(seed, Conditions(surroundings, faults, [kind]), agents=40, stories={story: 1}).broken
 
     caught_by = next((seed for seed in range(12) if promise in broken(seed)), None)
     assert caught_by is not None

@@ -10,6 +10,7 @@ from mcp_task_proxy.core import events
 from mcp_task_proxy.runtime.records import apply_in_store
 from tests.simulation import kinds
 from tests.simulation.clients import Intent, Request
+from tests.simulation.edges import outcomes
 from tests.simulation.kinds import MODERN, RESUMING
 from tests.simulation.promises import check
 from tests.simulation.store import Connection
@@ -155,7 +156,7 @@ def test_a_client_hears_that_its_token_is_refused_though_another_replica_tried_l
     first.client.user.refresh_token()
     world.clock.advance(40)
     assert told(second) == ["out_of_contact"]
-    check(world)
+    check(world, outcomes.the_call_was_parked_and_its_caller_has_no_name_but_its_token)
 
 
 @pytest.mark.parametrize(("outage", "outcome"), [(15, "result"), (40, "out_of_contact")])
@@ -193,7 +194,7 @@ def test_a_hop_is_not_told_that_its_call_was_not_started(start_world):
     request.replica = 1
     world.clock.advance(6)
     assert told(request) == ["out_of_contact"]
-    check(world)
+    check(world, outcomes.a_round_or_a_redirect_could_not_be_matched_to_its_call)
 
 
 def test_a_new_call_runs_though_its_replica_has_yet_to_hear_that_a_repeat_took_the_result(start_world):

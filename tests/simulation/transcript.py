@@ -52,13 +52,15 @@ def _of_run(run):
 
 
 def _of_log(world, runs, *, everything):
-    """The lines about these runs' calls, and those about no call."""
+    """The lines about these runs' calls, and the first time that a process logged each line about no call."""
     names = {each.name for each in runs}
     lines = [(at, loop, line, re.search(r"call=(\w+)", line)) for at, loop, line in world.log]
     calls = {call[1] for _, _, line, call in lines if call and names & set(re.findall(r"run#\d+", line))}
     processes = {each.loop: each for each in world.processes}
+    seen = set()
     for at, loop, line, call in lines:
-        if everything or (call[1] in calls if call else "session" not in line):
+        if everything or (call[1] in calls if call else "session" not in line and (loop, line) not in seen):
+            seen.add((loop, line))
             yield at, f"    {processes.get(loop)}: {line[:200]}"
 
 

@@ -9,7 +9,8 @@ SECRET = "secret-"
 WITH_TOKENS, WITH_JWTS, BEHIND_A_GATEWAY = ("alice", "bob"), ("jane", "joe"), ("fay", "fred")
 NAMES = ("nobody", *WITH_TOKENS, *WITH_JWTS, *BEHIND_A_GATEWAY)
 
-_OVERLAP_SECONDS = 1
+OVERLAP_SECONDS = 1
+"""How long a token still works once it has been replaced."""
 
 
 class User:
@@ -29,7 +30,7 @@ class User:
 
     def refresh_token(self):
         self.refreshes.append(self._world.clock.now)
-        self._world.clock.later(_OVERLAP_SECONDS, self._world.upstream.users.pop, self.headers["authorization"])
+        self._world.clock.later(OVERLAP_SECONDS, self._world.upstream.users.pop, self.headers["authorization"])
         self._issue_token()
 
     def _issue_token(self):

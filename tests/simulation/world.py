@@ -48,6 +48,8 @@ class World(logging.Handler):
         self.requests, self.exchanges, self.processes, self.log, self.crashes = [], [], [], [], []
         self.boards = defaultdict(list)
         """The requests about each."""
+        self.sessions = {}
+        """The exchange that opened each."""
         self.clock = Clock()
         self.troubles = Troubles(self.clock)
         self.database = Database(self.clock, self.troubles, latency=store_latency, lease=lease)

@@ -1,0 +1,123 @@
+"""Whether an answer or an HTTP status was true: its cause must be in the history, at that process and at that time."""
+
+from math import inf
+
+from tests.simulation import history
+from tests.simulation.troubles import OF_THE_UPSTREAM, Fault
+
+_KEEPS_A_CALL_UNSENT = (Fault.REFUSES, Fault.THROTTLES)
+
+
+def is_true(request, answer):
+    world, statuses = request.world, statuses_in(request.world, answer)
+    match answer.kind:
+        case "result":
+            return "completed" in statuses
+        case "failed" | "error":  # A JSON-RPC error is only ever the upstream's own.
+            return "failed" in statuses or _could_not_learn_that_it_needs_a_task(request, answer)
+        case "vanished" | "unknown":
+            return "forgotten" in statuses
+        case "cancelled":
+            is_sent = any(run.cancels for run in history.runs_of(request))
+            return is_sent or "cancelled" in statuses or was_given_up(request.intent, answer.at)
+        case "not_started":
+            return not request.executions and (answer.blames_the_board or _could_not_start(request, answer))
+        case "out_of_contact":
+            return _could_not_poll(request, answer)
+        case "still_running":
+            twin_may_have_the_result = len(history.twins_of(request.intent)) > 1
+            return answer.invites_a_repeat or twin_may_have_the_result or _a_repeat_may_miss_the_call(request, answer)
+        case "input_unavailable":
+            missed_the_withdrawal = request.refuses_questions and _could_not_see_a_withdrawal(request, answer)
+            return world.settings.hold == "json" or missed_the_withdrawal
+        case "send_again":
+            return request.client.kind.name == "google-adk"
+    return False
+
+
+def is_fair_status(request, stream):
+    world, period = request.world, (stream.opened_at, stream.began_at)
+    match stream.status:
+        case 307:
+            return world.settings.hold == "redirect" and request.client.kind.redirects
+        case 401:
+            return history.renewed_token(request, *period)
+        case 404:
+            return history.could_not_know_session(stream)
+        case 429:
+            return world.legacy and history.upstream_failed(world, *period, [Fault.THROTTLES])
+        case 503:
+            return history.could_not_decide(request, stream) or stream.process.stopping_at <= stream.began_at
+    return False
+
+
+def statuses_in(world, answer):
+    return {world.upstream.executions[each].status for each in answer.run_names}
+
+
+def was_given_up(intent, at):
+    """Whether the agent had cancelled, had failed to answer a question, or as a modern client had stayed away."""
+    unasked = any(answer.kind == "input_unavailable" for each in intent.requests for answer in each.written_answers)
+    if unasked or any(each.cancelled_at <= at for each in intent.requests):
+        return True
+    served = [stream for stream in history.streams_of(intent) if stream.began_at < at]
+    returns = [each.began_at for each in served[1:]] + [at]
+    absences = [back - stream.left_at for stream, back in zip(served, returns, strict=False)]
+    return intent.requests[0].client.kind.is_modern and max(absences, default=0) >= history.ABANDON_SECONDS - 1
+
+
+def _could_not_start(request, answer):
+    """A repeat may have joined a call that was then not started, so every request for the operation counts."""
+    posts = [post for each in history.alike(request) for post in each.posts if post.opened_at <= answer.at]
+    token_expired_during_a_question = request.tool == "flash_if_confirmed" and history.renewed_token(
+        request, history.alike(request)[0].sent_at, answer.at
+    )
+    return token_expired_during_a_question or any(
+        history.upstream_failed(request.world, post.opened_at, min(post.handled_at, answer.at), _KEEPS_A_CALL_UNSENT)
+        or post.process.stopping_at <= min(post.handled_at, answer.at)
+        or history.could_not_decide(request, post)
+        for post in posts
+        if post in request.posts or post.handled_at > request.sent_at
+    )
+
+
+def _could_not_poll(request, answer):
+    """The upstream was down for long enough, the credentials were refused, or the store had lost the result."""
+    world = request.world
+    outages = world.troubles.between(request.sent_at, answer.at, OF_THE_UPSTREAM)
+    if outages and answer.at - outages[0].start >= world.settings.upstream_outage_seconds - 1:
+        return True
+    is_continued = answer.stream is not request.streams[0]
+    return (is_continued and history.could_not_decide(request, answer.stream)) or any(
+        history.has_new_token(run, answer.at - history.PARKED_SECONDS)
+        or history.was_emptied(request.world, run.ended_at, answer.at)
+        for run in history.runs_of(request)
+    )
+
+
+def _a_repeat_may_miss_the_call(request, answer):
+    """The store may lack the call, or a parked call may need a token by which its caller cannot be recognized."""
+    first = history.alike(request)[0]
+    return history.store_failed(answer.stream.process, answer.at, answer.at) or (
+        not request.session and history.renewed_token(request, first.sent_at, answer.at)
+    )
+
+
+def _could_not_learn_that_it_needs_a_task(request, answer):
+    world = request.world
+    return world.legacy and not request.executions and history.upstream_failed(world, request.sent_at - 30, answer.at)
+
+
+def _could_not_see_a_withdrawal(request, answer):
+    def was_blind(run):
+        pollers = {run.process, *run.pollers}
+        return (
+            history.upstream_failed(request.world, run.withdrawn_at, answer.at)
+            or history.has_new_token(run, answer.at)
+            or any(
+                each.stopping_at < answer.at or history.store_failed(each, run.withdrawn_at, answer.at)
+                for each in pollers
+            )
+        )
+
+    return any(run.withdrawn_at < inf and was_blind(run) for run in history.runs_of(request))
