@@ -7,8 +7,8 @@ import pytest
 
 from mcp_task_proxy.core import access, duties, rejoin, response
 from mcp_task_proxy.core.clients import Client
+from mcp_task_proxy.core.locks import turns
 from mcp_task_proxy.runtime import client_messages, repository
-from mcp_task_proxy.runtime.recording import Recorder
 from mcp_task_proxy.runtime.replicas import Listener
 from tests.simulation import agents, kinds
 from tests.simulation.search import Conditions, explore
@@ -72,7 +72,7 @@ def an_emptied_store_is_not_written_again(monkeypatch):
 
 
 def a_lock_is_only_looked_for_in_memory(monkeypatch):
-    monkeypatch.setattr(Recorder, "_take_lock", returning(None))
+    monkeypatch.setattr(turns, "confirm", lambda *args: turns.Send([]))
     return "overlap", REDIS | {"lock": ["board"]}, [], agents.calls_twice_at_once, kinds.RESUMING
 
 
