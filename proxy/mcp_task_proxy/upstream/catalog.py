@@ -13,7 +13,7 @@ from mcp_task_proxy import limits
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.translate.tools import Traits
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused, UpstreamFailure
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.values import Object, each_item, members, size, text
@@ -22,8 +22,9 @@ ListTools: TypeAlias = Callable[[Object], Awaitable[Answer]]
 """Asks for one page of `tools/list`, with these parameters."""
 
 _KEPT_BYTES = 2 * limits.TOOL_LIST_BYTES
-_LEAST_LISTING_BYTES = 16 * 1024  # what a page or a listing counts for, however small
-_KEPT_SECONDS = 300  # may outlast the server's ttlMs: a stale entry is refused with -32020, and mended
+_LEAST_LISTING_BYTES = 16 * 1024  # A page or a listing counts as at least this large, which bounds their number.
+# This may outlast the server's `ttlMs`. A call made by a stale entry is refused with -32020, and the list is renewed.
+_KEPT_SECONDS = 300
 _RETRY_SECONDS = 30
 _WAIT_SECONDS = 1
 _LISTING_SECONDS = 30
@@ -31,7 +32,7 @@ ORDINARY = Traits()
 
 
 async def pages(list_tools: ListTools) -> AsyncIterator[Answer]:
-    """One at a time, up to the last or to an error. Raises `OverLimit` rather than ask for more past the limit."""
+    """Yield each page of `tools/list`, up to the last or to an error. Raises `OverLimit` if the list is too long."""
     params: Object = {}
     total = 0
     while total < limits.TOOL_LIST_BYTES:
@@ -49,12 +50,13 @@ class _Listing:
     def __init__(self, before: "_Listing | None") -> None:
         self.began_at = monotonic()
         self.unusual: dict[str, tuple[Traits, int]] = dict(before.unusual) if before else {}
-        """Each with the size of its definition, which is the most that its traits hold."""
+        """The tools whose traits are not `ORDINARY`, by name. The size of each definition bounds its traits' memory."""
         self.size: int = before.size if before else _LEAST_LISTING_BYTES
         self.whole = False
-        self.challenge: Challenged | None = None
+        """Whether every page has been read, so that a tool that is not in `unusual` is known to be ordinary."""
+        self.challenge: ClientCredentialRefused | None = None
         self.task: asyncio.Task[None] | None = None
-        """While it is under way."""
+        """The task that is reading the pages, or None once that has ended."""
 
     @property
     def is_stale(self) -> bool:
@@ -65,7 +67,7 @@ class _Listing:
 
 
 class Catalog:
-    """Kept for each `viewer`, since a server may show each caller different tools."""
+    """The traits of an upstream's tools. Each caller, or `viewer`, has its own list, as a server may vary it."""
 
     def __init__(self, upstream: Upstream, describe: Callable[[Object], Traits]) -> None:
         self._upstream, self._describe = upstream, describe
@@ -78,7 +80,9 @@ class Catalog:
     async def traits(
         self, tool: str, viewer: str, list_tools: ListTools, *, fresh: bool = False, patience: float = 0
     ) -> Traits | None:
-        """A list that hangs or is refused delays only the first calls, and briefly, unless it must be `fresh`.
+        """The tool's traits, listing the tools first if need be, or None if they are not known in time.
+
+        Calls wait only during the first second of a listing, unless they need a `fresh` one.
 
         A caller that cannot do without the list gives the seconds that it will wait as `patience`. A list that has
         failed is then asked for again, and the upstream's refusal of the caller's credentials is raised.
@@ -111,7 +115,7 @@ class Catalog:
                     self._learn(viewer, listing, answer.result)
             listing.whole = "result" in answer.body
         except (TimeoutError, Malformed, UpstreamFailure) as failure:
-            listing.challenge = failure if isinstance(failure, Challenged) else None
+            listing.challenge = failure if isinstance(failure, ClientCredentialRefused) else None
         finally:
             listing.task = None
 
@@ -131,4 +135,4 @@ class Catalog:
                     listing.size += weight
         finally:
             if self._listings.get(viewer) is listing:
-                self._listings[viewer] = listing  # weighs it again
+                self._listings[viewer] = listing  # Storing the listing again makes the cache measure its new size.

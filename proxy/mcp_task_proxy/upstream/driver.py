@@ -16,24 +16,25 @@ from mcp_task_proxy.wire.values import Object
 
 
 class Outgoing(Struct):
-    """A request in the upstream's form, and what its client leaves to the proxy."""
+    """A client's request as it goes upstream, with the facts about that client that a driver needs."""
 
     request: jsonrpc.Request
     headers: Headers = {}
     """The client's own protocol headers, such as `Mcp-Param-*`."""
     takes_tasks: bool = False
+    """The client follows tasks by itself, so a task's handle is passed on to it."""
     translated: bool = False
-    """From a legacy client, which neither mirrors arguments into headers nor repeats with input."""
+    """The client is legacy, so the proxy mirrors arguments into headers and runs `input_required` rounds."""
     may_make_task: bool = True
-    """False if a legacy upstream has said that it has none."""
+    """False if a legacy upstream has said that it has no tasks."""
     starts_job: bool = False
-    """It is a plain call of a job's start tool. Its answer stands for a task's handle, and is not the result."""
+    """The request is a plain call of a job's start tool. Its answer stands for a task's handle, and is not the result."""
 
 
 class Started(NamedTuple):
     answer: Answer
     task: Task | None = None
-    """If the answer is a task's handle."""
+    """The new task, if the answer is a task's handle."""
 
 
 class Link(Protocol):
@@ -47,20 +48,20 @@ class Link(Protocol):
 
     @property
     def headers(self) -> Headers:
-        """For any request about this call."""
+        """The credentials, session, cookies and trace context to send with any request about this call."""
 
     @property
     def is_trial(self) -> bool:
-        """The request only tries a newcomer's credentials."""
+        """Whether requests only test a returning client's credentials, and so must change nothing."""
 
     @property
     def lacks_session(self) -> bool:
-        """The call was made in a session of the upstream's, whose id no client has brought to this process."""
+        """Whether the call was made in a session of the upstream's whose id no client has brought to this process."""
 
     def keep_cookies(self, cookies: Headers) -> None: ...
 
     def sending(self, *, wraps_output: bool = False, taskless: bool = False) -> None:
-        """Call it just before each time the request goes out. Raises `Refused` if it must not."""
+        """A driver calls this just before each time it sends the request. Raises `Refused` if it must not send it."""
 
     async def notify(self, notification: jsonrpc.Request) -> None:
         """Pass a notification on to the client."""
@@ -69,23 +70,23 @@ class Link(Protocol):
         """Put the upstream's questions to the client before there is a task, and return the answers."""
 
     def push(self, key: str, request: Raw) -> None:
-        """Pass on a request of the upstream's own, whose reply does not come back this way."""
+        """Pass a legacy upstream's own request on to the client. The client's reply is relayed, past the driver."""
 
     def resumable(self, event_id: str) -> None:
-        """The stream that will carry the answer can be resumed from here."""
+        """Record the event id from which another process could resume the stream that will carry the answer."""
 
     def withdraw(self, key: str) -> None:
-        """The upstream no longer wants that reply."""
+        """Record that the upstream has cancelled the request that was pushed under `key`."""
 
     async def polling_ends(self) -> None:
         """Wait until this replica stops following the task."""
 
 
 class Driver(Protocol):
-    """Its methods raise `UpstreamFailure`, whose kind says what is known about the request."""
+    """Starts and follows calls on one kind of upstream. An `UpstreamFailure`'s class says whether a request ran."""
 
     name: str
-    """Stored with each call, so that any replica picks the same driver."""
+    """The name is stored with each call, so that any replica picks the same driver for it."""
     upstream: Upstream
 
     async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, patience: float = 0) -> Traits | None:
@@ -98,10 +99,10 @@ class Driver(Protocol):
         """The task as it stands, with its result if it has one. None if the upstream does not know it."""
 
     async def answer(self, link: Link, answers: Object) -> bool:
-        """Returns whether the task took them."""
+        """Send the client's answers to the task's questions. Returns whether the task took them."""
 
     async def cancel(self, link: Link) -> bool:
-        """Returns whether the upstream knew the task."""
+        """Ask the upstream to cancel the task. Returns whether it knew the task."""
 
     async def accepts(self, link: Link) -> bool:
-        """Whether the upstream takes these credentials, for a call with no task to ask about."""
+        """Whether the upstream accepts the link's credentials. This is for a call that has no task to ask about."""

@@ -15,6 +15,8 @@ class HttpAnswer(NamedTuple):
     status: int
     headers: Headers
     body: bytes = b""
+    waited: float | None = None
+    """The seconds from the request's last byte to this answer, if the transport knows them."""
 
 
 class UpstreamFailure(Exception):
@@ -56,14 +58,17 @@ class Rejected(UpstreamFailure):
     answer: HttpAnswer
 
 
-class Challenged(Rejected):
-    """A 401 or 403 for the client's credentials: the client can do something about it."""
+class ClientCredentialRefused(Rejected):
+    """A 401 or 403 for the client's credentials. It is passed on, so that the client can renew them."""
 
     kind, fate = "challenged", Fate.CHALLENGED
 
 
+Challenged = ClientCredentialRefused
+
+
 class OwnCredentialRefused(Rejected):
-    """A 401 or 403 for the proxy's configured headers: the operator's problem, and no challenge for a client."""
+    """A 401 or 403 for the proxy's configured headers. Only the operator can mend it, so it is not passed on."""
 
 
 class Unanswered(UpstreamFailure):

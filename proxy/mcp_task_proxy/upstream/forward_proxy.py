@@ -15,7 +15,7 @@ FROM_ENVIRONMENT = "env"
 
 
 def forward_proxy(route: Route) -> httpx.URL | None:
-    """The URL may hold a password."""
+    """The forward proxy's URL, or None to connect directly. It may hold a password, so it must not be logged."""
     given = route.forward_proxy
     if given == FROM_ENVIRONMENT:
         name = proxy_variable(route)
@@ -41,7 +41,7 @@ def proxy_variable(route: Route) -> str | None:
 
 def _is_exempt(url: httpx.URL, no_proxy: str) -> bool:
     for entry in no_proxy.split(","):
-        with suppress(ValueError):  # urllib knows names, but not networks such as 10.0.0.0/8
+        with suppress(ValueError):  # urllib matches names in NO_PROXY, but not networks such as 10.0.0.0/8.
             if ip_address(url.host) in ip_network(entry.strip(), strict=False):
                 return True
     return bool(urllib_request.proxy_bypass_environment(url.netloc.decode(), {"no": no_proxy}))  # type: ignore[attr-defined]

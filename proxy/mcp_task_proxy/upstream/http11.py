@@ -1,32 +1,17 @@
-"""HTTP/1.1 on one connection.
-
-A response's head is read here, because httptools refuses some that the SDKs accept, such as one that repeats its
-`Content-Length`. httptools then reads the body. h11 could do both, but would add a fifth to the CPU of a quick call.
-"""
+"""HTTP/1.1 on one connection: a request is written, and its response is read as it arrives."""
 
 import asyncio
-import re
-from collections import deque
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Self, cast
 
-import httptools
 import httpx
 
-from mcp_task_proxy import limits
+from mcp_task_proxy.upstream.response_parser import HeadTooLarge as HeadTooLarge
+from mcp_task_proxy.upstream.response_parser import ResponseParser
 
 _WRITE_BYTES = 256 * 1024
 _UNREAD_BYTES = 64 * 1024
-_STATUS_LINE = re.compile(rb"HTTP/(1\.[01]) +([1-9][0-9][0-9])(?![0-9])")
-_END_OF_HEAD = re.compile(rb"\n\r?\n")
-_FOLDED_LINE = re.compile(rb"\r?\n[ \t]+")
-_FRAMING_HEADERS = (b"content-length", b"transfer-encoding", b"connection")
-_NOT_HTTP = "what it sent is not HTTP/1.1"
-
-
-class HeadTooLarge(httpx.RemoteProtocolError):
-    def __init__(self) -> None:
-        super().__init__(f"its headers are larger than the limit of {limits.UPSTREAM_HEADER_BYTES // 1024} KiB")
 
 
 def request_head(method: str, target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
@@ -35,31 +20,6 @@ def request_head(method: str, target: bytes, headers: Iterable[tuple[bytes, byte
     if not head.count(b"\r") == head.count(b"\n") == len(lines):
         raise httpx.LocalProtocolError("a header has a line break in it")
     return head
-
-
-def _read_head(head: bytes) -> tuple[bytes, int, list[tuple[bytes, bytes]]]:
-    """A response's HTTP version, status and headers. Names are put in lower case."""
-    status_line, *lines = _FOLDED_LINE.sub(b" ", head).splitlines()
-    if not (found := _STATUS_LINE.match(status_line)) or found[2] == b"101":
-        raise httpx.RemoteProtocolError(_NOT_HTTP)
-    fields = (line.partition(b":") for line in lines)
-    headers = [(name.rstrip().lower(), value.strip(b" \t")) for name, colon, value in fields if name and colon]
-    return found[1], int(found[2]), headers
-
-
-def _framing_lines(headers: list[tuple[bytes, bytes]]) -> set[bytes]:
-    """The header lines that say where the body ends and whether the connection lasts, each in one plain spelling."""
-    lines = {
-        b"%b: %b\r\n" % (name, token.strip().lower())
-        for name, value in headers
-        if name in _FRAMING_HEADERS
-        for token in value.split(b",")
-    }
-    lengths = {line for line in lines if line.startswith(b"content-length")}
-    if chunked := lines & {b"transfer-encoding: chunked\r\n"}:
-        # Chunks overrule a length. A server that sends both is not trusted with another request on this connection.
-        lengths = {b"connection: close\r\n"} if lengths else set()
-    return chunked | lengths | (lines & {b"connection: close\r\n", b"connection: keep-alive\r\n"})
 
 
 class Channel(asyncio.Protocol):
@@ -76,9 +36,15 @@ class Channel(asyncio.Protocol):
         self._response: Response | None = None
         self._unsent: memoryview | None = None
         self._writable = True
+        self._written_at = 0.0
+
+    @property
+    def seconds_since_request(self) -> float:
+        """How long ago the request's last byte was written, or 0 while some of it has yet to be."""
+        return 0 if self._unsent else monotonic() - self._written_at
 
     def send(self, head: bytes, body: bytes, read_timeout: float | None) -> "Response":
-        self._response = Response(self, read_timeout)
+        self._response, self._written_at = Response(self, read_timeout), monotonic()
         if len(body) <= _WRITE_BYTES:
             self.transport.write(head + body)
         else:  # A large body is written in pieces, or the transport would keep a copy of all of it.
@@ -99,6 +65,7 @@ class Channel(asyncio.Protocol):
         while self._unsent and self._writable and not self.transport.is_closing():
             piece, self._unsent = self._unsent[:_WRITE_BYTES], self._unsent[_WRITE_BYTES:] or None
             self.transport.write(piece)
+            self._written_at = monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -127,26 +94,27 @@ class Response(httpx.AsyncByteStream):
     """One response as it arrives. Await `head`, iterate over the body, and close it."""
 
     def __init__(self, channel: Channel, read_timeout: float | None) -> None:
-        self.status = 0
-        self.headers: list[tuple[bytes, bytes]] = []
+        self.waited = 0.0
+        """The seconds from the end of the request to the head of the response."""
         self._channel = channel
         self._read_timeout = read_timeout
-        self._unparsed_head = bytearray()
-        self._ends_with_connection = False
-        self._parser = httptools.HttpResponseParser(self)
-        # Browsers and the SDKs accept these faults in chunks and trailers. None of them bears on where a body ends.
-        self._parser.set_dangerous_leniencies(
-            lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True, lenient_headers=True
-        )
-        self._chunks: deque[bytes] = deque()
+        self._chunks: list[bytes] = []
+        self._parser = ResponseParser(self._chunks.append)
         self._unread = 0
-        self._bytes_since_body = 0
-        self._complete = self._reusable = self._closed = False
+        self._closed = False
         self._error: Exception | None = None
         self._arrival: asyncio.Future[None] | None = None
 
+    @property
+    def status(self) -> int:
+        return self._parser.status
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return self._parser.headers
+
     async def head(self) -> None:
-        while not self.status:
+        while not self._parser.status:
             await self._more()
 
     def __aiter__(self) -> Self:
@@ -154,7 +122,7 @@ class Response(httpx.AsyncByteStream):
 
     async def __anext__(self) -> bytes:
         while not self._chunks:
-            if self._complete:
+            if self._parser.is_complete:
                 raise StopAsyncIteration
             await self._more()
         chunk = b"".join(self._chunks)
@@ -169,11 +137,10 @@ class Response(httpx.AsyncByteStream):
 
     def close(self) -> None:
         if not self._closed:
-            self._closed = True
-            del self._parser  # The parser refers back to this object, and the cycle would wait for the collector.
-            self._channel.release(reusable=self._reusable)
+            self._closed, parser = True, self._parser
+            self._channel.release(reusable=parser.is_complete and parser.keeps_connection and not self._error)
             self._chunks.clear()
-            if not self._complete:
+            if not parser.is_complete:
                 self._fail(ConnectionResetError())
 
     async def _more(self) -> None:
@@ -194,7 +161,6 @@ class Response(httpx.AsyncByteStream):
 
     def _fail(self, error: Exception) -> None:
         self._error = self._error or error
-        self._reusable = False
         self._wake()
 
     def _wake(self) -> None:
@@ -202,55 +168,19 @@ class Response(httpx.AsyncByteStream):
             self._arrival.set_result(None)
 
     def feed(self, data: bytes) -> None:
-        self._bytes_since_body += len(data)
+        if not self._parser.status:
+            self.waited = self._channel.seconds_since_request
         try:
-            self._parser.feed_data(data if self.status else self._feed_head(data))
+            self._parser.feed(data)
         except httpx.RemoteProtocolError as error:
             self._fail(error)
-        except httptools.HttpParserError:
-            self._fail(httpx.RemoteProtocolError(_NOT_HTTP))
-        if self._bytes_since_body > limits.UPSTREAM_HEADER_BYTES:
-            self._fail(HeadTooLarge())
+        self._unread += len(data) if self._chunks else 0
         if self._error:
             self._channel.transport.abort()
         elif self._unread > _UNREAD_BYTES:
             self._channel.transport.pause_reading()
         self._wake()
 
-    def _feed_head(self, data: bytes) -> bytes:
-        """Returns nothing until the final head is whole. Then it returns, for httptools, a plain head and the rest."""
-        unparsed = self._unparsed_head
-        searched = max(len(unparsed) - 2, 0)
-        unparsed += data if unparsed else data.lstrip(b"\r\n")
-        while end := _END_OF_HEAD.search(unparsed, searched):
-            if end.start() > limits.UPSTREAM_HEADER_BYTES:
-                raise HeadTooLarge
-            version, status, headers = _read_head(bytes(unparsed[: end.end()]))
-            del unparsed[: end.end()]
-            searched = 0
-            if status >= 200:  # An interim response, such as 100 Continue, is skipped.
-                framing = _framing_lines(headers)
-                self.status, self.headers = status, headers
-                self._ends_with_connection = all(line.startswith(b"connection") for line in framing)
-                rest, self._unparsed_head = unparsed, bytearray()
-                return b"HTTP/%b %d \r\n%b\r\n" % (version, status, b"".join(framing)) + rest
-        if not b"HTTP/".startswith(unparsed[:5]):
-            raise httpx.RemoteProtocolError(_NOT_HTTP)
-        return b""
-
     def feed_end(self, error: Exception | None) -> None:
-        self._complete |= self._ends_with_connection and not (error or self._error)
+        self._parser.is_complete |= self._parser.ends_with_connection and not (error or self._error)
         self._fail(error or ConnectionResetError())
-
-    def on_message_begin(self) -> None:
-        if self._complete:
-            raise httpx.RemoteProtocolError("a second response to one request")
-
-    def on_body(self, body: bytes) -> None:
-        self._chunks.append(body)
-        self._unread += len(body)
-        self._bytes_since_body = 0
-
-    def on_message_complete(self) -> None:
-        self._complete = True
-        self._reusable = self._parser.should_keep_alive()

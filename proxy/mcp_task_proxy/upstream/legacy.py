@@ -26,10 +26,10 @@ from mcp_task_proxy.wire.values import Object, boolean, canonical, detached, mem
 
 _T = TypeVar("_T")
 
-# A server may delete even a running task once this has passed. FastMCP's own default is 15 minutes.
+# A server may delete even a running task once its `ttl` has passed. FastMCP's own default is 15 minutes.
 _AS_TASK = {"task": {"ttl": PARKED_SECONDS * 1000}}
 _CANCELLED = "notifications/cancelled"
-# FastMCP and the TypeScript SDK both turn their refusal into a tool's error.
+# FastMCP and the TypeScript SDK refuse a plain call of a tool that needs a task with a tool's error in these words.
 _NEEDS_TASK = re.compile(rb"task[- ]augment")
 _LONGEST_REFUSAL = 4096
 _STREAM_CHECK_SECONDS = 0.25
@@ -43,7 +43,7 @@ class LegacyDriver:
         self.outage_seconds = outage_seconds
         self._catalog = Catalog(upstream, legacy_tasks.traits)
         self._open_streams: dict[str, asyncio.Task[Object | None]] = {}
-        """By call id."""
+        """The requests that stay open between polls, by call id. Each gives its answer, or None if it failed."""
 
     async def traits(
         self, tool: str, caller: Caller, outgoing: Outgoing, *, fresh: bool = False, patience: float = 0
@@ -75,7 +75,8 @@ class LegacyDriver:
         started = await self._call(link, outgoing, make_task=make_task)
         if make_task or not _asks_for_task(started.answer):
             return started
-        # What was known of the tool may be out of date. Only if it needs a task is it certain not to have run.
+        # The refusal may be the tool's own words, after its work. It is certain not to have run only if the server's
+        # current list says that it needs a task.
         fresh = await self.traits(link.call.name, link.caller, outgoing, fresh=True) or ORDINARY
         return (
             await self._call(link, outgoing, make_task=True) if fresh.task_support is TaskSupport.REQUIRED else started
@@ -86,7 +87,7 @@ class LegacyDriver:
             return await (self._watch_stream(link) if link.call.taskless else self._in_session(link, self._poll))
 
     async def answer(self, link: Link, answers: Object) -> bool:
-        """There are none: a client's reply to a pushed request is relayed."""
+        """A legacy task takes no answers this way, since a client's reply to the server's request is relayed."""
         return False
 
     async def cancel(self, link: Link) -> bool:
@@ -115,7 +116,7 @@ class LegacyDriver:
                 on_resumable=link.resumable if is_taskless else None,
             )
         except asyncio.CancelledError:
-            if link.call.cancelled_at:  # in these revisions, hanging up cancels nothing
+            if link.call.cancelled_at:  # In the legacy revisions, hanging up does not cancel a request.
                 self.upstream.in_background(session.notify(_CANCELLED, {"requestId": call_id}))
             raise
         self.upstream.note_legacy_status(answer.status)
@@ -129,7 +130,10 @@ class LegacyDriver:
         return LegacySession(self.upstream, lambda: link.headers | own, self.outage_seconds)
 
     async def _in_session(self, link: Link, work: Callable[[Link, LegacySession], Awaitable[_T]]) -> _T:
-        """A task may outlive the session that it was made in, as FastMCP's do when the server restarts."""
+        """Do `work` in the call's session or, if the server has forgotten that, in one opened for the purpose.
+
+        A task may outlive the session that it was made in, as FastMCP's do when the server restarts.
+        """
         try:
             return await work(link, self._session(link))
         except UpstreamFailure as failure:
@@ -141,32 +145,34 @@ class LegacyDriver:
 
     async def _poll(self, link: Link, session: LegacySession) -> Task | None:
         call, report = link.call, await _about_task("tasks/get", link, session)
-        if report is None:
-            return None
-        task = tasks.read_report(report, call.task_id)
+        task = None if report is None else tasks.read_report(report, call.task_id)
         if link.is_trial:
             return task
         stream = self._open_streams.get(call.id)
         body = stream.result() if stream and stream.done() else None
-        is_reading = body or (stream and not stream.done())
-        if task.status == "input_required" and not (call.gives_handle or is_reading):
-            self._keep_open(link, partial(self._fetch_result, link))
+        if task is None:  # A server may drop a task as soon as it has sent its result.
+            return legacy_tasks.with_outcome(Task(call.task_id, "completed"), body) if body else None
         if task.status not in ("completed", "failed"):
+            has_question = task.status == "input_required" and not (body or (stream and not stream.done()))
+            wants_progress = bool(call.newest.progress_token) and not stream
+            if (has_question or wants_progress) and not call.gives_handle:
+                self._keep_open(link, partial(self._fetch_result, link))
             return task
-        body = body or (await session.request("tasks/result", {"taskId": call.task_id})).body
+        on_message = partial(_pass_on, link)
+        body = body or (await session.request("tasks/result", {"taskId": call.task_id}, on_message=on_message)).body
         if task.status == "completed" and jsonrpc.error_code(body) == INVALID_PARAMS:
             return None
         return legacy_tasks.with_outcome(task, body)
 
     async def _fetch_result(self, link: Link) -> Object | None:
-        """A task sends its requests on the stream of a `tasks/result`, which stays open until the task ends."""
+        """Ask for the result early, because a task sends its requests and notifications on that response's stream."""
         answer = await self._session(link).request(
             "tasks/result", {"taskId": link.call.task_id}, read_timeout=None, on_message=partial(_pass_on, link)
         )
         return answer.body if "result" in answer.body else None
 
     async def _watch_stream(self, link: Link) -> Task | None:
-        """A plain call whose sender has died: its resumed stream stands in for a task."""
+        """Report on a plain call whose sender has died. The server's resumed stream stands in for a task."""
         call, working = link.call, Task(link.call.task_id, "working", poll_seconds=_STREAM_CHECK_SECONDS)
         if link.is_trial:
             return working if await self.accepts(link) else None
@@ -182,7 +188,7 @@ class LegacyDriver:
         return legacy_tasks.with_outcome(working, body) if (body := stream.result()) else None
 
     def _keep_open(self, link: Link, request: Callable[[], Awaitable[Object | None]]) -> None:
-        """Let a request go on between polls. Its task gives the answer, or None."""
+        """Run `request` in the background, where later polls find it, until the polling of this call ends."""
 
         async def answer() -> Object | None:
             with suppress(UpstreamFailure):
@@ -199,7 +205,7 @@ class LegacyDriver:
 
 
 def _viewer(caller: Caller) -> str:
-    """A legacy server may show each session other tools."""
+    """The key under which a caller's list of tools is kept. A legacy server may show each session its own list."""
     return caller.session + caller.credentials
 
 
@@ -211,7 +217,7 @@ def _asks_for_task(answer: Answer) -> bool:
 
 
 async def _about_task(method: str, link: Link, session: LegacySession) -> Object | None:
-    """The result, or None if the upstream refuses the parameters."""
+    """Send `method` for the call's task. Returns the result, or None if the upstream does not know the task."""
     answer = await session.request(method, {"taskId": link.call.task_id})
     link.keep_cookies(answer.cookies)
     return answer.about_task(method)
@@ -220,7 +226,7 @@ async def _about_task(method: str, link: Link, session: LegacySession) -> Object
 async def _pass_on(link: Link, message: jsonrpc.Request) -> None:
     if message.method == _CANCELLED:
         link.withdraw(canonical(message.params.get("requestId")))
-    if message.id is not None and message.method != "ping":  # a call must not end for want of a pong
+    if message.id is not None:
         link.push(canonical(message.id), detached(message.fields))
-    elif message.method != "notifications/tasks/status":  # the client asked for no task
+    elif message.method != "notifications/tasks/status":  # The client does not know that its call is a task.
         await link.notify(message)

@@ -10,7 +10,7 @@ from secrets import randbelow
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY
 from mcp_task_proxy.upstream.failures import (
-    Challenged,
+    ClientCredentialRefused,
     HttpAnswer,
     Oversized,
     Rejected,
@@ -227,7 +227,7 @@ def _answer_to(id: int | str, method: str, status: int, message: jsonrpc.Request
 
 def _is_final(failure: UpstreamFailure) -> bool:
     """Whether asking for a stream again is of no use. A refused token is not final, as the client may renew it."""
-    if failure.answer is None or isinstance(failure, Challenged):
+    if failure.answer is None or isinstance(failure, ClientCredentialRefused):
         return False
     return failure.answer.status < 500 and failure.answer.status not in _WORTH_RETRYING
 

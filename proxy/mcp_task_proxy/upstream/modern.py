@@ -109,7 +109,7 @@ class ModernDriver:
             wraps_output = traits.wraps_output and not outgoing.starts_job
             return await self._post(link, outgoing, params, traits.headers_for(arguments), wraps_output)
 
-        # With no list, the call itself finds out whether it needed one.
+        # If the tools cannot be listed, the call goes without mirrored headers. A server that needs them refuses it.
         tool, arguments = text(params.get("name")) or "", params.get("arguments")
         traits = await self.traits(tool, link.caller, outgoing) or ORDINARY
         answer = await post(traits)
@@ -117,7 +117,7 @@ class ModernDriver:
             return answer
         fresh = await self._look_up(tool, link.caller, call.envelope, fresh=True)
         if fresh is None or fresh.headers_for(arguments) == traits.headers_for(arguments):
-            return answer  # no schema explains the rejection, so it may be the tool's own, after its work
+            return answer  # No change of schema explains the error, so it may be the tool's own, after its work.
         return await post(fresh)
 
     async def _post(
@@ -136,7 +136,7 @@ class ModernDriver:
         return answer
 
     async def _about_task(self, link: Link, method: str, params: Object | None = None) -> Object | None:
-        """The result, or None if the upstream refuses the parameters."""
+        """Send `method` for the call's task. Returns the result, or None if the upstream does not know the task."""
         about = {"taskId": link.call.task_id, "_meta": link.call.envelope}
         answer = await self.upstream.request(method, about | (params or {}), link.headers)
         link.keep_cookies(answer.cookies)
@@ -152,7 +152,7 @@ def _without_tasks(params: Object) -> Object:
 
 
 def _asks_nothing(result: Object) -> bool:
-    """The next round would be the very same request."""
+    """Whether an `input_required` result has no question and no state, so that the next round would change nothing."""
     return not members(result.get("inputRequests")) and is_null(result.get("requestState"))
 
 

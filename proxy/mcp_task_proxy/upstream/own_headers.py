@@ -16,7 +16,10 @@ class OwnHeaders:
         self._versions: dict[str, tuple[int, ...] | None] = {}
 
     def over(self, given: Headers) -> Headers:
-        """Cookies are merged by name, since a load balancer's cookie may be what leads back to a task."""
+        """`given`, with the configured headers in place of any of the same name.
+
+        Cookies are merged by name instead, since a load balancer's cookie may be what leads back to a task.
+        """
         for name, path in self._route.header_files.items():
             if (version := _version(path)) != self._versions.get(name, ()):
                 self._versions[name] = version
@@ -39,7 +42,7 @@ class OwnHeaders:
 
 
 def _version(path: Path) -> tuple[int, ...] | None:
-    """Follows links, which is how Kubernetes replaces a mounted secret."""
+    """A value that changes whenever the file does. Links are followed, as Kubernetes replaces a secret by one."""
     try:
         status = os.stat(path)
     except OSError:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from mcp_task_proxy.wire.values import Object, text
 
 Headers: TypeAlias = dict[str, str]
-"""Lower-case names. Values are Latin-1, which keeps every byte."""
+"""Header values by lower-case name. Values are decoded as Latin-1, which keeps every byte."""
 
 VERSION = "mcp-protocol-version"
 METHOD = "mcp-method"
@@ -18,26 +18,26 @@ PARAM_PREFIX = "mcp-param-"
 SESSION = "mcp-session-id"
 LAST_EVENT_ID = "last-event-id"
 QUERY = ":query"
-"""A client's query string travels as this header, since it may be a credential."""
+"""Inside the proxy a client's query string is kept as this header, so that it is guarded like its other credentials."""
 TRACE_CONTEXT = ("traceparent", "tracestate")
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
 
 PROTOCOL = frozenset({"accept", "content-type", VERSION, METHOD, NAME, SESSION, LAST_EVENT_ID})
-"""Describe one MCP exchange, so a translated request gets its own."""
+"""These headers describe one MCP exchange. They are not copied to a request that the proxy makes for a client."""
 
 _ONE_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"}
     | {"proxy-authenticate", "proxy-authorization", "proxy-connection", "alt-svc", "date", "server"}
-    | {"accept-encoding", "content-encoding", "content-length", "content-digest"}  # the body is re-encoded
-    | {"origin"}  # the proxy answers for origins itself
+    | {"accept-encoding", "content-encoding", "content-length", "content-digest"}  # The proxy encodes each body anew.
+    | {"origin"}  # The proxy checks the client's Origin itself.
 )
 
 SINGLE_VALUED = ("content-type", VERSION, SESSION, METHOD)
-"""Clients and gateways repeat these, as when a user sets one that the SDK also sets."""
+"""Equal repeats of these headers count as one. They occur when a user sets a header that the SDK also sets."""
 
 _LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
-_SEPARATORS = {"cookie": "; ", "set-cookie": "\n"}  # repeats of Set-Cookie cannot share a line
+_SEPARATORS = {"cookie": "; ", "set-cookie": "\n"}  # Each Set-Cookie must go out on a line of its own.
 
 _NAME_PARAM = {
     "tools/call": "name",
@@ -109,21 +109,21 @@ class Accepts(NamedTuple):
 
 @lru_cache(maxsize=64)
 def accepts(header: str) -> Accepts:
-    """A client that does not name event streams, nor `text/*`, is not assumed to read them."""
+    """What an `Accept` header allows. `*/*` is taken to allow event streams only if JSON is ruled out."""
     wanted = {media_type(entry): not re.search(r";\s*q=0(\.0*)?\s*$", entry) for entry in (header or "*/*").split(",")}
     json = wanted.get(JSON, wanted.get("application/*", wanted.get("*/*", False)))
     return Accepts(json, wanted.get(EVENT_STREAM, wanted.get("text/*", not json and wanted.get("*/*", False))))
 
 
 def encode_value(value: str) -> str:
-    """Wrap in base64 what a header could not carry exactly."""
+    """The value as an MCP header carries it: as it is, or in base64 if a header could not hold it exactly."""
     if _PLAIN.fullmatch(value) and not _WRAPPED.fullmatch(value):
         return value
     return f"=?base64?{b64encode(value.encode()).decode()}?="
 
 
 def decode_value(value: str) -> str | None:
-    """None if the wrapping is broken."""
+    """The inverse of `encode_value`. Returns None if the base64 is not valid."""
     wrapped = _WRAPPED.fullmatch(value)
     try:
         return b64decode(wrapped[1], validate=True).decode() if wrapped else value

@@ -34,17 +34,17 @@ class Request(Struct):
     method: str
     params: Object
     meta: Object
-    """`params._meta`, opened."""
+    """The members of `params._meta`."""
     fields: Object
     """The whole message, with any members that JSON-RPC does not define."""
     size: int = 0
-    """Of its text."""
+    """The length of the message's JSON, in bytes."""
 
 
 class Response(Struct):
     id: Raw | None
     body: Object
-    """All but `id`: `result` or `error`, opened, and whatever came with it."""
+    """The message without its `id`. Its `result` or `error` is a dict, and any other member is as it came."""
 
 
 def decode(data: bytes | bytearray) -> Request | Response:

@@ -1,4 +1,4 @@
-"""The shape of JSON text of any size, read a piece at a time: no step takes long or copies much."""
+"""The nesting of JSON text of any size. It is read a piece at a time, so that no step takes long or copies much."""
 
 import re
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ _DEPTH_CHANGE = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
 class _Piece(NamedTuple):
     offset: int
     text: bytes
-    """With `\\\\` and `\\"` blanked, so that every quote begins or ends a string."""
+    """The piece, with `\\\\` and `\\"` blanked, so that every quote begins or ends a string."""
     quoted: bool
-    """Whether it begins inside a string."""
+    """Whether the piece begins inside a string."""
     depth: int
-    """Where it begins."""
+    """How many objects and arrays are open where the piece begins."""
     brackets: bytes
-    """Those outside strings, all made square."""
+    """The piece's brackets and braces that are outside strings, with each brace written as a square bracket."""
 
 
 def _pieces(data: memoryview) -> Iterator[_Piece]:
@@ -32,7 +32,7 @@ def _pieces(data: memoryview) -> Iterator[_Piece]:
         if b"\\" in text:
             text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         if text.endswith(b"\\"):
-            text += b"_"  # in place of the escaped byte that follows
+            text += b"_"  # The next piece would begin with an escaped byte, so this piece takes it, blanked.
         parts = text.translate(_SQUARE, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         brackets = b"".join(parts[quoted::2])
         yield _Piece(offset, text, quoted, depth, brackets)
@@ -46,12 +46,12 @@ def _depths(start: int, brackets: bytes) -> Iterator[int]:
 
 
 def nests_deeper(data: memoryview, limit: int) -> bool:
-    # Between siblings, "][" leads back to a depth that was already reached.
+    # A "][" between two siblings returns to a depth that was already reached, so dropping it saves work.
     return any(limit + 1 in _depths(piece.depth, piece.brackets.replace(b"][", b"")) for piece in _pieces(data))
 
 
 def runs(array: memoryview) -> Iterator[memoryview]:
-    """What is inside a valid array, cut at some of its own commas into runs of whole items."""
+    """Cut a valid array's contents into slices of about a piece each. Each holds whole items, with commas between."""
     start = 1
     for piece in _pieces(array):
         if (comma := _first_outer_comma(piece)) is not None:

@@ -1,4 +1,4 @@
-"""Server-sent events, split on bytes: text-level line splitting also breaks at U+2028 and U+0085."""
+"""Server-sent events. Lines are split as bytes, because `str.splitlines` also breaks at U+2028 and U+0085."""
 
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mcp_task_proxy.errors import OverLimit
 
 KEEPALIVE = b": keepalive\n\n"
-_LONGEST_EVENT_ID = 8192  # it has to fit in a header
+_LONGEST_EVENT_ID = 8192  # An event id is sent back in a header, so a longer one is ignored.
 
 
 class Event(NamedTuple):
@@ -19,9 +19,9 @@ class Event(NamedTuple):
 def frame(event: Event) -> tuple[bytes, bytes | bytearray, bytes]:
     """An event in three pieces, so that a large one is not copied. Its data is JSON, or empty."""
     data = event.data
-    if b"\n" in data or b"\r" in data:  # in JSON these can only be spacing
+    if b"\n" in data or b"\r" in data:  # In JSON a line break can only be spacing, so it is safe to drop.
         data = data.translate(None, b"\r\n")
-    named = not data or b"event:" in event.fields  # some clients drop a message that has no event name
+    named = not data or b"event:" in event.fields  # Some clients drop a message that has no event name.
     return event.fields + (b"data: " if named else b"event: message\ndata: "), data, b"\n\n"
 
 
@@ -33,7 +33,7 @@ def fields(event_id: str | None, retry_seconds: float | None = None) -> bytes:
 
 
 class Position:
-    """Where to resume a stream, and how soon."""
+    """The last event id and `retry` time that a stream has given, which say where and how soon to resume it."""
 
     def __init__(self, event_id: str = "", on_first_id: Callable[[str], None] | None = None) -> None:
         self.event_id = event_id
@@ -66,7 +66,7 @@ class Decoder:
 
     @property
     def size(self) -> int:
-        """Of the event so far."""
+        """The bytes held for the event that is being read."""
         return len(self._line) + len(self._data or b"") + len(self._fields)
 
     def feed(self, chunk: bytes) -> Iterator[Event]:

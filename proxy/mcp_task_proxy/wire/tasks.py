@@ -17,6 +17,8 @@ class Task(Struct):
     status: str
     message: str | None = None
     poll_seconds: float | None = None
+    ttl_seconds: float | None = None
+    """How long after its creation the server may delete the task, if it has set a limit."""
     input_requests: Object = {}
     body: Object = {}
     """`result` or `error`, once the task has one."""
@@ -25,7 +27,7 @@ class Task(Struct):
 
 
 def is_handle(result: Object) -> bool:
-    """Some servers leave `resultType` out, or nest the task as 2025-11-25 did."""
+    """Whether a result announces a task. Some servers leave `resultType` out, or nest the task as 2025-11-25 did."""
     if "resultType" in result and result_type(result) != "complete":
         return result_type(result) == "task"
     return "content" not in result and "taskId" in task_fields(result)
@@ -40,12 +42,14 @@ def read_task(result: Object) -> Task:
     task_id = text(result.get("taskId"))
     if not task_id:
         raise Malformed('a task came without a "taskId"')
-    hint = number(result.get("pollIntervalMs", result.get("pollInterval")))  # the second is 2025-11-25's
+    hint = number(result.get("pollIntervalMs", result.get("pollInterval")))  # 2025-11-25 has `pollInterval`.
+    ttl = number(result.get("ttlMs", result.get("ttl")))
     return Task(
         id=task_id,
         status=text(result.get("status")) or "working",
         message=text(result.get("statusMessage")),
         poll_seconds=None if hint is None else hint / 1000,
+        ttl_seconds=None if ttl is None else ttl / 1000,
         input_requests=members(result.get("inputRequests")),
         body={key: result[key] for key in ("result", "error") if is_object(result.get(key))},
         in_doubt="_meta" in result and bool(boolean(member(result["_meta"], IN_DOUBT_META_KEY))),
@@ -53,7 +57,7 @@ def read_task(result: Object) -> Task:
 
 
 def read_report(result: Object, task_id: str) -> Task:
-    """The result of `tasks/get`."""
+    """Read the result of `tasks/get`. Raises `Malformed` if it has no status, or is about another task."""
     result = {"taskId": task_id} | task_fields(result)
     if text(result["taskId"]) != task_id or text(result.get("status")) is None:
         raise Malformed("tasks/get did not give this task's status")

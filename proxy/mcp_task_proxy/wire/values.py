@@ -1,11 +1,12 @@
-"""JSON that arrives as it was sent.
+"""JSON that passes through the proxy exactly as it was sent.
 
 A value stays `Raw`, the sender's own bytes, until the proxy needs to look inside, and then only one
 level is opened. So unknown fields, `1e400` and 30-digit integers pass through untouched. The readers
 take raw and opened values alike, and give an empty answer for a value of another type.
 
 An opened value takes many times the memory of its text. So `members` and `items` have a limit, and are
-for the protocol's own structures. What users fill is read with `member`, `each_item` and `fingerprint`.
+for the protocol's own structures. Arguments and results, which may be any size, are read with
+`member`, `each_item` and `fingerprint`.
 """
 
 import codecs
@@ -27,7 +28,7 @@ from mcp_task_proxy.wire import outline
 from mcp_task_proxy.wire.outline import PIECE_BYTES
 
 MOST_OPENED = PIECE_BYTES // 2
-"""The members or items of a value that is opened whole. A single piece cannot hold more."""
+"""The most members or items that `members` and `items` return. A text of `PIECE_BYTES` cannot have more."""
 _CANONICAL_BYTES = 256 * 1024
 
 Json: TypeAlias = Any
@@ -91,7 +92,7 @@ def _nests_too_deep(data: bytes | bytearray) -> bool:
 
 
 def _check_utf8(data: bytes | bytearray) -> None:
-    """In pieces, since one emoji makes a `str` take four bytes for every character."""
+    """Raise unless `data` is UTF-8. It is decoded in pieces, as one emoji makes a `str` take four bytes a character."""
     at = 0
     while at < len(data):
         end = at + PIECE_BYTES
@@ -130,14 +131,14 @@ def size(value: Json) -> int:
 
 
 def detached(value: Json) -> Raw:
-    """A copy fit for keeping: a `Raw` from `members` pins the whole message it came in."""
+    """A copy that is safe to keep for long. A `Raw` from `members` keeps the whole message it came in alive."""
     return Raw(_encode(value))
 
 
 def canonical(value: Json) -> str:
-    """Equal for values that differ only in key order, spacing, escapes or the spelling of a fraction.
+    """A text that is equal for values that differ only in key order, spacing, escapes or the spelling of a fraction.
 
-    It opens the whole value, so it is for small ones.
+    The whole value is decoded, so this is for small values.
     """
     return _canonical(value).decode()
 
@@ -147,7 +148,7 @@ def _canonical(value: Json) -> bytes:
 
 
 def _bare(numeral: str) -> Raw:
-    """`5.0` as `5` and `1.50` as `1.5`, with no digit lost to rounding."""
+    """Drop a number's trailing zeros, so that `5.0` is `5` and `1.50` is `1.5`. No digit is lost to rounding."""
     plain_fraction = "." in numeral and "e" not in numeral.lower()
     return Raw(numeral.rstrip("0").rstrip(".") if plain_fraction else numeral)
 
@@ -158,8 +159,8 @@ _open_all = json.JSONDecoder(parse_int=_bare, parse_float=_bare).raw_decode
 def fingerprint(value: Json) -> str:
     """A digest that is equal for equal bytes, and never for different values.
 
-    Up to 256 KiB it ignores all that `canonical` does. A larger object's members, up to `MOST_OPENED`, may
-    still come in any order, and each of up to 256 KiB is read by `canonical`. The rest goes by its bytes.
+    A value of up to 256 KiB is digested in its `canonical` form. A larger object is digested member by member, so
+    their order does not matter, and each small member is made canonical. Anything else is digested as its bytes.
     """
     raw = value if type(value) is Raw else detached(value)
     if len(raw) <= _CANONICAL_BYTES or not is_object(raw):
@@ -214,7 +215,7 @@ def member(value: Json, key: str) -> Json:
     if type(value) is not Raw:
         return value.get(key) if type(value) is dict else None
     if len(value) <= PIECE_BYTES or not key.isprintable() or {'"', "\\"} & set(key):
-        return members(value).get(key)  # msgspec cannot name a field with a character that JSON escapes
+        return members(value).get(key)  # msgspec cannot name a field with a character that JSON escapes.
     return _member_reader(key)(value).found or None if is_object(value) else None
 
 
@@ -254,7 +255,7 @@ def array(elements: Iterable[Json]) -> Raw:
 
 
 def quoted(value: Json) -> Raw:
-    """A string whose text is the value's JSON. Made from bytes, which take less room than a `str` may."""
+    """A JSON string that holds the value's JSON. It is built as bytes, since a `str` may take four times the memory."""
     data, string = encode(value), bytearray(b'"')
     for start in range(0, len(data), PIECE_BYTES):
         piece = data[start : start + PIECE_BYTES]
