@@ -9,7 +9,7 @@ from mcp_task_proxy.core import access, duties, rejoin, response
 from mcp_task_proxy.core.clients import Client
 from mcp_task_proxy.core.locks import turns
 from mcp_task_proxy.runtime import client_messages, repository
-from mcp_task_proxy.runtime.replicas import Listener
+from mcp_task_proxy.runtime.replicas import RollCall
 from tests.simulation import agents, kinds
 from tests.simulation.search import Conditions, explore
 from tests.simulation.troubles import Fault
@@ -46,7 +46,7 @@ def a_lease_counts_as_a_sign_of_life(monkeypatch):
     async def view(self):
         return rejoin.View(self._membership.alive)
 
-    monkeypatch.setattr(Listener, "view", view)
+    monkeypatch.setattr(RollCall, "view", view)
     return "doubled", REDIS, [Fault.KILLED] * 2, agents.waits, kinds.OLD
 
 

@@ -10,7 +10,7 @@ from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.intake import unknown_session
 from mcp_task_proxy.errors import StoreUnavailable, Undecided
-from mcp_task_proxy.runtime.admission import challenge_if_refused
+from mcp_task_proxy.runtime.access_checks import challenge_if_refused
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, MODERN
 from mcp_task_proxy.upstream.failures import Challenged

@@ -1,60 +1,173 @@
-"""Asking the upstream whether a caller may reach a held call, where the record cannot tell. `core.access` decides."""
+"""Taking a new request in: it joins an earlier call, becomes a call of its own, or is refused."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Protocol, TypeAlias
 
-from mcp_task_proxy.core import access
-from mcp_task_proxy.core.access import Access, Caller, Finding, Inquiry
-from mcp_task_proxy.core.record import Phase, Ticket
-from mcp_task_proxy.runtime.link import CallLink
+from mcp_task_proxy.core import admission, keys, rejoin
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.admission import Recording
+from mcp_task_proxy.core.deadlines import Deadlines
+from mcp_task_proxy.core.locks.wording import NO_STORE
+from mcp_task_proxy.core.operation import Operation
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase, Ticket
+from mcp_task_proxy.errors import Refused, StoreUnavailable
+from mcp_task_proxy.runtime.clock import Clock
+from mcp_task_proxy.runtime.describer import Describer
 from mcp_task_proxy.runtime.live import LiveCall
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.runtime.lock_keeper import LockKeeper
+from mcp_task_proxy.runtime.recording import SlowTools, try_to_record
+from mcp_task_proxy.runtime.repeats import Repeats
+from mcp_task_proxy.runtime.replicas import ChangeFeed
+from mcp_task_proxy.runtime.repository import Repository
+from mcp_task_proxy.runtime.submission import Submission
+from mcp_task_proxy.runtime.supervisor import Supervisor
+from mcp_task_proxy.runtime.waker import Waker
+from mcp_task_proxy.store import Store
+from mcp_task_proxy.upstream.failures import Challenged
 
-_ASK_SECONDS = 5
+_LOOK_SECONDS = 0.05
+_NO_OPERATION = Operation()
+
+BeforeSending: TypeAlias = Callable[[LiveCall], Awaitable[None]]
 
 
-async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, last_try: bool = False) -> Access:
-    """`proof` is a ticket whose secret the caller showed. Raises the upstream's 401 if the credentials need renewing.
+class PendingReply(Protocol):
+    """A request's response, before it has a call."""
 
-    On a `last_try`, the upstream's "no such task" is final. Nothing here changes the call.
-    """
-    inquiry = access.decide(live.call, caller, proof, live.caller, live.upstream.route.headers, last_try=last_try)
-    if isinstance(inquiry, Access):
-        return inquiry
-    try:
-        async with asyncio.timeout(_ASK_SECONDS):
-            finding = await _inquire(live, caller, inquiry)
-    except Challenged as challenge:
-        if challenge.answer.status == 401 and inquiry.passes_challenge:
+    waker: Waker
+    gone: bool
+
+
+class Admission:
+    def __init__(
+        self,
+        store: Store,
+        repository: Repository,
+        feed: ChangeFeed,
+        repeats: Repeats,
+        locks: LockKeeper,
+        slow_tools: SlowTools,
+        supervisor: Supervisor,
+        deadlines: Deadlines,
+        clock: Clock,
+    ) -> None:
+        self.describer = Describer(deadlines)
+        self._store, self._repository, self._feed, self._repeats, self._locks = store, repository, feed, repeats, locks
+        self._slow_tools, self._supervisor, self._deadlines, self._clock = slow_tools, supervisor, deadlines, clock
+
+    async def call_for(self, submission: Submission, ticket: Ticket, reply: PendingReply) -> LiveCall:
+        """The call that the ticket joins, or one started for it. Raises `Refused` or `Challenged`.
+
+        Attach the ticket before the next `await`, so that a parallel request with the same key finds the call.
+        """
+        asked, ticket.takes_tasks = _NO_OPERATION, submission.outgoing.takes_tasks
+        try:
+            if submission.outgoing.request.method != TOOL_CALL:
+                return self._start(self._new_call(submission, asked, ticket), submission, None)
+            given_keys = keys.given_by(submission.caller, submission.outgoing.request.meta)
+            has_key = bool(given_keys or submission.policy.replay_seconds)
+            asked, refusal = await self.describer.describe(submission, has_key=has_key)
+            admission.check_allowed(submission.caller, submission.name)
+            ticket.keys = keys.of_request(given_keys, asked, submission.caller, submission.policy, ticket)
+            return await self._call_for_tool(submission, asked, ticket, reply, refusal)
+        except (Refused, Challenged) as why:
+            self.report_refusal(submission, str(why), asked)
             raise
-        finding = Finding.FORBIDDEN
-    except (UpstreamFailure, TimeoutError):
-        finding = Finding.NO_ANSWER
-    return inquiry.verdict(finding)
 
+    def report_refusal(self, submission: Submission, reason: str, asked: Operation) -> None:
+        """Tell the observers of a request that will not be sent."""
+        call = submission.as_call(asked, self._repository.settings, self._store.replica, self._clock.now())
+        self._repository.new(call, submission.driver).apply(on.Refused(reason))
 
-async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
-    link = CallLink(live, caller)
-    if not inquiry.about_task:
-        return Finding.ACCEPTED if await live.driver.accepts(link) else Finding.NO_ANSWER
-    for _ in range(inquiry.tries):
-        if await live.driver.watch(link):
-            return Finding.ACCEPTED
-    if inquiry.verdict(Finding.NO_SUCH_TASK) is Access.UNSURE and not live.missed:
-        # The upstream may simply have forgotten the task, so it is asked again with the call's own credentials.
-        with suppress(Challenged):
-            if await live.driver.watch(CallLink(live)):
-                return Finding.FORBIDDEN
-    return Finding.NO_SUCH_TASK
+    async def _call_for_tool(
+        self,
+        submission: Submission,
+        asked: Operation,
+        ticket: Ticket,
+        reply: PendingReply,
+        unless_joined: Refused | None,
+    ) -> LiveCall:
+        is_known_slow = self._slow_tools.has(submission.driver.upstream.id, submission.name)
+        recording = admission.recording(asked, ticket, submission.policy, is_known_slow=is_known_slow)
+        is_required = recording is Recording.REQUIRED
+        is_current = await (self._catch_up_fully(ticket) if is_required else self._feed.catch_up(ticket.asked_at))
+        if earlier := await self._earlier_call(submission, asked, ticket):
+            admission.check_joining(earlier.call, client_has_left=reply.gone, is_current=is_current)
+            ticket.joined = True
+            return earlier
+        if unless_joined or (is_required and not is_current):
+            raise unless_joined or Refused(NO_STORE)
+        call = self._new_call(submission, asked, ticket)
+        if not is_required:
+            first = partial(try_to_record, self._repository) if recording is Recording.ATTEMPTED else None
+            return self._start(call, submission, first)
+        call.phase = Phase.QUEUED
+        self._locks.admit(call, asked.boards, ticket.tags)
+        others_with_key = frozenset(self._repository.keyed(ticket.keys))
+        return self._start(call, submission, partial(self._record, ticket, others_with_key))
 
+    async def _catch_up_fully(self, ticket: Ticket) -> bool:
+        """Read what was stored before the ticket's request, and the settled calls with its keys. Returns success."""
+        return await self._feed.sync(ticket.asked_at) and await self._load_keyed(ticket)
 
-async def challenge_if_refused(live: LiveCall, caller: Caller) -> None:
-    """Let a parked call's client see the upstream's 401, because some clients renew a token on nothing else."""
-    if live.call.phase is not Phase.PARKED:
-        return
-    try:
-        async with asyncio.timeout(_ASK_SECONDS):
-            await live.driver.watch(CallLink(live, caller))
-    except (UpstreamFailure, TimeoutError) as failure:
-        if isinstance(failure, Challenged) and failure.answer.status == 401:
-            raise
+    async def _load_keyed(self, ticket: Ticket) -> bool:
+        try:
+            await self._repository.load_keyed(ticket.keys)
+        except StoreUnavailable:
+            return False
+        return True
+
+    async def _earlier_call(self, submission: Submission, asked: Operation, ticket: Ticket) -> LiveCall | None:
+        tags: tuple[str, ...] = ()
+        if submission.policy.rejoin and not ticket.takes_tasks:
+            tags = ticket.tags = rejoin.tags(asked.signatures, submission.caller)
+            if self._repository.has_format_1(submission.name):
+                tags += await self.describer.format_1_tags(submission, self._store.secret)
+        while True:
+            keyed = set(self._repository.keyed(ticket.keys))
+            earlier = await self._repeats.earlier_call(tags, ticket, submission.caller, submission.policy)
+            if earlier and not await self._locks.outlast_orphan(earlier):
+                return earlier
+            # A parallel request with the same key may have become a call during those waits.
+            if keyed.issuperset(self._repository.keyed(ticket.keys)):
+                return None
+
+    def _new_call(self, submission: Submission, asked: Operation, ticket: Ticket) -> Call:
+        """Raises `Refused` if there is no room for one."""
+        upstream, caller, settings = submission.driver.upstream, submission.caller, self._repository.settings
+        conditions = admission.Conditions(
+            unfinished=len(self._supervisor.unfinished),
+            max_held_calls=settings.max_held_calls,
+            callers_unfinished=self._repository.count_unfinished(caller.name),
+            draining=self._deadlines.draining,
+            has_read_store=upstream.id not in self._feed.unread,
+            upstream_is_retired=upstream.retired,
+        )
+        admission.check_room(submission.outgoing.request.method, caller, conditions)
+        return submission.as_call(asked, settings, self._store.replica, ticket.asked_at)
+
+    def _start(self, call: Call, submission: Submission, first: BeforeSending | None) -> LiveCall:
+        live = self._repository.new(call, submission.driver)
+        self._repository.add(live)
+        self._supervisor.start(live, submission.outgoing, first)
+        return live
+
+    async def _record(self, ticket: Ticket, other_callers: frozenset[LiveCall], live: LiveCall) -> None:
+        """Put the call in the store, with its key and its lock. `other_callers` have calls with the same key."""
+        if ticket.keys:
+            await self._take_key(live, ticket, {live.call.id, *(each.call.id for each in other_callers)})
+        await self._locks.take_turn(live)
+
+    async def _take_key(self, live: LiveCall, ticket: Ticket, no_rivals: set[str]) -> None:
+        is_stored, recorded_at = await self._repository.committed(live), self._clock.now()
+        while is_stored and await self._feed.sync(self._clock.now()) and await self._load_keyed(ticket):
+            rivals = [each.call for each in self._repository.keyed(ticket.keys) if each.call.id not in no_rivals]
+            match keys.race(rivals, live.call, recorded_at, self._clock.now()):
+                case keys.Race.WON:
+                    return
+                case keys.Race.LOST:
+                    raise Refused(keys.LOST_RACE)
+            await asyncio.sleep(_LOOK_SECONDS)
+        raise Refused(NO_STORE)

@@ -8,7 +8,7 @@ from mcp_task_proxy.core.access import Access, Caller
 from mcp_task_proxy.core.cancels import Cancel
 from mcp_task_proxy.core.record import Call, Closing, Phase, Ticket
 from mcp_task_proxy.errors import StoreUnavailable, Undecided
-from mcp_task_proxy.runtime.admission import admit
+from mcp_task_proxy.runtime.access_checks import admit
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import CallService
 from mcp_task_proxy.runtime.waker import Waker

@@ -8,10 +8,10 @@ from mcp_task_proxy.core.access import Access, Caller
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.record import Ticket
 from mcp_task_proxy.errors import Refused
-from mcp_task_proxy.runtime.admission import admit, challenge_if_refused
+from mcp_task_proxy.runtime.access_checks import admit, challenge_if_refused
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
-from mcp_task_proxy.runtime.replicas import ChangeFeed, Listener, Membership
+from mcp_task_proxy.runtime.replicas import ChangeFeed, Membership, RollCall
 from mcp_task_proxy.runtime.repository import Repository
 from mcp_task_proxy.settings import Policy
 
@@ -31,15 +31,19 @@ class Repeats:
         self, tags: Sequence[str], ticket: Ticket, caller: Caller, policy: Policy
     ) -> LiveCall | None:
         """The call to join, if any. Raises `Refused` if neither joining nor running is safe."""
-        if not (at_arrival := self._repository.awaiting(tags)):
+
+        def candidates() -> list[LiveCall]:
+            return self._repository.awaiting(tags) + self._repository.keyed(ticket.keys)
+
+        if not (at_arrival := candidates()):
             return None
         arrival = rejoin.Arrival.of(ticket, caller, (live.call for live in at_arrival), policy, self._deadlines)
-        listener, clock = Listener(self._membership, self._feed, self._clock), self._clock
+        roll_call, clock = RollCall(self._membership, self._feed, self._clock), self._clock
         wait_until = clock.now() + rejoin.longest_wait(self._deadlines, has_peers=bool(self._membership.peers))
         await asyncio.sleep(_HANG_UP_SECONDS)
         while True:
-            view = (await listener.view())._replace(may_wait=clock.now() < wait_until)
-            earlier = {live.call.id: live for live in (*at_arrival, *self._repository.awaiting(tags))}
+            view = (await roll_call.view())._replace(may_wait=clock.now() < wait_until)
+            earlier = {live.call.id: live for live in (*at_arrival, *candidates())}
             decision = rejoin.decide(arrival, [live.call for live in earlier.values()], view, clock.now())
             if not isinstance(decision, rejoin.LookAgain):
                 break

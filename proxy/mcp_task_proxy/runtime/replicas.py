@@ -153,7 +153,7 @@ class ChangeFeed:
             self._round = asyncio.Event()
 
 
-class Listener:
+class RollCall:
     """Finds out which peers have been heard from since it began. A lease cannot, as it outlasts its replica."""
 
     def __init__(self, membership: Membership, feed: ChangeFeed, clock: Clock) -> None:

@@ -76,6 +76,7 @@ class Policy(Table, frozen=True):
     on_cancel: Lowered[Literal["cancel", "keep"]] = "cancel"
     rejoin: bool = True
     rejoin_after_seconds: SecondsOrZero = 30
+    replay_seconds: SecondsOrZero = 0
     task_errors: Lowered[Literal["tool_result", "rpc_error"]] = "tool_result"
     lock: Items[ArgumentName] = ()
     lock_value: LockValue = ()
@@ -94,6 +95,8 @@ class Policy(Table, frozen=True):
     def _lock_is_recorded(self) -> Self:
         if self.takes_lock and self.record_first == "never":
             raise Conflict(("record_first",), 'cannot be "never" beside a lock, which is taken in the store')
+        if self.replay_seconds and self.record_first == "never":
+            raise Conflict(("record_first",), 'cannot be "never" beside replay_seconds, which works through the store')
         return self
 
 

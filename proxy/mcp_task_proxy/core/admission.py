@@ -1,0 +1,75 @@
+"""Whether a request that repeats no earlier call may become a call, and whether it must be recorded first.
+
+The checks raise `Refused`. Whose turn it is at a board is decided in `locks`.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.operation import Operation
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Ticket
+from mcp_task_proxy.errors import Forbidden, Refused
+from mcp_task_proxy.settings import Policy
+
+_ROOM_FOR_OTHER_REQUESTS = 1000
+"""Requests other than tool calls may pass `max_held_calls` by this many, so that a full proxy still lists its tools."""
+
+
+class Recording(Enum):
+    """Whether a call goes into the store before it is sent."""
+
+    REQUIRED = auto()
+    """The call is refused if the store cannot take it."""
+    ATTEMPTED = auto()
+    """The call is sent even if the store cannot take it."""
+    SKIPPED = auto()
+
+
+class Conditions(NamedTuple):
+    """What a replica knows of itself, and of a request's upstream and caller, when it admits the request."""
+
+    unfinished: int
+    max_held_calls: int
+    callers_unfinished: int
+    draining: bool
+    has_read_store: bool
+    upstream_is_retired: bool
+
+
+def check_allowed(caller: Caller, tool: str) -> None:
+    if not caller.may_call(tool):
+        raise Forbidden(f"callers.{caller.name}.allow forbids this tool")
+
+
+def recording(asked: Operation, ticket: Ticket, policy: Policy, *, is_known_slow: bool) -> Recording:
+    """A lock and a key work only through the store. Any other call is recorded if its tool has been slow before."""
+    if asked.lock or ticket.keys or policy.record_first == "always":
+        return Recording.REQUIRED
+    is_worth_it = policy.record_first == "auto" and is_known_slow and not ticket.takes_tasks
+    return Recording.ATTEMPTED if is_worth_it else Recording.SKIPPED
+
+
+def check_joining(earlier: Call, *, client_has_left: bool, is_current: bool) -> None:
+    """`is_current` is whether this replica has all that the others had stored when the request arrived.
+
+    If it has not, another may have delivered the result. A ticket whose client has left would undo that delivery.
+    """
+    if client_has_left and earlier.outcome and not is_current:
+        raise Refused("the client left before it could join an identical call")
+
+
+def check_room(method: str, caller: Caller, here: Conditions) -> None:
+    is_tool_call = method == TOOL_CALL
+    if here.unfinished >= here.max_held_calls + (0 if is_tool_call else _ROOM_FOR_OTHER_REQUESTS):
+        raise Refused(f"the proxy already holds its limit of {here.max_held_calls} calls (max_held_calls)")
+    if not is_tool_call:
+        return
+    if here.draining:
+        raise Refused("the proxy is shutting down")
+    if not here.has_read_store:
+        raise Refused("the proxy has not been able to read its store, which may hold an earlier run of this call")
+    if here.upstream_is_retired:
+        raise Refused("this upstream has been taken out of the proxy's settings")
+    if (quota := caller.max_held_calls) and here.callers_unfinished >= quota:
+        raise Refused(f"this caller already has its limit of {quota} calls running (callers.*.max_held_calls)")

@@ -1,0 +1,60 @@
+"""Asking the upstream whether a caller may reach a held call, where the record cannot tell. `core.access` decides."""
+
+import asyncio
+from contextlib import suppress
+
+from mcp_task_proxy.core import access
+from mcp_task_proxy.core.access import Access, Caller, Finding, Inquiry
+from mcp_task_proxy.core.record import Phase, Ticket
+from mcp_task_proxy.runtime.link import CallLink
+from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+
+_ASK_SECONDS = 5
+
+
+async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, last_try: bool = False) -> Access:
+    """`proof` is a ticket whose secret the caller showed. Raises the upstream's 401 if the credentials need renewing.
+
+    On a `last_try`, the upstream's "no such task" is final. Nothing here changes the call.
+    """
+    inquiry = access.decide(live.call, caller, proof, live.caller, live.upstream.route.headers, last_try=last_try)
+    if isinstance(inquiry, Access):
+        return inquiry
+    try:
+        async with asyncio.timeout(_ASK_SECONDS):
+            finding = await _inquire(live, caller, inquiry)
+    except Challenged as challenge:
+        if challenge.answer.status == 401 and inquiry.passes_challenge:
+            raise
+        finding = Finding.FORBIDDEN
+    except (UpstreamFailure, TimeoutError):
+        finding = Finding.NO_ANSWER
+    return inquiry.verdict(finding)
+
+
+async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
+    link = CallLink(live, caller)
+    if not inquiry.about_task:
+        return Finding.ACCEPTED if await live.driver.accepts(link) else Finding.NO_ANSWER
+    for _ in range(inquiry.tries):
+        if await live.driver.watch(link):
+            return Finding.ACCEPTED
+    if inquiry.verdict(Finding.NO_SUCH_TASK) is Access.UNSURE and not live.missed:
+        # The upstream may simply have forgotten the task, so it is asked again with the call's own credentials.
+        with suppress(Challenged):
+            if await live.driver.watch(CallLink(live)):
+                return Finding.FORBIDDEN
+    return Finding.NO_SUCH_TASK
+
+
+async def challenge_if_refused(live: LiveCall, caller: Caller) -> None:
+    """Let a parked call's client see the upstream's 401, because some clients renew a token on nothing else."""
+    if live.call.phase is not Phase.PARKED:
+        return
+    try:
+        async with asyncio.timeout(_ASK_SECONDS):
+            await live.driver.watch(CallLink(live, caller))
+    except (UpstreamFailure, TimeoutError) as failure:
+        if isinstance(failure, Challenged) and failure.answer.status == 401:
+            raise

@@ -1,0 +1,67 @@
+"""Finding out what a tool call asks for, which takes the defaults in the tool's schema."""
+
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from mcp_task_proxy.core import operation, rejoin
+from mcp_task_proxy.core.deadlines import Deadlines
+from mcp_task_proxy.core.locks import boards
+from mcp_task_proxy.core.locks.wording import NO_TOOL_LIST
+from mcp_task_proxy.core.operation import Operation
+from mcp_task_proxy.errors import Refused
+from mcp_task_proxy.offload import offload
+from mcp_task_proxy.runtime.submission import Submission
+from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults
+from mcp_task_proxy.wire.headers import QUERY
+
+_MOST_TOOLS = 10_000
+_NO_LIST_FOR_KEY = "its key needs the defaults of the tool's arguments, and the upstream has not listed its tools"
+
+
+class Describer:
+    def __init__(self, deadlines: Deadlines) -> None:
+        self._deadlines = deadlines
+        self._defaults: LRUCache[tuple[str, str], Defaults] = LRUCache(_MOST_TOOLS)
+        """Each tool's defaults, as last listed to any caller. They stand in while a caller's own list cannot be had."""
+
+    async def describe(self, submission: Submission, *, has_key: bool = False) -> tuple[Operation, Refused | None]:
+        """What the call asks for, and why it must not run, if its lock or key needs defaults that are not known.
+
+        Such a call may still join an earlier one that was spelled the same. Raises the upstream's 401.
+        """
+        driver, outgoing, caller, name, policy = submission
+        if outgoing.takes_tasks and not (has_key or policy.takes_lock or policy.show_arguments):
+            return Operation(), None
+        upstream, size, arguments = driver.upstream, outgoing.request.size, outgoing.request.params.get("arguments")
+        lock_needs_defaults = bool(policy.lock) and await offload(size, boards.depends_on_defaults, arguments, policy)
+        known = await self._defaults_of(submission, are_needed=lock_needs_defaults or has_key)
+        refusal = None
+        if known is None:
+            known, refusal = NO_DEFAULTS, Refused(NO_TOOL_LIST if lock_needs_defaults else _NO_LIST_FOR_KEY)
+        query = operation.effective_query(caller.headers[QUERY], upstream.route.url) if QUERY in caller.headers else ""
+        return await offload(size, operation.describe, upstream.id, name, query, arguments, known, policy), refusal
+
+    async def format_1_tags(self, submission: Submission, secret: bytes) -> tuple[str, ...]:
+        """The tags that store format 1 would have given the same request."""
+        driver, outgoing, caller, name, _ = submission
+        known = self._defaults.get((driver.upstream.id, name), NO_DEFAULTS)
+        size, arguments = outgoing.request.size, outgoing.request.params.get("arguments")
+        signatures = await offload(
+            size, operation.format_1_signatures, secret, driver.upstream.id, name, arguments, known
+        )
+        return rejoin.tags(signatures, caller) + rejoin.tags(signatures, replace(caller, subject=""))
+
+    async def _defaults_of(self, submission: Submission, *, are_needed: bool) -> Defaults | None:
+        """Defaults that are needed are waited for, and None if they do not come. Others are then taken to be empty."""
+        driver, outgoing, caller, name, _ = submission
+        if not caller.may_call(name):
+            return NO_DEFAULTS
+        key = driver.upstream.id, name
+        traits = await driver.traits(name, caller, outgoing)
+        if not traits and are_needed and key not in self._defaults:
+            patience = rejoin.longest_wait(self._deadlines, has_peers=False)
+            if not (traits := await driver.traits(name, caller, outgoing, patience=patience)):
+                return None
+        if traits and (traits.defaults or are_needed or key in self._defaults):
+            self._defaults[key] = traits.defaults
+        return traits.defaults if traits else self._defaults.get(key, NO_DEFAULTS)
