@@ -89,11 +89,13 @@ class Proxy:
             raise StartupError("no token is left, which would let anyone in; give one, or set allow_anonymous")
         fixed = {name: getattr(before, name) for name in _NEED_A_RESTART}
         ignored = [name for name, value in fixed.items() if getattr(settings, name) != value]
-        plan = self._routes.plan(settings := settings.model_copy(update=fixed))
+        settings = settings.model_copy(update=fixed)
+        plan = await asyncio.to_thread(self._routes.plan, settings)  # Loading many certificates takes seconds.
         await self.observers.reopen(settings.audit_file)
 
         self.settings = self._service.repository.settings = settings
         self._service.deadlines.configure(settings)
+        old_clients = [upstream.http for upstream, _ in self._routes.endpoints]
         self._routes.apply(plan)
         await self._routes.load_calls()
         self._publish_routes()
@@ -102,6 +104,10 @@ class Proxy:
         for upstream, calls in self._routes.outgoing().items():
             event = "an upstream's removal or new URL waits for its calls"
             log(WARNING, event, upstream=upstream.route.name, calls=calls)
+        # Freeing a TLS context takes milliseconds, so the old ones go one at a time, and the loop runs in between.
+        while old_clients:
+            del old_clients[-1]
+            await asyncio.sleep(0)
         return ignored
 
     def settle(self) -> bool:

@@ -18,6 +18,8 @@ from mcp_task_proxy.upstream.http import Transport
 from mcp_task_proxy.upstream.legacy import LegacyDriver
 from mcp_task_proxy.upstream.modern import ModernDriver
 from mcp_task_proxy.upstream.server import Upstream
+from mcp_task_proxy.upstream.tls import TlsContexts
+from mcp_task_proxy.upstream.transport import ConnectionPool
 
 
 class Plan(NamedTuple):
@@ -57,11 +59,17 @@ class RouteTable:
         return [(mount.upstream, mount.endpoint) for mount in self._served.values()]
 
     def plan(self, settings: Settings) -> Plan:
-        """Changes nothing. Raises `StartupError`."""
+        """Read the files that the settings name. Raises `StartupError`.
+
+        This changes nothing that is in use, so it may run on a thread.
+        """
         settings.check_servable()
-        budget = self._service.budget
+        budget, tls = self._service.budget, TlsContexts()
         try:
-            upstreams = [Upstream(route, self._metrics, budget, self._transport) for route in settings.routes()]
+            upstreams = [
+                Upstream(route, self._metrics, budget, self._transport or ConnectionPool(route, tls))
+                for route in settings.routes()
+            ]
             return Plan(settings, Keyring(settings), upstreams)
         except ValueError as error:
             raise StartupError(f"a secret's file changed while it was being read: {error}") from error

@@ -1,6 +1,6 @@
 """The routes."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from itertools import product
@@ -9,7 +9,7 @@ from typing import TypeAlias
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router, request_response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.downstream import oauth
@@ -22,12 +22,26 @@ from mcp_task_proxy.upstream.server import Upstream
 
 App: TypeAlias = ASGIApp
 
+_ANY_PATH = "/{path:path}"
+
+
+class _ByPath:
+    """Finds an app by its exact path. With a Starlette route for each, a reload would compile thousands of patterns."""
+
+    def __init__(self) -> None:
+        self.apps: dict[str, ASGIApp] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.apps.get("/" + scope["path_params"]["path"]) or request_response(_not_found)
+        await app(scope, receive, send)
+
 
 class Web(Router):
     def __init__(
         self, deadlines: Deadlines, metrics: Metrics, lifespan: Callable[[], AbstractAsyncContextManager[None]]
     ) -> None:
-        super().__init__(redirect_slashes=False, default=request_response(_not_found), lifespan=lambda _: lifespan())
+        self._by_path = _ByPath()
+        super().__init__([Route(_ANY_PATH, self._by_path)], redirect_slashes=False, lifespan=lambda _: lifespan())
         self._deadlines, self._metrics = deadlines, metrics
         self._log_refusal = ThrottledLog()
 
@@ -35,7 +49,7 @@ class Web(Router):
         """Replace every route. A request under way stays with the one that took it."""
         guard = partial(BrowserGuard, settings=settings, log_refusal=self._log_refusal)
         prefix = settings.public_prefix
-        apps: dict[str, ASGIApp | Callable[[Request], Awaitable[Response]]] = {}
+        apps: dict[str, ASGIApp] = {}
         for upstream, app in endpoints:
             path = upstream.route.path
             if not upstream.route.headers and not settings.requires_token:
@@ -48,10 +62,10 @@ class Web(Router):
                     apps[document + suffix] = guard(request_response(handler))
             apps[path] = apps[path + "/"] = guard(app)
         # Probes and scrapers come by a pod's address, so these have no Host guard. They show no call's content.
-        apps |= {"/healthz": _health, "/readyz": self._readiness, "/metrics": self._scrape}
-        # A gateway may or may not strip the prefix. Routes are tried in order, so the busy ones go first.
-        apps = {prefix + path: app for path, app in apps.items()} | apps
-        self.routes = [Route(path, apps[path]) for path in sorted(apps, key=lambda path: "/.well-known/" in path)]
+        pages = {"/healthz": _health, "/readyz": self._readiness, "/metrics": self._scrape}
+        apps |= {path: Route(_ANY_PATH, page) for path, page in pages.items()}
+        # A gateway may or may not strip the prefix.
+        self._by_path.apps = {prefix + path: app for path, app in apps.items()} | apps
 
     async def _readiness(self, _: Request) -> Response:
         return PlainTextResponse("draining\n", 503) if self._deadlines.draining else PlainTextResponse("ready\n")

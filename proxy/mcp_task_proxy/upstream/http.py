@@ -3,6 +3,7 @@
 Each failure says whether the request may have been sent.
 """
 
+import asyncio
 import re
 import socket
 import ssl
@@ -24,6 +25,7 @@ from mcp_task_proxy.upstream.codings import decompressed
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered, UpstreamFailure
 from mcp_task_proxy.upstream.http11 import HeadTooLarge
 from mcp_task_proxy.upstream.own_headers import OwnHeaders
+from mcp_task_proxy.upstream.tls import TlsContexts
 from mcp_task_proxy.upstream.transport import CertificateRefused, ConnectionPool, ProxyRefused, ProxyUnreachable
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import sse
@@ -33,6 +35,7 @@ from mcp_task_proxy.wire.values import is_array, is_object, parse_tolerantly
 Transport: TypeAlias = httpx.AsyncBaseTransport
 
 _REDIRECTS = 5
+_GATEWAY_FAILURES = (502, 503, 504)
 _QUERY_SAFE = punctuation.replace("#", "")
 _UNPASSABLE_NAME = re.compile(rb"[^!#-'*+.0-9A-Z^-z|~-]")
 _UNPASSABLE_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -127,7 +130,11 @@ class HttpClient:
         self.path = self._url.path
         self._base_headers = {"host": self._url.netloc.decode(), "accept-encoding": "gzip"}
         self._own_headers = OwnHeaders(route)
-        self._transport = transport or ConnectionPool(route)
+        self._transport = transport or ConnectionPool(route, TlsContexts())
+        self.is_up: bool | None = None
+        """Whether the latest request reached a server that answered. None until there has been one."""
+        self.contact_at: float | None = None
+        """When `is_up` was last set, by the event loop's clock."""
 
     async def open(
         self,
@@ -176,9 +183,15 @@ class HttpClient:
         )
         request.read()
         try:
-            return Incoming(await self._transport.handle_async_request(request), self._results.share())
+            response = await self._transport.handle_async_request(request)
         except _FAILURES as error:
+            self._note_contact(is_up=False)
             raise _classify(error) from error
+        self._note_contact(is_up=response.status_code not in _GATEWAY_FAILURES)
+        return Incoming(response, self._results.share())
+
+    def _note_contact(self, *, is_up: bool) -> None:
+        self.is_up, self.contact_at = is_up, asyncio.get_running_loop().time()
 
     def _with_query(self, query: str) -> httpx.URL:
         """The configured URL with the client's query appended as written, less any key that the URL already has."""

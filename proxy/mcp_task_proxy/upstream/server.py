@@ -209,6 +209,16 @@ class Upstream:
         elif status in (400, 404) and self.era is Era.LEGACY:
             self.era = Era.DOUBTED
 
+    async def ping(self) -> None:
+        """Send a request that no server acts on, only so that `http.is_up` shows whether one is there.
+
+        It names a session that cannot exist, because some legacy servers open a session for any request without one.
+        """
+        message = encode({"jsonrpc": "2.0", "id": next(self._request_ids), "method": "ping"})
+        with suppress(UpstreamFailure):
+            headers = POSTING | {SESSION: "mcp-task-proxy-probe"}
+            await (await self.http.open("POST", headers, message, read_timeout=READ_TIMEOUT_SECONDS)).close()
+
     async def page(self, path: str) -> HttpAnswer:
         """GET a public document from the upstream's origin."""
         incoming = await self.http.open("GET", {"accept": JSON}, read_timeout=READ_TIMEOUT_SECONDS, path=path)

@@ -17,7 +17,7 @@ from aiohappyeyeballs import AddrInfoType, start_connection
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.upstream.forward_proxy import authorization, forward_proxy
 from mcp_task_proxy.upstream.http11 import Channel, Response, request_head
-from mcp_task_proxy.upstream.tls import client_context, refuses_certificate, upstream_context
+from mcp_task_proxy.upstream.tls import TlsContexts, refuses_certificate
 
 _CONNECT_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.25
@@ -49,9 +49,9 @@ class CertificateRefused(httpx.ConnectError):
 class ConnectionPool(httpx.AsyncBaseTransport):
     """Raises `httpx.ConnectError` or `httpx.LocalProtocolError` only if the server read no byte of the request."""
 
-    def __init__(self, route: Route) -> None:
-        self._origin, self._tls, self._proxy = httpx.URL(route.url), upstream_context(route), forward_proxy(route)
-        self._proxy_tls = client_context() if self._proxy and self._proxy.scheme == "https" else None
+    def __init__(self, route: Route, tls: TlsContexts) -> None:
+        self._origin, self._tls, self._proxy = httpx.URL(route.url), tls.for_upstream(route), forward_proxy(route)
+        self._proxy_tls = tls.for_forward_proxy() if self._proxy and self._proxy.scheme == "https" else None
         self._tunnels = self._proxy is not None
         """Whether to go through the forward proxy by CONNECT. Plain HTTP does so too, where that is allowed, because
         a failed CONNECT proves that nothing was sent, and a 502 to a forwarded request does not."""
