@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import count
 from logging import ERROR, WARNING
+from math import inf
 from time import monotonic
 
 from mcp_task_proxy.core import endings
-from mcp_task_proxy.core.record import Outcome
+from mcp_task_proxy.core.record import Call, Outcome, Phase
 from mcp_task_proxy.core.response import PROBE_SECONDS
 from mcp_task_proxy.downstream import web
 from mcp_task_proxy.downstream.reply import Reply
@@ -29,7 +30,7 @@ _LAST_WORDS_SECONDS = 2
 _LEASE_OVER_SECONDS = 5
 _CHECK_SECONDS = 0.02
 _TICKS_PER_WARNING = 120
-# Other `identity_headers` would make strangers of the callers whose calls are held.
+# `identity_headers` is among these because, with other ones, the callers of held calls would not be recognised.
 _NEED_A_RESTART = ("host", "port", "store_url", "identity_headers", "max_sessions", "max_buffered_mib")
 
 
@@ -74,16 +75,21 @@ class Proxy:
             stack.push_async_callback(service.buffer.committed)
             stack.push_async_callback(self._close_upstreams)
             await service.feed.read()
-            await service.membership.heartbeat()  # adopts what that has shown to be orphaned
+            # This heartbeat adopts the calls of dead replicas, which the read has just loaded.
+            await service.membership.heartbeat()
             for chore in (service.feed.run, self._sessions.run):
                 stack.push_async_callback(_cancel, _keep_running(chore))
             stack.push_async_callback(_cancel, asyncio.create_task(self._warn_of_left_behind()))
-            if service.membership.peers:  # until they notice this one, they trust their own memory
+            # Peers decide from their own memory until they notice this replica, so it serves nothing before they have.
+            if service.membership.peers:
                 await asyncio.sleep(2 * TICK_SECONDS)
             yield
 
     async def reload(self, settings: Settings) -> list[str]:
-        """Returns the names of those that wait for a restart. Raises `StartupError`, and then nothing has changed."""
+        """Apply new settings, and return the names of the changed ones that take effect only at a restart.
+
+        Raises `StartupError` if they cannot be used, and then nothing has changed.
+        """
         before = self.settings
         if before.requires_token and not (settings.requires_token or settings.allow_anonymous):
             raise StartupError("no token is left, which would let anyone in; give one, or set allow_anonymous")
@@ -99,8 +105,9 @@ class Proxy:
         self._routes.apply(plan)
         await self._routes.load_calls()
         self._publish_routes()
-        for reply in self._open_replies:  # their deadlines may have moved
-            reply.waker.wake()
+        self._wake_responses()
+        for upstream, endpoint in self._routes.endpoints:
+            endpoint.feeds.announce_tools_changed(_callers_with_other_tools(before, settings, upstream.route.name))
         for upstream, calls in self._routes.outgoing().items():
             event = "an upstream's removal or new URL waits for its calls"
             log(WARNING, event, upstream=upstream.route.name, calls=calls)
@@ -111,7 +118,7 @@ class Proxy:
         return ignored
 
     def settle(self) -> bool:
-        """Let go of the upstreams that a reload had to keep, if they are done. Returns whether any still waits."""
+        """Stop serving each upstream that a reload removed, once it has no calls. Returns whether any has some."""
         if self._routes.settle():
             self.app.serve(self.settings, self._routes.endpoints)
         return bool(self._routes.outgoing())
@@ -120,21 +127,35 @@ class Proxy:
         self._routes.settle()
         self.app.serve(self.settings, self._routes.endpoints)
 
-    async def drain(self) -> None:
-        """End every response. Tasks go on upstream, for the next process or another replica to pick up."""
-        supervisor, seconds = self._service.supervisor, self.settings.drain_seconds
-        supervisor.adopts = False
-        self._end_responses(within=seconds + _LAST_WORDS_SECONDS)
-        await _until(lambda: not self._open_replies and not supervisor.without_task(), seconds)
+    async def drain(self, is_hurried: Callable[[], bool] = lambda: False) -> None:
+        """End every response. Tasks go on upstream, for the next process or another replica to pick up.
+
+        Once `is_hurried` returns True, the calls that have no task are waited for no longer.
+        """
+        supervisor, deadlines = self._service.supervisor, self._service.deadlines
+        supervisor.adopts, deadlines.draining = False, True
+        self._service.locks.wake_all()
+        self._wake_responses()
+        if "drain_seconds" not in self.settings.model_fields_set and (calls := self._count_must_finish()):
+            remedy = "send the signal again to stop now, or set drain_seconds"
+            log(WARNING, "waiting for calls that a hang-up could abort", calls=calls, remedy=remedy)
+            await _until(lambda: is_hurried() or not self._count_must_finish(), inf)
+        await _until(
+            lambda: is_hurried() or not (self._open_replies or supervisor.without_task()), self.settings.drain_seconds
+        )
         for live in supervisor.without_task():
             live.apply(endings.INTERRUPTED)
-        await _until(lambda: not self._open_replies, 3 * PROBE_SECONDS)  # those answers check the line first too
-        self._end_responses(within=0)
+        # The responses of those calls probe their gateways before they answer.
+        await _until(lambda: not self._open_replies, 3 * PROBE_SECONDS)
+        deadlines.drain_by = self._service.clock.now()
+        self._wake_responses()
         await _until(lambda: not self._open_replies, _LAST_WORDS_SECONDS)
 
-    def _end_responses(self, within: float) -> None:
-        self._service.deadlines.drain_by = self._service.clock.now() + within
-        self._service.locks.wake_all()
+    def _count_must_finish(self) -> int:
+        return sum(_must_finish(live.call) for live in self._service.supervisor.without_task())
+
+    def _wake_responses(self) -> None:
+        """Make every open response look at the deadlines again, which have changed."""
         for reply in self._open_replies:
             reply.waker.wake()
 
@@ -163,7 +184,7 @@ class Proxy:
 
     async def _close_upstreams(self) -> None:
         for _, endpoint in self._routes.endpoints:
-            endpoint.listeners.close_all()
+            endpoint.feeds.close_all()
         await self._service.supervisor.stop()
         for upstream, _ in self._routes.endpoints:
             await upstream.close()
@@ -175,8 +196,22 @@ class Proxy:
             log(ERROR, "stopping with calls that the store never got", reason=error)
 
 
+def _must_finish(call: Call) -> bool:
+    """Whether a call with no task is running a tool whose settings show that it should not be cut short."""
+    return call.phase is Phase.SENDING and bool(call.keep_on_cancel or call.lock) and not call.cancelled_at
+
+
+def _callers_with_other_tools(before: Settings, after: Settings, upstream: str) -> set[str]:
+    """The named callers to whom the new settings allow other tools of this upstream than the old ones did."""
+    return {
+        name
+        for name in before.callers.keys() & after.callers.keys()
+        if set(before.callers[name].tool_patterns(upstream)) != set(after.callers[name].tool_patterns(upstream))
+    }
+
+
 def _keep_running(chore: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-    """Every call depends on these loops, so a bug in one must be loud and must not end it."""
+    """Run a background loop, and restart it with a logged error if it raises, since every call depends on it."""
 
     async def supervise() -> None:
         while True:

@@ -109,7 +109,7 @@ class RouteTable:
         for path, mount in self._served.items():
             if served.get(path) is not mount:
                 mount.upstream.retired = True
-                mount.endpoint.listeners.close_all()
+                mount.endpoint.feeds.close_all()
                 log(INFO, "no longer serving", path=path, upstream=mount.upstream.route.safe_url)
         self._served = served
         self._register_drivers()

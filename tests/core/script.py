@@ -9,7 +9,7 @@ from mcp_task_proxy.core.call import apply
 from mcp_task_proxy.core.clients import Client, identify
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.record import Call, Closing, Outcome, Ticket
-from mcp_task_proxy.core.response import Do, Stream, Wait, can_carry, next_steps
+from mcp_task_proxy.core.response import Do, Response, Sleep, next_steps
 from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.translate.revisions import REVISIONS
 from mcp_task_proxy.wire.headers import Accepts
@@ -95,46 +95,55 @@ _LAST_STEPS = (Do.ROTATE, Do.REDIRECT, Do.DELIVER, Do.DISMISS, Do.QUIT)
 COMPLETED = on.Ended(Outcome.COMPLETED)
 
 
-def transcript(
-    script, happenings=None, *, ticket_id="first", size=100, may_resend=False, stream_fields=None, **settings
-):
+def transcript(script, happenings=None, *, ticket_id="first", size=100, has_other_requests=False, **settings):
     """A response's steps, a line for each moment. `happenings` are the call's events, by the response's age."""
     settings = Settings(upstream_url="http://lab/mcp", **settings)
     http, own = Http(script.now, script.now), script.call.ticket(ticket_id)
-    stream = Stream(http, Deadlines(settings), settings, script.replica, own.stream, **(stream_fields or {}))
+    known = (http, Deadlines(settings), own.client, REVISIONS[own.revision], settings, script.replica)
+    response = Response(*known, own.stream, resumed=own.stream > 1 and settings.hold != "redirect")
     coming, lines = sorted((happenings or {}).items()), {}
+
+    def note(words):
+        lines.setdefault(f"{script.now - http.began_at:.4g} s", []).append(words.lower().replace("_", " "))
+
     for _ in range(1000):
-        for step in next_steps(script.call, own, stream, script.now):
+        steps = next_steps(script.call, own, response, script.now)
+        if isinstance(steps, Sleep):
+            until = min(steps.until, response.keepalive_at)
+            if script.now >= response.keepalive_at:
+                http.written_at = script.now
+                note("keep alive")
+            elif coming and http.began_at + coming[0][0] <= until:
+                age, event = coming.pop(0)
+                script.now = http.began_at + age
+                script.then(event)
+            else:
+                script.now = until
+            continue
+        for step in steps:
             match step:
-                case Wait(until) if coming and http.began_at + coming[0][0] <= until:
-                    age, event = coming.pop(0)
-                    script.now = http.began_at + age
-                    script.then(event)
+                case Do.FETCH:
+                    response.fetching(script.now)
+                    response.fetched(size)
                     continue
-                case Wait(until):
-                    script.now = until
-                    continue
-                case Do.DELIVER if not can_carry(script.call, own, stream, size, script.now):
-                    stream.answer_bytes, stream.may_resend = size, may_resend
+                case Do.HOLD_BACK:
+                    response.held_back(has_other_requests=has_other_requests)
                     continue
                 case Do.SHOW_PROGRESS:
-                    stream.shown = (script.call.status, script.call.message)
+                    response.shown = (script.call.status, script.call.message)
                     continue
                 case Do.HOLD:
                     script.then(on.Held())
                 case Do.BEGIN_EVENTS | Do.BEGIN_JSON:
                     http.started, http.streaming, http.written_at = True, step is Do.BEGIN_EVENTS, script.now
-                    stream.primed_at = script.now
-                case Do.KEEP_ALIVE:
-                    http.written_at = script.now
+                    response.primed_at = script.now
                 case Do.PROBE:
-                    http.written_at = stream.probed_at = script.now
+                    http.written_at = response.probed_at = script.now
                 case on.Closed():
                     script.then(step)
                 case _ if not isinstance(step, Do):
-                    stream.asked = step.number
-            words = step.name if isinstance(step, Do) else getattr(step, "closing", None) or f"ask {step.key}"
-            lines.setdefault(f"{script.now - http.began_at:.4g} s", []).append(words.lower().replace("_", " "))
+                    response.asked = step.number
+            note(step.name if isinstance(step, Do) else getattr(step, "closing", None) or f"ask {step.key}")
             if step in _LAST_STEPS:
                 return [f"{age}: {', '.join(steps)}" for age, steps in lines.items()]
     raise AssertionError(f"The response does not end: {lines}")

@@ -89,7 +89,7 @@ def test_the_operators_deadline_for_a_client_beats_the_general_one():
 )
 def test_an_event_that_the_client_would_refuse_is_not_sent(client, may_resend, ending):
     script = Script(**client).with_task()
-    lines = transcript(script, {3: COMPLETED}, size=LARGE, may_resend=may_resend, **LIMITED)
+    lines = transcript(script, {3: COMPLETED}, size=LARGE, has_other_requests=not may_resend, **LIMITED)
     assert lines == [BEGIN, f"3 s: {ending}"]
     assert script.call.awaited
 

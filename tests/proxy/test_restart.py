@@ -97,8 +97,9 @@ def test_a_slow_tool_that_ends_within_the_grace_is_delivered_by_the_next_process
     proxy = spawn_proxy(upstream, keepalive_seconds=0.1, drain_seconds=20)
     call = connect(proxy).call("slow")
     call.wait_for_event_id()
+    call.cut()
     proxy.terminate()
-    assert call.response.wait_for_end() == "clean"
+    wait_until(lambda: "draining" in proxy.log, "the drain")
     upstream.release()
     assert proxy.wait() == 0
     proxy.start()

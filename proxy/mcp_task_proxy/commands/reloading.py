@@ -16,7 +16,7 @@ _SETTLE_SECONDS = 0.5
 
 
 class Reloader:
-    """It takes the signal from the moment it is made, and acts on it once it runs."""
+    """Catches SIGHUP from its construction on, so that an early signal does not kill the process. `run` acts on it."""
 
     def __init__(self, proxy: Proxy, read_settings: Callable[[], Settings], on_change: Callable[[], None]) -> None:
         self._proxy, self._read_settings, self._on_change = proxy, read_settings, on_change
@@ -38,7 +38,8 @@ class Reloader:
         proxy = self._proxy
         try:
             ignored = await proxy.reload(self._read_settings())
-        except Exception as error:  # even a bug here must leave the next signal an answer
+        except Exception as error:
+            # Bugs are caught too, since one that escaped would stop the proxy, with all its calls.
             await self._reopen_audit_file()
             is_bug = not isinstance(error, StartupError)
             log(ERROR, "reload failed, so the old settings stay", exc_info=is_bug, reason=error)
@@ -49,7 +50,7 @@ class Reloader:
         log(INFO, "settings reloaded")
 
     async def _reopen_audit_file(self) -> None:
-        """Log rotation must not depend on the settings being sound."""
+        """Reopen the audit file after a failed reload, because log rotation must work even with broken settings."""
         try:
             await self._proxy.observers.reopen(self._proxy.settings.audit_file)
         except StartupError as error:

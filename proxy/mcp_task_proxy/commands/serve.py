@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from functools import partial
 from logging import INFO
+from types import FrameType
 
 import uvicorn
 from prometheus_client import disable_created_metrics
@@ -24,7 +25,7 @@ from mcp_task_proxy.downstream.http_server import (
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.settings import Settings
 
-# Longer than gateways keep an idle connection, so that they close first and never post into a closing one.
+# This is longer than gateways keep an idle connection, so that they close first and never post into a closing one.
 _IDLE_CONNECTION_SECONDS = 620
 
 
@@ -81,16 +82,26 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, proxy: Proxy) -> None:
         super().__init__(config)
         self._proxy = proxy
+        self._signals = 0
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Start to stop. Uvicorn's own handler would raise the signal again at the end, instead of exiting with 0."""
+        self._signals += 1
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Uvicorn would wait for open streams, and then die of the signal instead of exiting with 0."""
+        """Drain first, since uvicorn would only wait for open streams and then cancel them."""
         log(INFO, "draining")
-        await self._proxy.drain()
+        # A balancer sends new requests down the connections that it has, even once this replica is out of its pool. So
+        # idle ones are closed now, and the rest after their response. New ones are still taken, for resumes and probes.
+        self.server_state.lame_duck = True
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+        await self._proxy.drain(is_hurried=lambda: self._signals > 1)
         await super().shutdown(sockets)
-        self._captured_signals.clear()
 
 
 def _calm_garbage_collector() -> None:
-    """A full collection walks every held call, and stalls the keepalives. Make them rare, and skip the imports."""
+    """Make full collections rare, and exempt the imported modules. Each walks all held calls, and delays keepalives."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)

@@ -5,35 +5,31 @@ from math import inf
 from mcp_task_proxy.settings import Settings
 
 IMMEDIATE_SECONDS = 2
-"""An answer this quick is passed on as it came. A later error is a failure of work that had begun."""
+"""An error within this time is passed on as the upstream's refusal. A later one is a failure of work that had begun."""
 
 
 class Deadlines:
     def __init__(self, settings: Settings) -> None:
+        self.draining = False
+        """The proxy has been told to stop, so it starts no call, and ends the streams that can be resumed elsewhere."""
         self.drain_by = inf
-        """Once the proxy is stopping, when it ends the responses that cannot be resumed."""
+        """When a draining proxy ends all the other responses."""
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         self.keepalive = settings.keepalive_seconds
         self.reconnect = settings.reconnect_seconds
         self.stream_life = short_of(settings.max_stream_seconds, by=1)
+        """How long a response may last, to end safely inside the gateway's limit."""
         self.client_deadline = settings.client_deadline_seconds
         self.outage = settings.upstream_outage_seconds
         self.grace = min(IMMEDIATE_SECONDS, self.keepalive, self.stream_life / 2)
         """How long a response waits for its answer before it begins without it."""
 
-    @property
-    def draining(self) -> bool:
-        return self.drain_by < inf
-
-    def end_of(self, began_at: float, *, resumable: bool, learned: float | None = None) -> float:
-        """When a response must end, answered or not."""
-        if resumable and self.draining:
-            return 0
-        return min(began_at + min(self.stream_life, learned or inf), self.drain_by)
-
 
 def short_of(limit: float | None, by: float) -> float:
-    """Another's clock started before ours, and our last bytes take time to arrive."""
+    """A gateway's or a client's limit, less a margin: `by` seconds, or 15% if that is less.
+
+    Their clock started before the proxy's, and the proxy's last bytes take time to reach them.
+    """
     return inf if limit is None else limit - min(by, 0.15 * limit)

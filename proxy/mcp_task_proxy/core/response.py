@@ -1,227 +1,276 @@
-"""What one response does next: when it begins, what it carries, and how it ends.
+"""What one response to a call does next: when it begins, what it carries, and how it ends.
 
-    waiting ──► begun (events, or padded JSON) ──► Rotate, Deliver or Dismiss
-       └──────► Redirect, Deliver or Dismiss
+    WAITING ⇄ FETCHING ──► READY ──► WRITTEN
+                             └─────► HELD_BACK
 
-When it must end without the outcome, or cannot carry it, the first of these that the client can take applies:
-a resume, a round, a redirect, the error on which it sends the call again, a hand-off.
+In any of those states the response may be silent, or begun as events or as padded JSON. When it must end without the
+outcome, or cannot carry it, the first of these that the client can take applies: a resume, a round, a redirect, the
+error on which it sends the call again, a hand-off.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.core import answers, delivery
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.deadlines import Deadlines, short_of
+from mcp_task_proxy.core.deadlines import short_of
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Phase, Question, Ticket
+from mcp_task_proxy.core.stream import Stream
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate import questions
-from mcp_task_proxy.translate.revisions import REVISIONS
-from mcp_task_proxy.wire.headers import Accepts
 
 TOO_LARGE = "it is too large for this client to take on a stream"
 
 PROBE_SECONDS = 0.1
 """A Go gateway past its write timeout swallows one write, and hangs up within milliseconds."""
 _PROBE_FROM_SECONDS = 1
+_REFETCH_SECONDS = 1
 _PARKED_WAIT_SECONDS = 30
 _PARKED_STREAM_SECONDS = 1
 _SHORTEST_GRACE_SECONDS = 0.1
-_LONGEST_HOP_SECONDS = 285  # Node and httpx-based clients give up on a silent response at 300 s
+_LONGEST_HOP_SECONDS = 285  # Node and httpx-based clients give up on a silent response at 300 s.
 _METHODS_WITH_ROUNDS = (TOOL_CALL, "prompts/get", "resources/read")
 
 
-class Http(Protocol):
-    """How far the HTTP response has come."""
+class State(Enum):
+    """How far a response has come with its answer."""
 
-    accepts: Accepts
-    began_at: float
-    written_at: float
-    started: bool
-    streaming: bool
+    WAITING = auto()
+    """The call has no outcome yet, or this is no safe moment to send it."""
+    FETCHING = auto()
+    """The result is being read back from the store or the upstream, and put into this client's form."""
+    READY = auto()
+    """The answer is in memory, and its size is known."""
+    HELD_BACK = auto()
+    """This response cannot carry an answer of that size, so it ends in a way that brings the client back."""
+    WRITTEN = auto()
+    """The answer has gone to the socket, which does not show that it has arrived."""
 
-    @property
-    def takes_status(self) -> bool: ...
+
+_NEXT_STATES = {
+    State.WAITING: (State.FETCHING,),
+    State.FETCHING: (State.WAITING, State.READY),
+    State.READY: (State.HELD_BACK, State.WRITTEN),
+    State.HELD_BACK: (),
+    State.WRITTEN: (),
+}
 
 
 @dataclass(slots=True)
-class Stream:
-    """What a response knows besides the call's record."""
+class Response(Stream):
+    """A stream that serves a ticket, and what it knows besides the call's record. Its methods record what steps did."""
 
-    http: Http
-    deadlines: Deadlines
     policy: Policy
     replica: str
     number: int = 1
+    """Its place among the ticket's streams."""
     resumed: bool = False
+    state: State = State.WAITING
     asked: int = 0
-    """The last question that the client has been sent."""
+    """The number of the last question that the client has been sent."""
     shown: tuple[str, str] | None = None
-    """The status and message that it was last shown."""
+    """The task's status and message, as the client was last shown them."""
     has_notifications: bool = False
     primed_at: float = -inf
+    """When the response's first bytes were written."""
     probed_at: float = -inf
-    retry_at: float = 0
-    """The outcome could not be fetched, and is not tried again before this."""
+    findable: bool = False
+    """The last `COMMIT` showed that a repeat will find the call, wherever that repeat lands."""
+    fetch_began_at: float = 0
+    refetch_at: float = 0
+    """A fetch has failed, and is not tried again before this."""
     answer_bytes: int = 0
-    """Known once the answer has been put together and held back."""
-    may_resend: bool = False
-    """A repeat on a new session would join, and no other request would break."""
+    has_other_requests: bool = False
+    """When the answer was held back, the client's session was waiting on other calls too."""
+
+    def committed(self, *, stored: bool, has_peers: bool) -> None:
+        """Record whether `COMMIT` worked. An unstored call is found only if the repeat must reach this process."""
+        self.findable = stored or not (has_peers or self.deadlines.draining)
+
+    def fetching(self, now: float) -> None:
+        self._enter(State.FETCHING)
+        self.fetch_began_at = now
+
+    def fetch_failed(self, now: float) -> None:
+        self._enter(State.WAITING)
+        self.refetch_at = now + _REFETCH_SECONDS
+
+    def fetched(self, size: int) -> None:
+        self._enter(State.READY)
+        self.answer_bytes = size
+
+    def held_back(self, *, has_other_requests: bool) -> None:
+        self._enter(State.HELD_BACK)
+        self.has_other_requests = has_other_requests
+
+    def written(self) -> None:
+        self._enter(State.WRITTEN)
+
+    def _enter(self, state: State) -> None:
+        if state not in _NEXT_STATES[self.state]:
+            raise RuntimeError(f"a response cannot go from {self.state.name} to {state.name}")
+        self.state = state
 
 
 class Do(Enum):
     HOLD = auto()
+    """Mark the call as one that is stored, and outlives this response."""
     COMMIT = auto()
-    """Wait until the store has the record, or has failed."""
+    """Wait until the store has the record or has failed, and tell `Response.committed` which."""
     BEGIN_EVENTS = auto()
     BEGIN_JSON = auto()
-    KEEP_ALIVE = auto()
     PROBE = auto()
+    """Write a keepalive, to which a gateway that is past its limit responds by hanging up."""
     NOTIFY = auto()
     SHOW_PROGRESS = auto()
     ROTATE = auto()
     """End the stream, for the client to resume."""
     REDIRECT = auto()
+    FETCH = auto()
+    HOLD_BACK = auto()
     DELIVER = auto()
     DISMISS = auto()
     """Answer without the outcome, as the ticket's closing says."""
     QUIT = auto()
 
 
-class Wait(NamedTuple):
+class Sleep(NamedTuple):
+    """Nothing but keepalives is due before this time, unless the call changes."""
+
     until: float
 
 
-Step: TypeAlias = Do | Wait | Question | on.Closed
+Step: TypeAlias = Do | Question | on.Closed
 
 
-def next_steps(call: Call, ticket: Ticket, stream: Stream, now: float) -> tuple[Step, ...]:
-    """To be carried out in order. Then ask again."""
-    http = stream.http
-    if http.streaming and (steps := _catch_up(call, ticket, stream)):
+def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tuple[Step, ...] | Sleep:
+    """The steps to carry out, in order, before asking again."""
+    http = response.http
+    if response.state is State.FETCHING:
+        return Sleep(inf)
+    # After a slow fetch a gateway's limit or the client's deadline may have passed, so all is checked again. A resumed
+    # stream goes ahead even so: its client comes back, and streams shorter than the fetch would never deliver.
+    if response.state is State.READY and (response.resumed or now <= response.fetch_began_at + PROBE_SECONDS):
+        return (_answer_step(call, ticket, response, now),)
+    if http.streaming and (steps := _catch_up(call, ticket, response)):
         return steps
-    if stream.has_notifications and not http.started and _shows_notifications(call, ticket, stream):
-        return _begin(call, ticket, stream)
-    ready_at = _ready_at(call, ticket, stream, now)
-    redirects = _redirects(call, ticket, stream)
-    # After a wait to be let in, or a stall, a gateway may be past its limit. Only a begun response can be probed.
-    silent_for = stream.deadlines.stream_life if redirects else stream.deadlines.grace
-    is_late = call.method == TOOL_CALL and now > http.began_at + silent_for + PROBE_SECONDS
-    if now >= ready_at and (http.started or (http.accepts.json and not (stream.resumed or is_late))):
-        return (Do.PROBE,) if _should_probe(call, ticket, stream, now) else (Do.DELIVER,)
-    begin_at = inf if http.started or (redirects and call.held) else _begin_at(call, ticket, stream)
+    if response.has_notifications and not http.started and _shows_notifications(call, ticket, response):
+        return _begin(call, ticket, response)
+    ready_at = _ready_at(call, ticket, response, now)
+    redirects = _redirects(call, ticket, response)
+    if now >= ready_at and (http.started or _may_answer_plainly(call, response, now, redirects=redirects)):
+        return (Do.PROBE if _should_probe(call, ticket, response, now) else _answer_step(call, ticket, response, now),)
+    begin_at = inf if http.started or (redirects and call.held) else _begin_at(call, ticket, response)
     if now >= begin_at:
-        return (Do.HOLD,) if redirects else _begin(call, ticket, stream)
+        return (Do.HOLD,) if redirects else _begin(call, ticket, response)
     if ticket.closing and ticket.closing is not Closing.DELIVERED:
-        return Do.COMMIT, Do.DISMISS  # the request that this invites may reach another process
-    end_at = _end_at(call, ticket, stream) if http.started or redirects else inf
-    close_at = _close_at(ticket, stream, end_at, redirects, now)
-    if closed := _closing(call, ticket, stream, is_due=now >= close_at, now=now):
+        # The answer invites another request, which may reach another process. So the store must have the call first.
+        return Do.COMMIT, Do.DISMISS
+    end_at = _end_at(call, response) if http.started or redirects else inf
+    close_at = _close_at(ticket, response, end_at, redirects, now)
+    if closed := _closing(call, ticket, response, is_due=now >= close_at, now=now):
         return closed, Do.COMMIT, Do.DISMISS
-    if now >= end_at or (redirects and stream.answer_bytes):
-        hold = () if call.held else (Do.HOLD,)  # after a stall, even a quick call's stream may end before its answer
+    if now >= end_at or (response.state is State.HELD_BACK and (redirects or is_resumable(response))):
+        # If the process has stalled, even a quick call's stream can reach its end before the call has been held.
+        hold = () if call.held else (Do.HOLD,)
         return *hold, Do.COMMIT, Do.REDIRECT if redirects else Do.ROTATE
-    keepalive_at = http.written_at + stream.deadlines.keepalive if http.started else inf
-    if now >= keepalive_at:
-        return Do.KEEP_ALIVE, Do.SHOW_PROGRESS
-    return (Wait(min(ready_at, begin_at, end_at, close_at, keepalive_at)),)
+    return Sleep(min(ready_at, begin_at, end_at, close_at))
 
 
-def is_resumable(ticket: Ticket, stream: Stream) -> bool:
-    return stream.http.streaming and _resumes(ticket)
-
-
-def can_carry(call: Call, ticket: Ticket, stream: Stream, size: int, now: float) -> bool:
-    """Whether an answer of this size should go on this response."""
-    http = stream.http
-    if http.streaming or not http.accepts.json:
-        return size <= (ticket.client.largest_event or inf)
-    late_in_hop = size > limits.MIB and now > http.began_at + stream.deadlines.stream_life / 2
-    return not (late_in_hop and _redirects(call, ticket, stream))
+def is_resumable(response: Response) -> bool:
+    return response.http.streaming and response.client_resumes
 
 
 # Beginning
 
 
-def _begin_at(call: Call, ticket: Ticket, stream: Stream) -> float:
-    """When to stop hoping for a plain answer."""
-    if stream.resumed or not stream.http.accepts.json:
+def _begin_at(call: Call, ticket: Ticket, response: Response) -> float:
+    """When to stop waiting in silence for an answer that could go out as a plain JSON response."""
+    if response.resumed or not response.http.accepts.json:
         return 0
     if (call.task_id or call.questions) and not (call.outcome or ticket.closing):
         return 0
-    # Only a held call can be joined, so the grace must be over by the time that one may be.
-    joinable_after = max(stream.policy.rejoin_after_seconds, _SHORTEST_GRACE_SECONDS)
-    return stream.http.began_at + min(stream.deadlines.grace, joinable_after)
+    # Only a held call can be joined, and beginning holds it. So it begins by the time that a repeat may join.
+    joinable_after = max(response.policy.rejoin_after_seconds, _SHORTEST_GRACE_SECONDS)
+    return response.http.began_at + min(response.deadlines.grace, joinable_after)
 
 
-def _begin(call: Call, ticket: Ticket, stream: Stream) -> tuple[Step, ...]:
-    begin = Do.BEGIN_EVENTS if _streams(call, ticket, stream) else Do.BEGIN_JSON
+def _begin(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
+    begin = Do.BEGIN_EVENTS if _begins_as_events(call, ticket, response) else Do.BEGIN_JSON
     if call.outcome:
         return (begin,)
-    if stream.has_notifications and not call.task_id:  # they would pile up behind the store
+    # The upstream's notifications would pile up while the store was being waited for.
+    if response.has_notifications and not call.task_id:
         return Do.HOLD, begin
-    return Do.HOLD, Do.COMMIT, begin  # an event id must lead to the call, whatever happens next
+    # The first event id must lead to the call even after a crash, so the call is stored before the first byte.
+    return Do.HOLD, Do.COMMIT, begin
 
 
-def _streams(call: Call, ticket: Ticket, stream: Stream) -> bool:
-    accepts = stream.http.accepts
-    if stream.resumed or not accepts.json:
+def _begins_as_events(call: Call, ticket: Ticket, response: Response) -> bool:
+    accepts = response.http.accepts
+    if response.resumed or not accepts.json:
         return True
-    if call.outcome and ticket.client.largest_event and not stream.has_notifications:
+    needs_no_events = call.outcome or _is_plain_read(call, ticket, response)
+    if needs_no_events and ticket.client.largest_event and not response.has_notifications:
         return False
-    return accepts.events and (stream.policy.hold != "json" or _must_push_question(call, ticket))
+    return accepts.events and (response.policy.hold != "json" or _must_push_question(call, ticket, response))
 
 
-def _shows_notifications(call: Call, ticket: Ticket, stream: Stream) -> bool:
-    return stream.http.accepts.events and stream.policy.hold != "json" and not _redirects(call, ticket, stream)
+def _is_plain_read(call: Call, ticket: Ticket, response: Response) -> bool:
+    """Whether the call reads a resource, and an event stream would bring it no progress, question or resume."""
+    has_use_for_events = ticket.progress_token or ticket.abilities or response.deadlines.stream_life < inf
+    return call.method == "resources/read" and not has_use_for_events
 
 
-def _resumes(ticket: Ticket) -> bool:
-    return ticket.client.can_resume(REVISIONS[ticket.revision])
+def _shows_notifications(call: Call, ticket: Ticket, response: Response) -> bool:
+    return response.http.accepts.events and response.policy.hold != "json" and not _redirects(call, ticket, response)
 
 
-def _surely_resumes(ticket: Ticket) -> bool:
-    """A modern client need not, although most do."""
-    return bool(ticket.client.resumes) if REVISIONS[ticket.revision].modern else _resumes(ticket)
+def _surely_resumes(response: Response) -> bool:
+    """Whether the client can be relied on to resume. The modern revision does not require that, so the table must."""
+    return bool(response.client.resumes) if response.revision.modern else response.client_resumes
 
 
-def _continues(call: Call, ticket: Ticket, stream: Stream) -> bool:
-    rounds_left = REVISIONS[ticket.revision].modern and ticket.round < ticket.client.rounds
-    return rounds_left and call.method in _METHODS_WITH_ROUNDS and not stream.deadlines.draining
+def _continues(call: Call, ticket: Ticket, response: Response) -> bool:
+    """Whether an `input_required` result with no questions would bring the client back."""
+    rounds_left = response.revision.modern and ticket.round < ticket.client.rounds
+    return rounds_left and call.method in _METHODS_WITH_ROUNDS and not response.deadlines.draining
 
 
-def _redirects(call: Call, ticket: Ticket, stream: Stream) -> bool:
-    """Whether this response waits in silence, to end in a 307."""
+def _redirects(call: Call, ticket: Ticket, response: Response) -> bool:
+    """Whether this response is a hop: one that waits in silence, and ends in a 307 if no answer comes."""
     return (
-        stream.policy.hold == "redirect"
+        response.policy.hold == "redirect"
         and call.method == TOOL_CALL
-        and stream.http.takes_status
-        and stream.http.accepts.json
-        and stream.number <= ticket.client.redirects
-        and not (stream.resumed or stream.deadlines.draining or _surely_resumes(ticket))
-        and not (_continues(call, ticket, stream) or _must_push_question(call, ticket))
+        and response.http.takes_status
+        and response.http.accepts.json
+        and response.number <= ticket.client.redirects
+        and not (response.resumed or response.deadlines.draining or _surely_resumes(response))
+        and not (_continues(call, ticket, response) or _must_push_question(call, ticket, response))
     )
 
 
 # Carrying
 
 
-def _catch_up(call: Call, ticket: Ticket, stream: Stream) -> tuple[Step, ...]:
-    """One thing that the client has not seen."""
-    if ticket.stream > stream.number:  # the client has moved to a newer stream
+def _catch_up(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
+    """The steps that send one thing that the client has not seen, or that end a stream which it has replaced."""
+    if ticket.stream > response.number:
         return (Do.QUIT,)
-    if stream.has_notifications:
+    if response.has_notifications:
         return (Do.NOTIFY,)
     if ticket.closing or call.outcome:
         return ()
-    if call.task_id and stream.shown != (call.status, call.message):
+    if call.task_id and response.shown != (call.status, call.message):
         return (Do.SHOW_PROGRESS,)
-    if _must_push_question(call, ticket) and not _why_not_ask(call, ticket, stream):
-        unseen = [each for each in call.open_questions if each.number > stream.asked]
+    if _must_push_question(call, ticket, response) and not _why_not_ask(call, ticket, response):
+        unseen = [each for each in call.open_questions if each.number > response.asked]
         if unseen:
-            return Do.COMMIT, min(unseen, key=lambda each: each.number)  # the answer may land on another replica
+            # The client's reply may land on another replica, so the question is stored before it is sent.
+            return Do.COMMIT, min(unseen, key=lambda each: each.number)
     return ()
 
 
@@ -229,95 +278,157 @@ def _is_to_ask(call: Call, ticket: Ticket) -> bool:
     return bool(call.questions and call.open_questions) and call.newest.id == ticket.id and not call.cancelled_at
 
 
-def _must_push_question(call: Call, ticket: Ticket) -> bool:
-    return _is_to_ask(call, ticket) and not REVISIONS[ticket.revision].modern
+def _must_push_question(call: Call, ticket: Ticket, response: Response) -> bool:
+    return _is_to_ask(call, ticket) and not response.revision.modern
 
 
-def _why_not_ask(call: Call, ticket: Ticket, stream: Stream) -> str:
+def _why_not_ask(call: Call, ticket: Ticket, response: Response) -> str:
+    """Why the open questions cannot be put to this client, or the empty string if they can."""
     if call.rounds > limits.INPUT_ROUNDS:
         return f"it asked more than the limit of {limits.INPUT_ROUNDS} times"
     for question in call.open_questions:
         if not question.pushed and (needed := questions.ability_needed(question.request)) not in ticket.abilities:
             return f"this client does not support {needed}"
-        if stream.http.streaming and len(question.request) > (ticket.client.largest_event or inf):
+        if response.http.streaming and not response.takes_event(len(question.request)):
             return TOO_LARGE
-    if not (REVISIONS[ticket.revision].modern or stream.http.streaming):
+    if not (response.revision.modern or response.http.streaming):
         return 'a JSON response cannot carry a question; the client must accept SSE, with hold = "sse"'
     return ""
 
 
-# Ending
+# Answering
 
 
-def _deadline(ticket: Ticket, stream: Stream) -> float | None:
-    return ticket.client.deadline or stream.deadlines.client_deadline
-
-
-def _ready_at(call: Call, ticket: Ticket, stream: Stream, now: float) -> float:
+def _ready_at(call: Call, ticket: Ticket, response: Response, now: float) -> float:
     """When the outcome may be sent."""
-    if not (call.outcome or call.gives_handle) or stream.answer_bytes:
+    if not (call.outcome or call.gives_handle_to(ticket)) or response.state is State.HELD_BACK:
         return inf
     if ticket.closing:
-        return stream.retry_at if ticket.closing is Closing.DELIVERED else inf
-    age, deadline = now - ticket.asked_at, _deadline(ticket, stream)
+        return response.refetch_at if ticket.closing is Closing.DELIVERED else inf
+    age, deadline = now - ticket.asked_at, _deadline(ticket, response)
     if deadline and age >= deadline:
         return inf
     may_be_retried = not deadline and ticket.tags and ticket.id == call.newest.id and call.awaited
     safe_age = ticket.client.safe_age(age) if may_be_retried else 0
     late = ticket.asked_at + safe_age if safe_age else 0
-    return max(late, stream.retry_at, stream.probed_at + PROBE_SECONDS)
+    return max(late, response.refetch_at, response.probed_at + PROBE_SECONDS)
 
 
-def _should_probe(call: Call, ticket: Ticket, stream: Stream, now: float) -> bool:
-    """An answer that a gateway swallows is lost. Even a client that resumes may reach its deadline first."""
-    http = stream.http
-    if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, stream.probed_at + 1):
+def _may_answer_plainly(call: Call, response: Response, now: float, *, redirects: bool) -> bool:
+    """Whether a response that has not started may go out whole, as JSON.
+
+    After an unplanned silence, such as a long wait to be let in, a gateway may be past its limit. A tool's answer then
+    goes on a response that has begun, since only that can be probed.
+    """
+    planned_silence = response.deadlines.stream_life if redirects else response.deadlines.grace
+    is_late = call.method == TOOL_CALL and now > response.http.began_at + planned_silence + PROBE_SECONDS
+    return response.http.accepts.json and not (response.resumed or is_late)
+
+
+def _should_probe(call: Call, ticket: Ticket, response: Response, now: float) -> bool:
+    """Whether to check that the gateway still passes writes on, before it is trusted with the answer.
+
+    An answer that a gateway swallows is lost. The check is skipped only if the client would surely resume for it.
+    """
+    http = response.http
+    if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, response.probed_at + 1):
         return False
-    end_at = _end_at(call, ticket, stream)
-    has_event_id = now >= stream.primed_at + PROBE_SECONDS  # the gateway may have swallowed the first write too
-    comes_back = http.streaming and (stream.resumed or (ticket.client.resumes and has_event_id))
+    end_at = _end_at(call, response)
+    # The gateway may have swallowed the first write too, with the event id. It would have hung up by now if so.
+    has_event_id = now >= response.primed_at + PROBE_SECONDS
+    comes_back = http.streaming and (response.resumed or (ticket.client.resumes and has_event_id))
     is_safe = comes_back and now < end_at < inf
     return not (is_safe or ticket.closing) and abs(end_at - now) > 2 * PROBE_SECONDS
 
 
-def _end_at(call: Call, ticket: Ticket, stream: Stream) -> float:
-    http, resumable = stream.http, is_resumable(ticket, stream)
-    end_at = stream.deadlines.end_of(http.began_at, resumable=resumable, learned=call.stream_limit)
-    if resumable and call.phase is Phase.PARKED:  # a resume brings the client's current token
-        since = http.began_at if call.poller == stream.replica else max(http.began_at, call.since)
+def _answer_step(call: Call, ticket: Ticket, response: Response, now: float) -> Do:
+    if response.state is State.WAITING:
+        return Do.FETCH
+    holds_back = _refuses_answer(response) or _waits_for_fresh_response(call, ticket, response, now)
+    return Do.HOLD_BACK if holds_back else Do.DELIVER
+
+
+def _refuses_answer(response: Response) -> bool:
+    """Whether the answer would go out as an event that is too large for the client."""
+    is_event = response.http.streaming or not response.http.accepts.json
+    return is_event and not response.takes_event(response.answer_bytes)
+
+
+def _waits_for_fresh_response(call: Call, ticket: Ticket, response: Response, now: float) -> bool:
+    """Whether a large answer should go on the client's next response, which has the gateway's whole limit before it."""
+    if response.answer_bytes <= limits.MIB:
+        return False
+    if _redirects(call, ticket, response):
+        return now > response.http.began_at + response.deadlines.stream_life / 2
+    # Python clients stop resuming after two streams in a row are cut. A resumed stream must not spend one of those on a
+    # late start, or no stream would be left for the shortened answer.
+    is_limited = response.resumed and now < _end_at(call, response) < inf
+    has_time = _resumes_in_time(ticket, response, ends_at=now)
+    return is_limited and has_time and not delivery.has_whole_response(call, response)
+
+
+# Ending
+
+
+def _deadline(ticket: Ticket, response: Response) -> float | None:
+    return ticket.client.deadline or response.deadlines.client_deadline
+
+
+def _due_at(ticket: Ticket, response: Response) -> float:
+    """When the ticket must be answered, to be inside the deadline that the operator has stated for its client."""
+    return ticket.asked_at + short_of(_deadline(ticket, response), by=5)
+
+
+def _end_at(call: Call, response: Response) -> float:
+    http, resumable = response.http, is_resumable(response)
+    # A call with no task cannot move to another process, so a drain gains nothing by sending its client there.
+    is_tied_here = call.phase is Phase.SENDING and call.poller == response.replica and not call.resume_from
+    end_at = response.end_at(resumable=resumable and not is_tied_here, learned=call.stream_limit)
+    # A parked call needs the client's current token, which a resume brings. So its streams are kept short.
+    if resumable and call.phase is Phase.PARKED:
+        since = http.began_at if call.poller == response.replica else max(http.began_at, call.since)
         return min(end_at, since + _PARKED_STREAM_SECONDS)
     return end_at if http.started else min(end_at, http.began_at + _LONGEST_HOP_SECONDS)
 
 
-def _close_at(ticket: Ticket, stream: Stream, end_at: float, redirects: bool, now: float) -> float:
-    """When the ticket must get an answer, outcome or not."""
-    due = ticket.asked_at + short_of(_deadline(ticket, stream), by=5)
-    can_resume = is_resumable(ticket, stream) and stream.number < limits.RESUMPTIONS
-    comes_back = redirects or (can_resume and max(end_at, now) + stream.deadlines.reconnect < due)
-    return due if comes_back else min(due, end_at)
+def _resumes_in_time(ticket: Ticket, response: Response, ends_at: float) -> bool:
+    can_resume = is_resumable(response) and response.number < limits.RESUMPTIONS
+    return can_resume and ends_at + response.deadlines.reconnect < _due_at(ticket, response)
 
 
-def _closing(call: Call, ticket: Ticket, stream: Stream, *, is_due: bool, now: float) -> on.Closed | None:
-    """Any answer but the outcome."""
+def _close_at(ticket: Ticket, response: Response, end_at: float, redirects: bool, now: float) -> float:
+    """When the ticket must get an answer, with the outcome or without."""
+    due = _due_at(ticket, response)
+    return due if redirects or _resumes_in_time(ticket, response, max(end_at, now)) else min(due, end_at)
+
+
+def _closing(call: Call, ticket: Ticket, response: Response, *, is_due: bool, now: float) -> on.Closed | None:
+    """The event that ends the ticket without the outcome, if it is time for that."""
     reason = ""
-    too_large = stream.answer_bytes and stream.http.streaming
-    if _is_to_ask(call, ticket) and (reason := _why_not_ask(call, ticket, stream)):
+    too_large = response.state is State.HELD_BACK and _refuses_answer(response)
+    if _is_to_ask(call, ticket) and (reason := _why_not_ask(call, ticket, response)):
         closing = Closing.UNANSWERABLE
-    elif _is_to_ask(call, ticket) and REVISIONS[ticket.revision].modern:
+    elif _is_to_ask(call, ticket) and response.revision.modern:
         closing = Closing.ASKED
-    elif call.phase is Phase.UNREACHABLE and call.poller == stream.replica:
+    elif call.phase is Phase.UNREACHABLE and call.poller == response.replica:
         closing, reason = Closing.OUT_OF_CONTACT, call.detail
     elif call.phase is Phase.PARKED and now >= max(call.refused_at, ticket.asked_at) + _PARKED_WAIT_SECONDS:
         closing, reason = Closing.OUT_OF_CONTACT, "the upstream refuses the client's credentials"
-    elif stream.retry_at > now >= max(call.since, stream.http.began_at) + stream.deadlines.outage:
+    elif response.refetch_at > now >= max(call.since, response.http.began_at) + response.deadlines.outage:
         closing, reason = Closing.OUT_OF_CONTACT, "its result cannot be fetched"
     elif not (is_due or too_large):
         return None
-    elif _continues(call, ticket, stream):
+    elif _continues(call, ticket, response):
         closing = Closing.ROUND
     elif too_large:
-        resends = ticket.client.resend_code is not None and stream.may_resend
-        closing, reason = Closing.RESEND if resends else Closing.HANDED_OFF, TOO_LARGE
+        closing, reason = Closing.RESEND if _may_resend(call, ticket, response) else Closing.HANDED_OFF, TOO_LARGE
     else:
         closing = Closing.HANDED_OFF
     return on.Closed(ticket.id, closing, reason)
+
+
+def _may_resend(call: Call, ticket: Ticket, response: Response) -> bool:
+    """Whether to send the error on which the client repeats the call. It does that once, on a new session."""
+    has_resent = any(each.closing is Closing.RESEND for each in call.tickets)
+    is_harmless = answers.will_join(call, ticket) and not response.has_other_requests
+    return ticket.client.resend_code is not None and is_harmless and not has_resent

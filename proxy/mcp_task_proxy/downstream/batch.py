@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
-from mcp_task_proxy.downstream.reply import Reply
+from mcp_task_proxy.downstream.reply import Receipt, Reply
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.translate.revisions import Revision
 from mcp_task_proxy.wire import jsonrpc
@@ -24,7 +24,7 @@ async def handle(
     take_in: Callable[[jsonrpc.Request | jsonrpc.Response, Json], Awaitable[None]],
     request: Callable[[Exchange, jsonrpc.Request], Awaitable[Responder]],
 ) -> Responder:
-    """`take_in` is for the members that get no answer, and `request` for those that do."""
+    """Serve a batch: `take_in` gets its notifications and responses, and `request` gets each of its requests."""
     if revision and not revision.batches:
         raise Malformed(f"MCP {revision.name} has no batches")
     members: list[_Member] = []
@@ -50,7 +50,7 @@ async def handle(
 
 
 def unheard(exchange: Exchange) -> Exchange:
-    """For a member that is relayed by itself, and whose response is no part of the batch's."""
+    """An exchange whose response is discarded, for a notification that is taken out of its batch and relayed."""
 
     async def discard(message: object) -> None:
         pass
@@ -67,13 +67,21 @@ async def _respond(reply: Reply, members: list[_Member], serve: _Serve) -> None:
         running = [group.create_task(serve(member, part)) for member, part in zip(members, parts, strict=True)]
         for task in running:
             task.add_done_callback(lambda _: reply.waker.wake())
-        while not all(task.done() or part.in_array for task, part in zip(running, parts, strict=True)):
-            await reply.waker.sleep()
-            for part in parts:  # pass on a disconnect or a shutdown
-                part.gone = reply.gone
-                part.waker.wake()
+        while not all(task.done() or part.is_written for task, part in zip(running, parts, strict=True)):
+            await _pass_on_news(reply, parts)
         await reply.write(b"" if reply.streaming else b"]", last=True)
         shared.closed.set()
+        # A member with a large answer goes on watching for a cut.
+        while not all(task.done() for task in running):
+            await _pass_on_news(reply, parts)
+
+
+async def _pass_on_news(reply: Reply, parts: list["_Part"]) -> None:
+    """Wait until the batch's response is woken, as by a disconnect or a shutdown, and wake its members."""
+    await reply.waker.sleep()
+    for part in parts:
+        part.gone = reply.gone
+        part.waker.wake()
 
 
 class _Shared:
@@ -85,12 +93,12 @@ class _Shared:
 
 
 class _Part(Reply):
-    """What one member takes for a response of its own."""
+    """Looks like a whole response to the code that serves one member, and writes into the batch's response."""
 
     def __init__(self, shared: _Shared) -> None:
         super().__init__(shared.reply.send, shared.reply.clock, shared.reply.accepts)
         self._shared = shared
-        self.in_array = False
+        self.is_written = False
 
     @property
     def takes_status(self) -> bool:
@@ -99,6 +107,9 @@ class _Part(Reply):
     @property
     def ends_with_others(self) -> bool:
         return not self._shared.reply.streaming
+
+    def watch_receipt(self) -> Receipt | None:
+        return self._shared.reply.watch_receipt()
 
     async def begin(self, *, stream: bool, headers: Headers | None = None) -> None:
         self.started, self.streaming = True, self._shared.reply.streaming
@@ -117,9 +128,11 @@ class _Part(Reply):
         else:
             separator, shared.separator = shared.separator, b","
             await self.write(separator, data)
-            self.in_array = True
-            shared.reply.waker.wake()
-            await shared.closed.wait()  # half an array delivers nothing
+        self.is_written = True
+        shared.reply.waker.wake()
+        if self.ends_with_others:
+            # A client can read no item of an array that was cut, so this answer is delivered only with the last.
+            await shared.closed.wait()
             self._wrote(last=True)
 
     def _wrote(self, *, last: bool) -> None:

@@ -2,20 +2,23 @@
 
 import asyncio
 from collections.abc import Iterable
+from math import inf
+from typing import NamedTuple
 
 from msgspec import Raw
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.budget import Share
-from mcp_task_proxy.core import answers
+from mcp_task_proxy.core import answers, delivery
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.core.record import TOOL_CALL, WITH_PAYLOAD, Call, Closing, Outcome, Question, Ticket
-from mcp_task_proxy.core.response import PROBE_SECONDS, Do, Step, Stream, Wait, can_carry, next_steps
+from mcp_task_proxy.core.record import WITH_PAYLOAD, Call, Closing, Question, Ticket
+from mcp_task_proxy.core.response import Do, Response, Sleep, Step, next_steps
+from mcp_task_proxy.core.shortening import shortened
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
 from mcp_task_proxy.downstream.event_writer import EventWriter
-from mcp_task_proxy.downstream.reply import Reply, relayable
+from mcp_task_proxy.downstream.reply import Receipt, Reply, relayable
+from mcp_task_proxy.downstream.stream_loop import StreamLoop
 from mcp_task_proxy.errors import Undecided
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime.live import LiveCall
@@ -25,70 +28,100 @@ from mcp_task_proxy.translate.visible_tools import only_allowed
 from mcp_task_proxy.wire import headers, jsonrpc
 from mcp_task_proxy.wire.values import Object, encode, without
 
-_RETRY_SECONDS = 1
+_MEMORY_CHECK_SECONDS = 0.1
 
 
-class CallResponse:
-    __slots__ = ("_caller", "_events", "_live", "_reply", "_service", "_stream", "_ticket")
+class _Answer(NamedTuple):
+    """A JSON-RPC response, and the record that it was made from. A merge may replace the call's record meanwhile."""
+
+    data: bytes
+    call: Call
+
+
+class CallResponse(StreamLoop):
+    __slots__ = ("_answer", "_caller", "_events", "_fetch", "_live", "_receipt", "_service", "_share", "_ticket")
+    _stream: Response
 
     def __init__(
         self, service: CallService, reply: Reply, caller: Caller, attachment: Attachment, resumed: EventId | None = None
     ) -> None:
-        self._service, self._reply, self._caller = service, reply, caller
-        live, self._ticket, number = attachment
-        self._live, policy = live, live.upstream.route.policy(live.call.name)
-        self._stream = Stream(reply, service.deadlines, policy, service.replica, number, resumed is not None)
-        self._events = EventWriter(reply, live, self._ticket, self._stream, resumed)
+        live, ticket, number = attachment
+        policy, revision = live.upstream.route.policy(live.call.name), REVISIONS[ticket.revision]
+        response = Response(
+            reply, service.deadlines, ticket.client, revision, policy, service.replica, number, resumed is not None
+        )
+        super().__init__(reply, response)
+        self._service, self._caller, self._live, self._ticket = service, caller, live, ticket
+        self._events = EventWriter(reply, live, ticket, response, resumed)
+        self._share = service.results.pool.share()
+        self._fetch: asyncio.Task[None] | None = None
+        self._answer: _Answer | None = None
+        self._receipt: Receipt | None = None
 
     async def run(self) -> None:
         reply, live = self._reply, self._live
-        # At once, even while a step waits for the store: the client's repeat must not look like a twin.
-        reply.on_gone = lambda: live.apply(self._left())
+        # The call hears of a hang-up at once, even while a step waits for the store. Otherwise the client's repeat
+        # would find this request still attached, and run as its twin.
+        reply.on_gone = lambda: live.apply(self._detached())
         try:
-            while await self._go_on_to_delivery():
-                with self._service.results.pool.share() as share:
-                    await self._deliver(share)
+            await self._keep_open()
+            self._drop_answer()
+            # A quick call is not stored, so its result stays in memory only for as long as this stream is attached.
+            if not live.call.held:
+                await self._watch_for_cut(holds_memory=True)
         finally:
             reply.on_gone = None
-            self._service.detach(live, reply.waker, self._left())
+            self._drop_answer()
+            self._service.detach(live, reply.waker, self._detached())
+        await self._watch_for_cut(holds_memory=False)
 
-    async def _go_on_to_delivery(self) -> bool:
-        """Take steps until the next one is to deliver. Returns False if the response ends first."""
-        reply, stream = self._reply, self._stream
-        while not (reply.gone or reply.complete):
-            reply.waker.clear()
-            stream.has_notifications = self._events.has_notifications
-            for step in next_steps(self._live.call, self._current_ticket(), stream, reply.clock.now()):
-                if step is Do.DELIVER:
-                    return True
-                await (reply.wait(step.until) if type(step) is Wait else self._take(step))
-        return False
+    async def _take_turn(self) -> float | None:
+        # A bug in the fetch is raised here, where it fails the request and is logged.
+        if self._fetch and self._fetch.done():
+            self._fetch.result()
+        self._stream.has_notifications = self._events.has_notifications
+        steps = next_steps(self._live.call, self._current_ticket(), self._stream, self._reply.clock.now())
+        if isinstance(steps, Sleep):
+            return steps.until
+        for step in steps:
+            await self._take(step)
+        return None
 
-    def _left(self) -> on.Detached:
+    async def _keep_alive(self) -> None:
+        await self._reply.keep_alive()
+        await self._events.report_progress()
+
+    def _detached(self) -> on.Detached:
         reply, number = self._reply, self._stream.number
         return on.Detached(self._ticket.id, number, not reply.complete, self._events.progress, reply.survived)
 
     def _current_ticket(self) -> Ticket:
-        """A merge replaces the record, and a record keeps only so many tickets."""
+        """The ticket as the call's record now has it, or as last seen if the record has dropped it for newer ones."""
         self._ticket = self._live.call.ticket(self._ticket.id) or self._ticket
         return self._ticket
 
     async def _take(self, step: Step) -> None:
-        reply, events = self._reply, self._events
+        service, reply, response, events = self._service, self._reply, self._stream, self._events
         match step:
+            case Do.FETCH:
+                await self._start_fetch()
+            case Do.DELIVER:
+                await self._deliver()
+            case Do.HOLD_BACK:
+                self._drop_answer()
+                response.held_back(has_other_requests=self._has_other_requests())
             case Do.HOLD:
-                self._service.hold(self._live)
+                service.hold(self._live)
             case Do.COMMIT:
-                await self._service.repository.committed(self._live)
+                stored = await service.repository.committed(self._live)
+                response.committed(stored=stored, has_peers=bool(service.membership.peers))
             case Do.BEGIN_EVENTS | Do.BEGIN_JSON:
-                await reply.begin(stream=step is Do.BEGIN_EVENTS)
-                await events.prime()
-                self._stream.primed_at = reply.written_at
-            case Do.KEEP_ALIVE:
-                await reply.keep_alive()
+                as_events = step is Do.BEGIN_EVENTS
+                await self._begin(events=as_events, event_id=events.next_id() if as_events else None)
+                response.primed_at = reply.written_at
             case Do.PROBE:
                 await reply.keep_alive()
-                self._stream.probed_at = reply.written_at
+                response.probed_at = reply.written_at
             case Do.NOTIFY:
                 await events.pass_notification()
             case Do.SHOW_PROGRESS:
@@ -98,8 +131,8 @@ class CallResponse:
             case Do.REDIRECT:
                 await self._redirect()
             case Do.DISMISS:
-                body = answers.closing(self._live.call, self._current_ticket(), findable=self._is_findable())
-                await self._answer(encode(jsonrpc.response(Raw(self._ticket.request_id), body)))
+                body = answers.closing(self._live.call, self._current_ticket(), findable=response.findable)
+                await self._finish(encode(jsonrpc.response(Raw(self._ticket.request_id), body)))
             case Do.QUIT:
                 await reply.write(last=True)
             case Question():
@@ -110,87 +143,108 @@ class CallResponse:
                     self._ticket.closing, self._ticket.reason = step.closing, step.reason
 
     async def _redirect(self) -> None:
-        """Only a query, so that it works behind a gateway that strips a prefix."""
+        """Answer 307. The location is only a query, so that it also works behind a gateway that strips a prefix."""
         hop = f"{HOP_PARAMETER}={self._live.call.id}.{self._ticket.order}"
         query = "&".join(filter(None, (self._caller.headers.get(headers.QUERY), hop)))
         await self._reply.whole(307, headers={"location": f"?{query}", "cache-control": "no-store"})
 
-    async def _deliver(self, share: Share) -> None:
-        live, reply, ticket, call = self._live, self._reply, self._ticket, self._live.call
-        http = live.http if reply.takes_status and not ticket.joined else None
-        # A modern client tells a server's era by the status of a refusal. A legacy one crashes on one it did not cause.
-        keeps_status = bool(http and 400 <= http.status < 500) and (call.relayed or REVISIONS[ticket.revision].modern)
-        if http and call.outcome is Outcome.NOT_STARTED:
-            if http.status in (401, 403) or (keeps_status and (call.relayed or call.method != TOOL_CALL)):
-                await reply.pass_on(http)
-                return
-            http = None
-        chosen_at = reply.clock.now()
-        try:
-            payload = (live.payload or await self._fetch(share)) if call.outcome in (*WITH_PAYLOAD, None) else None
-        except Undecided:
-            self._stream.retry_at = reply.clock.now() + _RETRY_SECONDS
-            return
-        data = await offload(call.result_bytes, self._spell, call, payload)
-        # A gateway's limit or the client's deadline may have passed meanwhile. A resumed stream goes ahead, since its
-        # client does come back, and streams that are shorter than the fetch would never deliver.
-        is_stale = reply.clock.now() > chosen_at + PROBE_SECONDS and not self._stream.resumed
-        if is_stale and not await self._go_on_to_delivery():
-            return
-        if not can_carry(call, ticket, self._stream, len(data), reply.clock.now()):
-            self._stream.answer_bytes, self._stream.may_resend = len(data), self._may_resend()
-            return
-        if reply.ends_with_others:  # whose results may be waiting for this one's room
-            share.release()
-            self._service.results.stop_counting(live)
-        await self._answer(
-            data,
-            status=http.status if http and keeps_status and call.outcome is Outcome.ERROR else 200,
-            passed_on=without(relayable(http.headers), *headers.PROTOCOL) if http else None,
-        )
-        if reply.complete and live.call.held:
-            live.apply(on.Closed(ticket.id, Closing.DELIVERED, interrupted=call.interrupted))
+    def _has_other_requests(self) -> bool:
+        service, ticket = self._service, self._ticket
+        related: Iterable[LiveCall] = service.repository.of_session(ticket.session)
+        if not ticket.session:
+            calls = service.repository.calls.values()
+            related = (each for each in calls if each.caller and each.caller.identity == self._caller.identity)
+        others = (each.call for each in related if each is not self._live)
+        return delivery.has_other_requests(ticket, others, service.membership.alive, service.clock.now())
 
-    async def _fetch(self, share: Share) -> Object | None:
-        """The store or the upstream may take longer than a gateway's idle limit."""
-        reply, keepalive = self._reply, self._stream.deadlines.keepalive
-        fetching = asyncio.create_task(self._service.results.load(self._live, share))
+    # The answer
+
+    async def _start_fetch(self) -> None:
+        """Put the answer together. A result that must be read back gets a task, so that keepalives go on meanwhile."""
+        live, reply = self._live, self._reply
+        self._stream.fetching(reply.clock.now())
+        replays_handle = live.call.handle and self._ticket.takes_tasks
+        has_result = live.call.outcome in (*WITH_PAYLOAD, None) and not replays_handle
+        if has_result and not live.payload:
+            self._fetch = asyncio.create_task(self._read_back(live.call))
+            self._fetch.add_done_callback(lambda _: reply.waker.wake())
+        else:
+            await self._prepare(live.call, live.payload if has_result else None)
+
+    async def _read_back(self, call: Call) -> None:
         try:
-            while reply.started and not fetching.done():
-                await asyncio.wait([fetching], timeout=reply.written_at + keepalive - reply.clock.now())
-                if not fetching.done():
-                    await reply.keep_alive()
-            return await fetching
-        finally:
-            fetching.cancel()
+            payload = await self._service.results.load(self._live, self._share)
+        except Undecided:
+            self._share.release()
+            self._stream.fetch_failed(self._reply.clock.now())
+        else:
+            await self._prepare(call, payload)
+
+    async def _prepare(self, call: Call, payload: Object | None) -> None:
+        self._answer = _Answer(await offload(call.result_bytes, self._spell, call, payload), call)
+        self._stream.fetched(len(self._answer.data))
 
     def _spell(self, call: Call, payload: Object | None) -> bytes:
+        if payload and call.is_shortened:
+            payload = shortened(call, payload)
         body = answers.outcome(call, self._ticket, payload, self._stream.policy)
         data, allows = encode(jsonrpc.response(Raw(self._ticket.request_id), body)), self._caller.allows_tool
         return bytes(only_allowed(data, allows)) if allows and call.method == "tools/list" else data
 
-    async def _answer(self, data: bytes, status: int = 200, passed_on: headers.Headers | None = None) -> None:
+    def _drop_answer(self) -> None:
+        if self._fetch:
+            self._fetch.cancel()
+        self._answer = self._fetch = None
+        self._share.release()
+
+    async def _deliver(self) -> None:
+        assert self._answer
+        (data, call), live, reply, response = self._answer, self._live, self._reply, self._stream
+        http = live.http if reply.takes_status else None
+        head = delivery.head(call, self._ticket, http.status if http else None)
+        response.written()
+        if http and head.passes_body:
+            await reply.pass_on(http)
+            return
+        # The other results of a batch may be waiting for the memory that this one has, while it waits for them.
+        if reply.ends_with_others:
+            self._share.release()
+            self._service.results.stop_counting(live)
+        is_watched = delivery.is_watched(call, len(data))
+        receipt = reply.watch_receipt() if is_watched else None
+        passed_on = without(relayable(http.headers), *headers.PROTOCOL) if http and head.passes_headers else None
+        await self._finish(data, head.status, passed_on)
+        if reply.complete and (live.call.held or receipt):
+            self._receipt = receipt
+            live.apply(on.Closed(self._ticket.id, Closing.DELIVERED, interrupted=call.interrupted))
+        elif is_watched and not reply.complete:
+            self._report_cut()
+
+    async def _finish(self, data: bytes, status: int = 200, passed_on: headers.Headers | None = None) -> None:
         await self._reply.finish_encoded(data, fields=self._events.fields(DONE), status=status, headers=passed_on)
         if len(data) > limits.MIB and self._reply.streaming:
             self._live.apply(on.LargeEventSent(len(data)))
 
-    def _is_findable(self) -> bool:
-        """Whether a repeat will find the call, wherever it lands."""
-        service = self._service
-        return service.buffer.healthy or not (service.membership.peers or service.deadlines.draining)
+    async def _watch_for_cut(self, *, holds_memory: bool) -> None:
+        """After a large answer, wait for the connection to show whether it arrived, and tell the call if it did not.
 
-    def _may_resend(self) -> bool:
-        """The client drops its session to send the call again, and does so only once."""
-        live, ticket, service = self._live, self._ticket, self._service
-        if ticket.client.resend_code is None or not (answers.will_join(live.call, ticket) and self._is_findable()):
-            return False
-        if any(each.closing is Closing.RESEND for each in live.call.tickets):
-            return False
-        others: Iterable[LiveCall] = service.repository.of_session(ticket.session)
-        if not ticket.session:
-            calls = service.repository.calls.values()
-            others = (each for each in calls if each.caller and each.caller.identity == self._caller.identity)
-        alive, now = service.membership.alive, service.clock.now()
-        tickets = (each for other in others if other is not live for each in other.call.tickets)
-        alike = (each for each in tickets if (each.session, each.client) == (ticket.session, ticket.client))
-        return not any(each.is_waiting(alive, now) for each in alike)
+        If the wait `holds_memory`, it is given up as soon as other results need that memory.
+        """
+        reply, receipt, self._receipt = self._reply, self._receipt, None
+        if receipt is None:
+            return
+        receipt.add_done_callback(lambda _: reply.waker.wake())
+        while not receipt.done():
+            now, until = reply.clock.now(), delivery.watch_until(self._stream)
+            if now >= until or (holds_memory and self._service.results.pool.is_contended):
+                return
+            await reply.wait(min(until, now + _MEMORY_CHECK_SECONDS if holds_memory else inf))
+        idle_seconds = receipt.result()
+        if idle_seconds is not None and delivery.reset_shows_cut(self._stream, idle_seconds, reply.clock.now()):
+            self._report_cut()
+
+    def _report_cut(self) -> None:
+        # A delivered call leaves memory after a while, and may have been read back as another object since.
+        live = self._service.repository.calls.get(self._live.call.id, self._live)
+        live.apply(self._detached())
+        live.apply(delivery.cut(live.call, self._ticket, self._stream, self._stream.number, self._reply.clock.now()))

@@ -1,12 +1,17 @@
 """A client's connection: uvicorn's HTTP/1.1, with the bounds that it lacks.
 
 Each wait is a budget of seconds that one slow timer runs down, so a request reads no clock and sets no timer.
+
+Uvicorn accepts a protocol class, but does not promise to keep the attributes of its own. So pyproject.toml gives its
+version an upper bound.
 """
 
 import asyncio
 import select
 import socket
+from contextlib import suppress
 from logging import INFO, WARNING
+from math import inf
 from typing import Any, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
@@ -14,7 +19,8 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Pool
-from mcp_task_proxy.downstream.reply import HAS_HUNG_UP
+from mcp_task_proxy.downstream import tcp
+from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, WATCH_RECEIPT, Receipt
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.logs import ThrottledLog
 
@@ -24,7 +30,10 @@ _log_stalled_reader = ThrottledLog()
 
 
 class _HeadWithBody:
-    """Sends the head of a response of known length with its body. A write is a quick call's largest cost."""
+    """A transport that sends a response's head and body in one write, since writes are a quick call's largest cost.
+
+    It does so only if the head states a length. Any other response may stay open, and its head must not wait.
+    """
 
     __slots__ = ("_head", "_transport")
 
@@ -44,7 +53,17 @@ class _HeadWithBody:
 
 
 class Connection(HttpToolsProtocol):
-    __slots__ = ("_head_room", "_read_wait", "_readable", "_refused", "_results", "_timer", "_write_wait")
+    __slots__ = (
+        "_half_closes",
+        "_head_room",
+        "_read_wait",
+        "_readable",
+        "_receipt",
+        "_refused",
+        "_results",
+        "_timer",
+        "_write_wait",
+    )
 
     def __init__(self, results: Pool, **options: Any) -> None:
         super().__init__(**options)
@@ -52,26 +71,29 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # so that any byte that the socket will not take is noticed
+        # With no buffer allowed, `pause_writing` is called for any byte that the socket does not take at once.
+        transport.set_write_buffer_limits(0)
         self._readable = select.poll()
         self._readable.register(transport.get_extra_info("socket"), select.POLLIN)
         self._timer: asyncio.TimerHandle | None = None
         self._head_room = limits.REQUEST_HEAD_BYTES
         self._read_wait: float | None = None
         self._write_wait: float | None = None
-        self._refused = False
+        self._refused = self._half_closes = False
+        self._receipt: Receipt | None = None
         self._expect_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
+        self._settle_receipt(self._idle_seconds() if exc and self._receipt else None)
+        self._stop_idle_timer()
         if self._timer:
             self._timer.cancel()
 
     # Reading
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
+        self._stop_idle_timer()
         self._expect_request()
         while data and not self._refused:
             piece, data = data[: self._head_room], data[self._head_room :]
@@ -90,8 +112,10 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self._expect_request()
+        # A client sends its next request only once it has read the last response.
+        self._settle_receipt(None)
         super().on_message_begin()
-        self.scope["state"][HAS_HUNG_UP] = self._has_hung_up
+        self.scope["state"] |= {HAS_HUNG_UP: self._has_hung_up, WATCH_RECEIPT: self._watch_receipt}
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == limits.REQUEST_HEADERS:
@@ -100,37 +124,45 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_room, self._read_wait = limits.REQUEST_HEAD_BYTES, limits.REQUEST_SECONDS
+        if self._offers_upgrade():
+            return
         super().on_headers_complete()
-        if self.scope["method"] == "POST" and not self._should_upgrade():
+        if self.scope["method"] == "POST":
             self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
 
     def on_body(self, body: bytes) -> None:
-        self._head_room = limits.REQUEST_HEAD_BYTES  # trailers are bounded like a head
+        # Trailers may follow any piece of a body, and get the same limit as a head.
+        self._head_room = limits.REQUEST_HEAD_BYTES
         earned = len(body) / limits.SLOWEST_BYTES_PER_SECOND
         self._read_wait = min((self._read_wait or 0) + earned, limits.REQUEST_SECONDS)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._head_room, self._read_wait = limits.REQUEST_HEAD_BYTES, None
-        if self._should_upgrade():
+        if self._offers_upgrade():
             return
         super().on_message_complete()
-        if self.cycle.response_complete:  # answered before its body had come, which stopped the idle timer
+        # If the request was answered before its body had all come, the rest of the body stopped the idle timer.
+        if self.cycle.response_complete:
             self.on_response_complete()
 
-    def _should_upgrade(self) -> bool:
-        """Uvicorn leaves such a request alone, which lets `_decline_upgrade` begin it again."""
+    def _offers_upgrade(self) -> bool:
+        """Whether the request offers another protocol. It is kept from uvicorn until `_decline_upgrade` rewrites it."""
         return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
 
     def _decline_upgrade(self) -> bytes:
-        """The head without its offer, for a new parser. The old one takes the body for another protocol."""
-        if not self._should_upgrade():
+        """Start a new parser, and return the request's head without its `Upgrade` header for that to read.
+
+        The old parser is of no more use, because it takes all that follows the head for the other protocol.
+        """
+        if not self._offers_upgrade():
             self._refuse(400, "CONNECT is not supported.")
             return b""
         start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
         lines = [name + b":" + value for name, value in self.headers if name != b"upgrade"]
         self.parser = HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+        # Uvicorn sets this on its own parser, to ignore what follows a request that says `Connection: close`.
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
         return b"\r\n".join([start, *lines, b"\r\n"])
 
     def _refuse_head(self) -> None:
@@ -146,7 +178,8 @@ class Connection(HttpToolsProtocol):
             self.transport.write(STATUS_LINE[status] + head % len(words) + words.encode())
         if is_answering:
             self.transport.close()
-        else:  # closing now, with bytes unread, would reset the connection before the client saw why
+        else:
+            # Closing with bytes unread would reset the connection, perhaps before the client had read the refusal.
             self._expect_request()
             self.transport.write_eof()
 
@@ -165,7 +198,7 @@ class Connection(HttpToolsProtocol):
     # Writing
 
     def _has_hung_up(self) -> bool:
-        """Asks the socket. A disconnect takes three turns of the loop to reach the app, which may be a long time."""
+        """Ask the socket whether the client has left. ASGI tells the app three turns of a busy event loop later."""
         if self.transport.is_closing():
             return True
         if not self._readable.poll(0):
@@ -185,7 +218,51 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
         self._write_wait = None
 
+    # Learning whether a response arrived
+
+    def _watch_receipt(self) -> Receipt:
+        """The function behind `Reply.watch_receipt`. The members of a batch share one receipt."""
+        if not self.cycle.keep_alive:
+            # A closed socket hears of no reset. So only the writing half is closed, once the response is complete.
+            self.cycle.keep_alive = self._half_closes = True
+        self._receipt = self._receipt or self.loop.create_future()
+        return self._receipt
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._half_closes:
+            self._refused = True
+            with suppress(OSError):
+                self.transport.write_eof()
+
+    def eof_received(self) -> None:
+        """Settle the receipt. A client that leaves while more is on its way may close cleanly, with no reset."""
+        if self._receipt:
+            self._settle_receipt(0 if self._has_bytes_in_transit() else None)
+
+    def _has_bytes_in_transit(self) -> bool:
+        in_socket = tcp.unacknowledged_bytes(self.transport.get_extra_info("socket"))
+        # Closing the writing half counts as one byte, which is no part of the response.
+        return self.transport.get_write_buffer_size() + in_socket > self._half_closes
+
+    def _idle_seconds(self) -> float:
+        """How long ago the last byte left, for a connection that has just been reset."""
+        if self._has_bytes_in_transit():
+            return 0
+        # A gateway that asked to close may reset as soon as it has read the response, so the time proves nothing.
+        return inf if self._half_closes else tcp.seconds_since_last_send(self.transport.get_extra_info("socket"))
+
+    def _settle_receipt(self, idle_seconds: float | None) -> None:
+        if self._receipt:
+            self._receipt.set_result(idle_seconds)
+            self._receipt = None
+
     # Waiting
+
+    def _stop_idle_timer(self) -> None:
+        if self.timeout_keep_alive_task:
+            self.timeout_keep_alive_task.cancel()
+            self.timeout_keep_alive_task = None
 
     def _schedule_check(self) -> None:
         if not self._timer:
@@ -206,6 +283,7 @@ class Connection(HttpToolsProtocol):
                 self._schedule_check()
             else:
                 _log_stalled_reader(INFO, "dropped a client that stopped reading", peer=self._peer)
+                self._settle_receipt(0)
                 self.transport.abort()
 
     @property

@@ -9,17 +9,16 @@ from starlette.types import Receive, Scope, Send
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Share
-from mcp_task_proxy.downstream import batch, legacy, modern, permissions, sessions
+from mcp_task_proxy.downstream import batch, legacy, listening, modern, permissions, sessions, subscriptions
 from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.event_ids import EventId
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
 from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, read_headers, unknown_session
 from mcp_task_proxy.downstream.legacy_upstream import LegacyUpstream, with_session
-from mcp_task_proxy.downstream.listening import EVENT_ID_PREFIX, Listeners
-from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, Reply
+from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.resume import forgotten_event_id, resume
 from mcp_task_proxy.downstream.sessions import Session
-from mcp_task_proxy.downstream.subscriptions import SubscriptionId, Subscriptions
+from mcp_task_proxy.downstream.subscriptions import SubscriptionId
 from mcp_task_proxy.errors import Malformed, StoreUnavailable
 from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.offload import offload
@@ -31,10 +30,9 @@ from mcp_task_proxy.wire.values import Json, is_array, items, members, parse
 
 class Endpoint:
     def __init__(self, context: RouteContext, authenticator: Authenticator) -> None:
-        self.listeners = Listeners(context)
+        self.feeds = context.feeds
         self._context = context
         self._legacy_upstream = LegacyUpstream(context)
-        self._subscriptions = Subscriptions(context)
         self._authenticator = authenticator
         self._log_refusal = ThrottledLog()
 
@@ -68,7 +66,7 @@ class Endpoint:
         if http.method not in ("POST", "GET", "DELETE"):
             raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
         body = await read_body(http, received, share) if http.method == "POST" else b""
-        reply.watch(http.receive, http.scope.get("state", {}).get(HAS_HUNG_UP))
+        reply.watch(http.receive, http.scope.get("state"))
         body = await permissions.screen(exchange, body)
         if http.method == "POST":
             try:
@@ -89,7 +87,7 @@ class Endpoint:
         fields = await offload(len(body), members, value)  # each level is one pass that holds the GIL, so a job apiece
         message = await offload(len(body), jsonrpc.read_message, fields)
         if isinstance(message, jsonrpc.Request) and modern.is_modern(message, exchange.protocol):
-            return await modern.handle(exchange, message, body, self._subscriptions)
+            return await modern.handle(exchange, message, body)
         request = message if jsonrpc.wants_answer(message) else None
         if request and request.method == "initialize":
             relay = partial(self._legacy_upstream.initialize, exchange, request, body)
@@ -98,7 +96,7 @@ class Endpoint:
             return await self._legacy_upstream.post(exchange, message, body)
         session = await self._session_in_sight(exchange)
         if request:
-            return await legacy.request(exchange, session, request, self.listeners)
+            return await legacy.request(exchange, session, request)
         await legacy.take_in(exchange, session, message)
         return exchange.reply.whole(202)
 
@@ -114,7 +112,7 @@ class Endpoint:
             REVISIONS[session.revision] if session else None,
             values,
             lambda message, _: legacy.take_in(exchange, session, message),
-            lambda part, request: legacy.request(part, session, request, self.listeners),
+            lambda part, request: legacy.request(part, session, request),
         )
 
     async def _get(self, exchange: Exchange) -> Responder:
@@ -122,17 +120,17 @@ class Endpoint:
         if last := EventId.read(last_event):
             return await resume(with_session(exchange), last)
         if subscribed := SubscriptionId.read(last_event):
-            return self._subscriptions.resume(exchange, *subscribed)
+            return subscriptions.resume(exchange, *subscribed)
         if await self._legacy_upstream.serves(exchange):
             return await self._legacy_upstream.get(exchange)
         if not exchange.caller.session:
             raise HttpError(405, f"A GET needs a session. {NO_OLD_TRANSPORT}", {"allow": "POST"})
         session = await self._session(exchange)
-        if last_event and not last_event.startswith(EVENT_ID_PREFIX):
+        if last_event and not last_event.startswith(listening.EVENT_ID_PREFIX):
             raise HttpError(400, "Cannot resume: this proxy did not issue that Last-Event-ID.")
         if not last_event and (last := forgotten_event_id(exchange)):
             return await resume(exchange, last)
-        return self.listeners.serve(exchange, session)
+        return listening.serve(exchange, session)
 
     async def _delete(self, exchange: Exchange) -> Responder:
         if await self._legacy_upstream.serves(exchange):
@@ -140,7 +138,7 @@ class Endpoint:
         if not exchange.caller.session:
             raise HttpError(405, "A DELETE needs a session.", {"allow": "POST"})
         await self._session(exchange)
-        self.listeners.close(exchange.caller.session)
+        listening.close(self._context, exchange.caller)
         await self._context.sessions.delete(exchange.caller.session)
         return exchange.reply.whole(200)
 
@@ -166,7 +164,7 @@ class Endpoint:
         if (version := exchange.protocol.get(headers.VERSION, session.revision)) not in LEGACY:
             raise HttpError(400, f"MCP-Protocol-Version {version!r} is not this session's, {session.revision}.")
         if context.sessions.touch(caller.session, session, caller.identity):
-            self.listeners.renew_credentials(caller)
+            listening.renew_credentials(context, caller)
             if context.service.repository.of_session(caller.session):
                 context.upstream.in_background(client_messages.renew_credentials(context.service, caller))
         return session

@@ -1,7 +1,7 @@
 """One request to an MCP route, and the steps that legacy and modern requests share."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from secrets import token_hex
 from typing import TypeAlias
@@ -12,9 +12,11 @@ from mcp_task_proxy.core import answers, clients
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.clients import Client
 from mcp_task_proxy.core.record import Ticket
+from mcp_task_proxy.core.stream import Stream
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.call_response import CallResponse
 from mcp_task_proxy.downstream.event_ids import EventId
+from mcp_task_proxy.downstream.feeds import Feeds
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Sessions
 from mcp_task_proxy.errors import Malformed, Refused, Undecided
@@ -56,7 +58,8 @@ class RouteContext:
     sessions: Sessions
     clients: Callable[[str, str, str], Client]
     open_replies: dict[Reply, None]
-    """Of every route, for a stopping proxy to wake."""
+    """The responses under way on all routes, which a reload or a drain wakes."""
+    feeds: Feeds = field(default_factory=Feeds)
 
 
 @dataclass(slots=True)
@@ -74,6 +77,10 @@ class Exchange:
     def client(self, client_info: Json, revision: Revision) -> Client:
         name, agent = text(member(client_info, "name")) or "", self.caller.headers.get("user-agent", "")
         return self.context.clients(name[:_LONGEST_NAME], agent[:_LONGEST_NAME], revision.name)
+
+    def stream(self, client_info: Json, revision: Revision) -> Stream:
+        """This request's response, with its client's row of the client table."""
+        return Stream(self.reply, self.context.service.deadlines, self.client(client_info, revision), revision)
 
     def answer(self, request_id: Raw | None, body: Object, status: int = 200) -> Responder:
         message = jsonrpc.response(request_id, body)

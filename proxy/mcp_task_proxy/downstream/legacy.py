@@ -8,9 +8,8 @@ from msgspec import Raw
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.digests import digest
-from mcp_task_proxy.downstream import sessions
+from mcp_task_proxy.downstream import listening, sessions
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
-from mcp_task_proxy.downstream.listening import Listeners
 from mcp_task_proxy.downstream.sessions import Session
 from mcp_task_proxy.errors import Refused
 from mcp_task_proxy.logs import log
@@ -96,9 +95,7 @@ def default_session(exchange: Exchange) -> Session:
     return Session(exchange.context.upstream.id, revision.name, detached(handshake.envelope({})))
 
 
-async def request(
-    exchange: Exchange, session: Session | None, message: jsonrpc.Request, listeners: Listeners
-) -> Responder:
+async def request(exchange: Exchange, session: Session | None, message: jsonrpc.Request) -> Responder:
     if session is None:
         why = Refused("the proxy's store is unavailable, and this replica does not know the session")
         return exchange.refuse(message, LATEST_LEGACY, why)
@@ -108,7 +105,7 @@ async def request(
         case "logging/setLevel":
             body = await _set_level(exchange, session, message.params)
         case "resources/subscribe" | "resources/unsubscribe":
-            body = await _subscribe(exchange, session, message, listeners)
+            body = await _subscribe(exchange, session, message)
         case "initialize" | "subscriptions/listen" | "tasks/get" | "tasks/update" | "tasks/cancel":
             body = jsonrpc.error(METHOD_NOT_FOUND, f"{message.method} is not available in this session")
         case _:
@@ -145,7 +142,7 @@ async def _set_level(exchange: Exchange, session: Session, params: Object) -> Ob
     return _DONE
 
 
-async def _subscribe(exchange: Exchange, session: Session, message: jsonrpc.Request, listeners: Listeners) -> Object:
+async def _subscribe(exchange: Exchange, session: Session, message: jsonrpc.Request) -> Object:
     uri = text(message.params.get("uri"))
     if uri is None:
         return jsonrpc.error(INVALID_PARAMS, '"uri" must be a string')
@@ -157,5 +154,5 @@ async def _subscribe(exchange: Exchange, session: Session, message: jsonrpc.Requ
         return jsonrpc.error(INVALID_PARAMS, f"a session's subscribed URIs may not pass the limit of {limit} KiB")
     session.subscriptions = tuple(sorted(uris))
     await exchange.context.sessions.update(exchange.caller.session, session)
-    await listeners.refresh(exchange.caller.session, session)
+    await listening.follow_subscriptions(exchange, session)
     return _DONE

@@ -16,7 +16,8 @@ from mcp_task_proxy import limits
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import TOOL_CALL
-from mcp_task_proxy.downstream import batch, sessions
+from mcp_task_proxy.core.stream import Stream
+from mcp_task_proxy.downstream import batch, relayed_get, sessions
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
 from mcp_task_proxy.downstream.intake import unknown_session
 from mcp_task_proxy.downstream.legacy import default_session, tenant_of
@@ -88,7 +89,7 @@ class LegacyUpstream:
             self._is_held(exchange.caller, each) or _is_forbidden(exchange.caller, each) for each in requests
         )
         if not (steps_in or (has_calls and len(requests) < len(messages))):
-            return self._relay(exchange, requests, is_batch=True).run("POST", body)
+            return self._relay(exchange, requests, session=session, is_batch=True).run("POST", body)
 
         async def take_in(message: jsonrpc.Request | jsonrpc.Response, value: Json) -> None:
             await (await self.post(batch.unheard(exchange), message, encode(value)))
@@ -100,10 +101,10 @@ class LegacyUpstream:
 
     async def get(self, exchange: Exchange) -> Responder:
         exchange = with_session(exchange)
-        await self._session(exchange)
+        session = await self._session(exchange)
         if LAST_EVENT_ID not in exchange.protocol and (last := forgotten_event_id(exchange)):
             return await resume(exchange, last)
-        return self._relay(exchange).run("GET")
+        return relayed_get.serve(exchange, _stream(exchange, session), partial(self._note_status, exchange))
 
     async def delete(self, exchange: Exchange) -> Responder:
         """The server would end the session's calls with it, and their client may be back for them on a new one."""
@@ -122,10 +123,10 @@ class LegacyUpstream:
             words = "tasks/list is not available to a named caller, since it may show the tasks of others"
             return exchange.answer(request.id, jsonrpc.error(METHOD_NOT_FOUND, words))
         if not self._is_held(exchange.caller, request):
-            return self._relay(exchange, [request]).run("POST", body)
-        revision = LEGACY.get(exchange.protocol.get(VERSION, session.revision), LATEST_LEGACY)
-        ticket = exchange.ticket(request, revision, ())
-        ticket.client = exchange.client(member(Raw(session.envelope), CLIENT_INFO_META_KEY), revision)
+            return self._relay(exchange, [request], session=session).run("POST", body)
+        stream = _stream(exchange, session)
+        ticket = exchange.ticket(request, stream.revision, ())
+        ticket.client = stream.client
         if not exchange.reply.takes_status:  # one event id could not lead back to a whole batch
             ticket.client = replace(ticket.client, resumes=False)
         outgoing = Outgoing(request, _version(exchange), _asks_for_task(request), may_make_task=session.offers_tasks)
@@ -220,6 +221,7 @@ class LegacyUpstream:
         exchange: Exchange,
         requests: Sequence[jsonrpc.Request] = (),
         *,
+        session: Session | None = None,
         is_batch: bool = False,
         in_doubt: bool = False,
         ends_session: bool = False,
@@ -228,8 +230,7 @@ class LegacyUpstream:
         context = self._context
 
         def on_status(status: int) -> None:
-            if exchange.caller.session == "" or context.upstream.era is not Era.MODERN:
-                context.upstream.note_legacy_status(status)
+            self._note_status(exchange, status)
             if answered and status < 300:
                 answered[0].apply(on.AnswersSent(frozenset({answered[1]}), accepted=True))
             if ends_session and status < 300 and exchange.caller.session:
@@ -239,7 +240,14 @@ class LegacyUpstream:
         protocol = exchange.protocol
         if answered and answered[0].session_id:
             protocol = protocol | {SESSION: answered[0].session_id}
-        return Relay(exchange, protocol, requests, is_batch=is_batch, on_status=on_status, on_result=on_result)
+        stream = _stream(exchange, session)
+        return Relay(exchange, stream, protocol, requests, is_batch=is_batch, on_status=on_status, on_result=on_result)
+
+    def _note_status(self, exchange: Exchange, status: int) -> None:
+        """Let a relayed status tell the upstream's era, unless it is about an old session of a server found modern."""
+        upstream = self._context.upstream
+        if exchange.caller.session == "" or upstream.era is not Era.MODERN:
+            upstream.note_legacy_status(status)
 
     async def _on_result(
         self, exchange: Exchange, in_doubt: bool, request: jsonrpc.Request, result: Json, headers: Headers
@@ -250,6 +258,13 @@ class LegacyUpstream:
             self._context.legacy.saw_tools(exchange.caller, request.params, page := members(result))
             return legacy_tasks.without_required(page)
         return None
+
+
+def _stream(exchange: Exchange, session: Session | None) -> Stream:
+    """The response, with the client that the session was opened by. Without a session only the headers tell."""
+    session = session or default_session(exchange)
+    revision = LEGACY.get(exchange.protocol.get(VERSION, session.revision), LATEST_LEGACY)
+    return exchange.stream(member(Raw(session.envelope), CLIENT_INFO_META_KEY), revision)
 
 
 def _asks_for_task(request: jsonrpc.Request) -> bool:

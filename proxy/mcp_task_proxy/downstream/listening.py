@@ -1,7 +1,6 @@
 """A legacy session's GET stream, fed by the upstream's `subscriptions/listen`."""
 
 import asyncio
-from collections import OrderedDict
 from contextlib import suppress
 from logging import WARNING
 from secrets import token_hex
@@ -9,12 +8,11 @@ from time import monotonic
 
 import anyio
 
-from mcp_task_proxy import limits
 from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.core.clients import Client
 from mcp_task_proxy.downstream.exchange import Exchange, RouteContext
-from mcp_task_proxy.downstream.reply import Reply
+from mcp_task_proxy.downstream.feeds import ACKNOWLEDGED, TOOLS_CHANGED, Feed, Unread
 from mcp_task_proxy.downstream.sessions import Session
+from mcp_task_proxy.downstream.stream_loop import StreamLoop
 from mcp_task_proxy.errors import StoreUnavailable
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
@@ -24,143 +22,102 @@ from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.values import Object, encode, member, without
 
 EVENT_ID_PREFIX = "listen."
-ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
-LINGER_SECONDS = 30
-"""Past the end of a stream, so that nothing is missed while the client reconnects."""
 
-_RECHECK_SECONDS = 1  # for a change made at another replica
+_RECHECK_SECONDS = 1
+"""How often a stream rereads its session, whose subscriptions another replica may have changed."""
 _ACKNOWLEDGE_SECONDS = 2
 _FIRST_RETRY_SECONDS = 0.25
 _LONGEST_RETRY_SECONDS = 30
-_UNREAD_OVERHEAD_BYTES = 100
 
 
-class Unread:
-    """Notifications in order, up to `BACKLOG_BYTES`. Two equal ones say no more than one."""
-
-    def __init__(self) -> None:
-        self._messages: OrderedDict[bytes, None] = OrderedDict()
-        self._size = 0
-
-    def __bool__(self) -> bool:
-        return bool(self._messages)
-
-    def add(self, message: bytes) -> None:
-        if message not in self._messages:
-            self._messages[message] = None
-            self._size += len(message) + _UNREAD_OVERHEAD_BYTES
-        while self._size > limits.BACKLOG_BYTES and len(self._messages) > 1:
-            self.take()
-
-    def take(self) -> bytes:
-        message, _ = self._messages.popitem(last=False)
-        self._size -= len(message) + _UNREAD_OVERHEAD_BYTES
-        return message
+async def serve(exchange: Exchange, session: Session) -> None:
+    context, caller = exchange.context, exchange.caller
+    feed = _feed_of(context, caller)
+    if feed is None or feed.refused or feed.opened_by != caller.identity:
+        feed = _SessionFeed(context, caller, session)
+    with context.feeds.reading(feed, exchange.reply):
+        context.feeds.keep(caller.session, feed)
+        await _SessionStream(exchange, session, feed).run()
 
 
-class Listeners:
-    def __init__(self, context: RouteContext) -> None:
-        self._context = context
-        self._by_session: dict[str, _Listener] = {}
+async def follow_subscriptions(exchange: Exchange, session: Session) -> None:
+    """Pass on a change of the session's subscriptions, and wait a moment for the upstream to acknowledge it."""
+    if feed := _feed_of(exchange.context, exchange.caller):
+        feed.follow(session)
+        with anyio.move_on_after(_ACKNOWLEDGE_SECONDS):
+            await feed.acknowledged.wait()
 
-    async def serve(self, exchange: Exchange, session: Session) -> None:
-        reply, name = exchange.reply, exchange.caller.session
-        listener = self._by_session.get(name)
-        if listener is None or listener.refused or listener.opened_by != exchange.caller.identity:
-            self.close(name)
-            listener = self._by_session[name] = _Listener(self._context, exchange.caller, session)
-        listener.read_by(reply)
-        try:
-            revision = LEGACY[session.revision]
-            client = exchange.client(member(session.envelope, CLIENT_INFO_META_KEY), revision)
-            await self._stream(reply, name, listener, client, resumes=client.can_resume(revision))
-        finally:
-            if listener.reader is reply:
-                listener.read_by(None)
-                listener.expiry = asyncio.get_running_loop().call_later(LINGER_SECONDS, self.close, name)
 
-    async def _stream(self, reply: Reply, name: str, listener: "_Listener", client: Client, *, resumes: bool) -> None:
-        deadlines, now = self._context.service.deadlines, reply.clock.now
-        retry = deadlines.reconnect if client.takes_retry_field else None
+def renew_credentials(context: RouteContext, caller: Caller) -> None:
+    if feed := _feed_of(context, caller):
+        feed.caller = caller
 
-        def event_id() -> str | None:
-            return EVENT_ID_PREFIX + token_hex(8) if resumes else None
 
-        await reply.begin(stream=True)
-        await (reply.event(fields=sse.fields(event_id(), retry)) if resumes else reply.keep_alive())
-        while not reply.gone and listener.reader is reply:
-            end_at, keepalive_at = (
-                deadlines.end_of(reply.began_at, resumable=True),
-                reply.written_at + deadlines.keepalive,
-            )
-            if now() >= end_at:
-                break
-            if listener.unread:
-                await reply.event(listener.unread.take(), sse.fields(event_id()))
-            elif now() >= keepalive_at:
-                await reply.keep_alive()
-            elif (listener.refused and resumes) or not await self._follow_changes(name, listener):
-                break
-            else:
-                recheck_at = now() + _RECHECK_SECONDS if self._context.service.membership.peers else end_at
-                await reply.wait(min(recheck_at, keepalive_at, end_at))
+def close(context: RouteContext, caller: Caller) -> None:
+    if feed := _feed_of(context, caller):
+        context.feeds.close(feed)
+
+
+def _feed_of(context: RouteContext, caller: Caller) -> "_SessionFeed | None":
+    feed = context.feeds.kept(caller.session)
+    return feed if isinstance(feed, _SessionFeed) else None
+
+
+class _SessionStream(StreamLoop):
+    def __init__(self, exchange: Exchange, session: Session, feed: "_SessionFeed") -> None:
+        client_info = member(session.envelope, CLIENT_INFO_META_KEY)
+        super().__init__(exchange.reply, exchange.stream(client_info, LEGACY[session.revision]))
+        self._context, self._feed = exchange.context, feed
+
+    async def run(self) -> None:
+        await self._begin(events=True, event_id=self._next_id())
+        await self._keep_open()
+
+    async def _take_turn(self) -> float | None:
+        reply, feed, now = self._reply, self._feed, self._reply.clock.now()
+        end_at = self._stream.end_at(resumable=True)
+        if feed.reader is reply and now < end_at:
+            if feed.unread:
+                await reply.event(feed.unread.take(), sse.fields(self._next_id()))
+                return None
+            # Ending the stream makes a client that resumes come back with its current token.
+            needs_new_token = feed.refused and self._stream.client_resumes
+            if not needs_new_token and await self._reread_session():
+                return min(end_at, now + _RECHECK_SECONDS) if self._context.service.membership.peers else end_at
         await reply.write(last=True)
+        return None
 
-    async def refresh(self, name: str, session: Session) -> None:
-        """Follow a change of subscriptions, and wait for the upstream to have it."""
-        if listener := self._by_session.get(name):
-            listener.follow(session)
-            with anyio.move_on_after(_ACKNOWLEDGE_SECONDS):
-                await listener.acknowledged.wait()
+    def _next_id(self) -> str | None:
+        """An event id only makes the client come back. The feed, and not the id, knows what it has yet to read."""
+        return EVENT_ID_PREFIX + token_hex(8) if self._stream.client_resumes else None
 
-    def renew_credentials(self, caller: Caller) -> None:
-        if listener := self._by_session.get(caller.session):
-            listener.caller = caller
-
-    def close(self, name: str) -> None:
-        if listener := self._by_session.pop(name, None):
-            listener.read_by(None)
-            listener.hang_up()
-
-    def close_all(self) -> None:
-        for name in list(self._by_session):
-            self.close(name)
-
-    async def _follow_changes(self, name: str, listener: "_Listener") -> bool:
-        """False once the session is gone."""
+    async def _reread_session(self) -> bool:
+        """Follow any change of the session's subscriptions. Returns False if the session has ended."""
         with suppress(StoreUnavailable):
-            session = await self._context.sessions.get(name)
+            session = await self._context.sessions.get(self._feed.caller.session)
             if session is None:
                 return False
-            if self._by_session.get(name) is listener:
-                listener.follow(session)
+            if self._feed.reader is self._reply:
+                self._feed.follow(session)
         return True
 
 
-class _Listener:
+class _SessionFeed(Feed):
+    """Keeps one `subscriptions/listen` open for all that a session wants to hear, and opens it again if it ends."""
+
     def __init__(self, context: RouteContext, caller: Caller, session: Session) -> None:
-        self.caller = caller
+        super().__init__(caller)
         self.opened_by = caller.identity
-        self.reader: Reply | None = None
-        self.expiry: asyncio.TimerHandle | None = None
         self.unread = Unread()
         self.acknowledged = asyncio.Event()
         self.refused = False
-        """The stream should end, so that the client reconnects with its current token."""
+        """The upstream has refused the caller's credentials."""
         self._context = context
         self._filter: Object | None = None
-        self._task: asyncio.Task[None] | None = None
         self.follow(session)
 
-    def read_by(self, reply: Reply | None) -> None:
-        """A notification goes to one stream only, so the newest ends the one before it."""
-        if self.expiry:
-            self.expiry.cancel()
-        if self.reader:
-            self.reader.waker.wake()
-        self.reader = reply
-
     def follow(self, session: Session) -> None:
+        """Listen anew if the session wants to hear of other things than before."""
         wanted: Object = dict.fromkeys(session.list_changes, True)
         if session.subscriptions:
             wanted["resourceSubscriptions"] = session.subscriptions
@@ -169,12 +126,14 @@ class _Listener:
             self.hang_up()
             if wanted:
                 self.acknowledged.clear()
-                self._task = asyncio.create_task(self._listen({"notifications": wanted, "_meta": session.envelope}))
+                self.task = asyncio.create_task(self._listen({"notifications": wanted, "_meta": session.envelope}))
+
+    def announce_tools_changed(self) -> None:
+        self.unread.add(encode({"jsonrpc": "2.0", "method": TOOLS_CHANGED}))
 
     def hang_up(self) -> None:
         self.acknowledged.set()
-        if self._task:
-            self._task.cancel()
+        super().hang_up()
 
     async def _listen(self, params: Object) -> None:
         pause = _FIRST_RETRY_SECONDS
@@ -190,7 +149,7 @@ class _Listener:
                 problem = str(failure)
                 if isinstance(failure, Challenged) and self.reader:
                     self.refused = True
-                    self.reader.waker.wake()
+                    self.wake_reader()
             if problem and not warned:
                 warned = True
                 log(WARNING, "cannot listen for changes", upstream=self._context.upstream.route.name, reason=problem)
@@ -206,5 +165,6 @@ class _Listener:
         params = without(notification.params, "_meta") | ({"_meta": meta} if meta else {})
         self.unread.add(encode(without(notification.fields, "params") | ({"params": params} if params else {})))
         if self.reader:
-            self.reader.waker.wake()
+            self.wake_reader()
+            # Yield to the client's stream, so that it keeps up with a burst.
             await asyncio.sleep(0)

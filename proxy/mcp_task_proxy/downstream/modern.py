@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from mcp_task_proxy.core import answers
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import Ticket
+from mcp_task_proxy.downstream import subscriptions
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.relay import Relay
-from mcp_task_proxy.downstream.subscriptions import LISTEN, Subscriptions
 from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment
@@ -38,7 +38,7 @@ def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
     return by_header or by_envelope
 
 
-async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes, subscriptions: Subscriptions) -> Responder:
+async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> Responder:
     if exchange.caller.session:  # a modern request has none, whatever its headers say
         exchange = dataclasses.replace(exchange, caller=replace(exchange.caller, session=""))
     if request.id is not None and (fault := _fault(request, exchange.protocol)):
@@ -46,8 +46,9 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes, subs
     if request.id is None and request.method == "notifications/cancelled":
         return exchange.reply.whole(202)  # it cancels by disconnecting; upstream, this id could be another's request
     if request.id is None:
-        return Relay(exchange, without(exchange.protocol, headers.SESSION, headers.LAST_EVENT_ID)).run("POST", body)
-    if request.method == LISTEN:
+        protocol = without(exchange.protocol, headers.SESSION, headers.LAST_EVENT_ID)
+        return Relay(exchange, exchange.stream(None, MODERN), protocol).run("POST", body)
+    if request.method == subscriptions.LISTEN:
         return subscriptions.listen(exchange, request)
     capabilities = request.meta[CLIENT_CAPABILITIES_META_KEY]
     ticket = exchange.ticket(request, MODERN, questions.abilities(capabilities, MODERN))

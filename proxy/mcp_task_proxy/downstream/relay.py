@@ -1,15 +1,18 @@
-"""An exchange passed on as it is, with keepalives added: all but the tool calls to a legacy upstream."""
+"""A POST or DELETE that is passed to the upstream as it is, with keepalives added. Tool calls are held instead."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from logging import WARNING
+from math import inf
 from typing import TypeAlias
 
 from mcp_task_proxy.core import answers
+from mcp_task_proxy.core.stream import Stream
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.exchange import Exchange
 from mcp_task_proxy.downstream.reply import relayable
+from mcp_task_proxy.downstream.stream_loop import StreamLoop
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.offload import offload
@@ -26,18 +29,21 @@ from mcp_task_proxy.upstream.failures import (
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import SESSION, Headers
-from mcp_task_proxy.wire.values import Json, Object, canonical, encode, is_array, items, parse, without
+from mcp_task_proxy.wire.values import Json, Object, canonical, encode, is_array, items, parse_tolerantly, without
 
 OnResult: TypeAlias = Callable[[jsonrpc.Request, Json, Headers], Awaitable[Object | None]]
 """Sees a result, with its response's headers, before the client does. It may return another in its place."""
 
 _WRITE_CHECK_SECONDS = 0.1
+_ACCEPTED = 202
+"""A server that answers a request with this status sends the response on the session's GET stream."""
 
 
-class Relay:
+class Relay(StreamLoop):
     def __init__(
         self,
         exchange: Exchange,
+        stream: Stream,
         protocol: Headers,
         requests: Sequence[jsonrpc.Request] = (),
         *,
@@ -45,9 +51,9 @@ class Relay:
         on_status: Callable[[int], None] = lambda status: None,
         on_result: OnResult | None = None,
     ) -> None:
-        """`requests` must each get an answer, whatever the upstream does."""
-        self._reply, self._upstream = exchange.reply, exchange.context.upstream
-        self._deadlines = exchange.context.service.deadlines
+        """`requests` are those in the body. Each gets an answer, from the proxy if the upstream gives none."""
+        super().__init__(exchange.reply, stream)
+        self._upstream = exchange.context.upstream
         self._headers = exchange.caller.headers | without(protocol, HOP_PARAMETER)
         self._allows_tool = exchange.caller.allows_tool
         self._in_other_session = protocol.get(SESSION) != exchange.protocol.get(SESSION)
@@ -58,50 +64,57 @@ class Relay:
         self._unsent: list[Json] = []
         """Answers that wait for the end of a JSON response."""
         self._initializing = any(request.method == "initialize" for request in requests)
-        self._client_resumes = bool(exchange.stated_revision and exchange.stated_revision.resumes)
         self._has_event_id = False
 
     async def run(self, method: str, body: bytes = b"") -> None:
         reply = self._reply
-        pump = asyncio.create_task(self._pump(method, body))
+        pump = self._pumping = asyncio.create_task(self._pump(method, body))
         pump.add_done_callback(lambda _: reply.waker.wake())
         try:
-            await self._keep_alive(pump)
-            if pump.done() or reply.complete:
+            await self._keep_open()
+            # The response counts as complete just before its last write, which must not be cancelled.
+            if pump.done() or (reply.complete and reply.writes_under_way):
                 await pump
-            elif not reply.gone:
-                pump.cancel()
-                if not self._may_end():
-                    raise Unanswered("the response had to end before the upstream answered")
-                await reply.write(last=True)
         except UpstreamFailure as failure:
             await self._fail(failure)
         finally:
             pump.cancel()
 
-    async def _keep_alive(self, pump: asyncio.Task[None]) -> None:
-        """Until the exchange is over, or the response must end."""
-        reply, deadlines, now = self._reply, self._deadlines, self._reply.clock.now
-        # Only the upstream's own answer to `initialize` has the session id.
-        may_begin = bool(self._owed) and not self._initializing
-        while not (pump.done() or reply.gone or reply.complete):
-            end_at = deadlines.end_of(reply.began_at, resumable=self._may_end())
-            if self._initializing and not reply.started:  # a server may be starting from cold
-                end_at = deadlines.drain_by
-            due = reply.written_at + deadlines.keepalive
-            if now() >= end_at and not reply.writes_under_way:
-                return
-            if now() >= due and (reply.started or may_begin):
-                if not reply.started:
-                    await reply.begin(stream=reply.accepts.events)
-                await reply.keep_alive()
-            else:
-                end_at = end_at if now() < end_at else now() + _WRITE_CHECK_SECONDS
-                await reply.wait(min(end_at, due if now() < due else now() + deadlines.keepalive))
+    async def _take_turn(self) -> float | None:
+        reply, stream, now = self._reply, self._stream, self._reply.clock.now()
+        if self._pumping.done():
+            await self._pumping
+        # The response to `initialize` must wait for the upstream's head, which has the session id. A server that starts
+        # from cold may take longer than the gateway allows, but an earlier answer could only be a failure.
+        awaits_session = self._initializing and not reply.started
+        end_at = stream.deadlines.drain_by if awaits_session else stream.end_at(resumable=self._may_end())
+        may_begin = self._owed and not (self._initializing or reply.started)
+        begin_at = reply.began_at + stream.deadlines.keepalive if may_begin else inf
+        if now < min(begin_at, end_at):
+            return min(begin_at, end_at)
+        if now < end_at:
+            await self._begin(events=self._begins_as_events())
+        elif reply.writes_under_way:
+            return now + _WRITE_CHECK_SECONDS
+        else:
+            self._pumping.cancel()
+            if not self._may_end():
+                raise Unanswered("the response had to end before the upstream answered")
+            await reply.write(last=True)
+        return None
+
+    def _begins_as_events(self) -> bool:
+        """Choose the form of a response that must begin before the upstream's has.
+
+        An upstream that is still silent will most likely answer with JSON, of any size. A client that refuses large
+        events gets JSON too.
+        """
+        accepts = self._reply.accepts
+        return accepts.events and not (accepts.json and self._stream.client.largest_event)
 
     def _may_end(self) -> bool:
-        """The client loses nothing if the stream ends now."""
-        resumable = self._has_event_id and self._client_resumes
+        """Whether the client would lose nothing if the stream ended now."""
+        resumable = self._has_event_id and self._stream.client_resumes
         return self._reply.streaming and (resumable or not self._owed)
 
     async def _pump(self, method: str, body: bytes) -> None:
@@ -113,7 +126,8 @@ class Relay:
     async def _exchange(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
         try:
-            if self._in_other_session:  # that id is not this client's to learn
+            # A reply to a question goes into the session that asked it, whose id this client must not learn.
+            if self._in_other_session:
                 incoming.headers.pop(SESSION, None)
             self._on_status(incoming.status)
             await (self._pass_events if incoming.is_stream and incoming.status == 200 else self._pass_body)(incoming)
@@ -124,10 +138,14 @@ class Relay:
         reply = self._reply
         if not reply.started:
             await reply.begin(stream=True, headers=relayable(incoming.headers))
+            reply.waker.wake()
         async with aclosing(incoming.events()) as events:
             async for event in events:
                 data, settled = await self._settle(event.data, incoming.headers)
-                self._has_event_id |= b"\nid:" in b"\n" + event.fields
+                if not self._has_event_id and b"\nid:" in b"\n" + event.fields:
+                    # With an id the stream may end sooner, so its end is worked out anew.
+                    self._has_event_id = True
+                    reply.waker.wake()
                 if reply.streaming:
                     await reply.event(data, event.fields)
                 else:
@@ -146,7 +164,7 @@ class Relay:
             self._warn("cannot initialize", failure, remedy="check the upstream's URL with mcp-task-proxy check")
         data, settled = await self._settle(answer.body, answer.headers)
         self._unsent += settled
-        if reply.takes_status and (not self._owed or 400 <= answer.status < 500):
+        if reply.takes_status and (not self._owed or answer.status == _ACCEPTED or 400 <= answer.status < 500):
             await reply.pass_on(answer._replace(body=bytes(data)))
         elif self._owed:
             raise failure
@@ -154,13 +172,13 @@ class Relay:
             await self._finish()
 
     async def _settle(self, data: bytes | bytearray, headers: Headers) -> tuple[bytes | bytearray, list[Json]]:
-        """Strike off the requests that this answers. Returns what to pass on, and the answers in it."""
+        """Strike off the requests that the data answers. Returns what to pass on, and the answers in it."""
         settled: list[Json] = []
         if self._allows_tool:
             data = await offload(len(data), only_allowed, data, self._allows_tool)
         if self._owed and data:
             with suppress(Malformed):
-                whole = await offload(len(data), parse, data)
+                whole = await offload(len(data), parse_tolerantly, data)
                 values, changed = items(whole) or [whole], False
                 for index, value in enumerate(values):
                     message = jsonrpc.read_message(value)

@@ -1,7 +1,8 @@
 """One HTTP response: whole, or begun early and kept alive as an event stream or as padded JSON."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias
 
 from starlette.types import Receive, Send
 
@@ -14,10 +15,20 @@ from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Accepts, Headers
 from mcp_task_proxy.wire.values import Json, encode
 
 HAS_HUNG_UP = "mcp_task_proxy.has_hung_up"
-"""In a request's ASGI state, under our own server: a function that tells at once."""
+"""A key in a request's ASGI state, set only by our own server: a function that asks the socket if the client left."""
+WATCH_RECEIPT = "mcp_task_proxy.watch_receipt"
+"""Another such key, for the function behind `Reply.watch_receipt`."""
 
-_SLICE_BYTES = 256 * 1024  # the server waits for the socket between slices, so a slow reader costs little
-_HANG_UP_SECONDS = 0.25  # a gateway that swallows a write has hung up by then
+Receipt: TypeAlias = asyncio.Future[float | None]
+"""What became of a response after its last write: None if it was read whole, as far as its connection shows.
+
+If the connection broke, the value is how many seconds earlier the response's last byte had left, and 0 if it had not.
+"""
+
+_SLICE_BYTES = 256 * 1024
+"""The server waits for the socket between slices, so it buffers no more than this for a slow reader."""
+_HANG_UP_SECONDS = 0.25
+"""A gateway that swallows a write has hung up within this time."""
 _UNBUFFERED = {"cache-control": "no-cache, no-transform", "x-accel-buffering": "no"}
 _ONLY_JSON = Accepts(json=True, events=False)
 
@@ -32,7 +43,7 @@ class Reply:
         self.started = False
         self.streaming = False
         self.gone = False
-        """The client hung up first."""
+        """The client hung up before the response was complete."""
         self.on_gone: Callable[[], None] | None = None
         self.complete = False
         self.send = send
@@ -40,6 +51,7 @@ class Reply:
         self._has_body = False
         self._watcher: asyncio.Task[None] | None = None
         self._has_hung_up: Callable[[], bool] | None = None
+        self._watch_receipt: Callable[[], Receipt] | None = None
 
     @property
     def takes_status(self) -> bool:
@@ -47,7 +59,7 @@ class Reply:
 
     @property
     def ends_with_others(self) -> bool:
-        """Its answer is not complete until those of other calls have been written too."""
+        """Whether the answer is part of a batch's array, which is of no use until the other answers are written."""
         return False
 
     @property
@@ -57,13 +69,18 @@ class Reply:
         return (self._unconfirmed_at if outlived else self._survived_at) - self.began_at
 
     def wait(self, until: float) -> Awaitable[None]:
-        """Or until there is news."""
+        """Sleep until that time, or until `waker` is woken."""
         return self.waker.sleep(until - self.clock.now())
 
-    def watch(self, receive: Receive, has_hung_up: Callable[[], bool] | None) -> None:
-        """Notice a disconnect, which writing does not reveal. Call it once the request is read."""
-        self._has_hung_up = has_hung_up
+    def watch(self, receive: Receive, asgi_state: Mapping[str, Any] | None) -> None:
+        """Start to notice a disconnect, which writing does not reveal. Call this once the request has been read."""
+        if asgi_state:
+            self._has_hung_up, self._watch_receipt = asgi_state.get(HAS_HUNG_UP), asgi_state.get(WATCH_RECEIPT)
         self._watcher = asyncio.create_task(self._watch(receive))
+
+    def watch_receipt(self) -> Receipt | None:
+        """Ask, before the last write, to learn whether the response is read whole. Only our own server can tell."""
+        return self._watch_receipt() if self._watch_receipt else None
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -119,12 +136,13 @@ class Reply:
         await (self.event(data, fields, last=True) if self.streaming else self.write(data, last=True))
 
     async def write(self, *pieces: bytes | bytearray, last: bool = False, is_answer: bool = False) -> None:
-        """Before the `last` write, or one that `is_answer`, it makes sure that `gone` is up to date."""
+        """Write to the body. For the `last` write, or one that `is_answer`, `gone` is brought up to date first."""
         self.writes_under_way += 1
         if sum(map(len, pieces)) <= _SLICE_BYTES:
             rest = b"".join(pieces)
         else:
-            # One byte stays behind, or a client that has it all and hangs up would seem to have left.
+            # The last byte waits until `gone` has been checked. Otherwise a client that had read everything and then
+            # hung up would seem to have left early.
             rest = bytes(pieces[-1][-1:])
             for piece in (*pieces[:-1], memoryview(pieces[-1])[:-1]):
                 for start in range(0, len(piece), _SLICE_BYTES):
@@ -132,7 +150,8 @@ class Reply:
                     await asyncio.sleep(0)
         if last or is_answer:
             if self._has_body:
-                await self._body(b"", more=True)  # returns once the socket has taken all that went before
+                # An empty write returns once the socket has taken everything that was written before it.
+                await self._body(b"", more=True)
             self.gone |= bool(self._has_hung_up and self._has_hung_up())
         self.complete = last and not self.gone
         await self._body(rest, more=not last)

@@ -76,7 +76,8 @@ async def _come_back(exchange: Exchange, last: EventId) -> None:
     reply, deadlines = exchange.reply, exchange.context.service.deadlines
     await reply.begin(stream=True)
     await reply.event(fields=sse.fields(str(last._replace(stream=last.stream + 1, mark=END)), deadlines.reconnect))
-    await reply.wait(min(reply.clock.now() + _PAUSE_SECONDS, deadlines.end_of(reply.began_at, resumable=True)))
+    end_at = exchange.stream(None, MODERN).end_at(resumable=True)
+    await reply.wait(min(reply.clock.now() + _PAUSE_SECONDS, end_at))
     await reply.write(last=True)
 
 

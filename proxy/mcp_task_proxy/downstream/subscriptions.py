@@ -1,4 +1,4 @@
-"""A modern client's `subscriptions/listen`. No client listens again by itself, so the stream is made resumable."""
+"""A modern client's `subscriptions/listen`. No client sends it again by itself, so its stream is made resumable."""
 
 import asyncio
 import re
@@ -10,10 +10,9 @@ from typing import NamedTuple, Self
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import answers
-from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.downstream.exchange import Exchange, RouteContext
-from mcp_task_proxy.downstream.listening import ACKNOWLEDGED, LINGER_SECONDS, Unread
-from mcp_task_proxy.downstream.reply import Reply
+from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
+from mcp_task_proxy.downstream.feeds import ACKNOWLEDGED, TOOLS_CHANGED, Feed, Unread
+from mcp_task_proxy.downstream.stream_loop import StreamLoop
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
 from mcp_task_proxy.translate.revisions import MODERN
@@ -21,13 +20,14 @@ from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
 from mcp_task_proxy.upstream.modern import ENVELOPE
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.wire import jsonrpc, sse
-from mcp_task_proxy.wire.values import Object, boolean, encode, items, members, parse
+from mcp_task_proxy.wire.values import Object, boolean, encode, items, member, members, parse
 
 LISTEN = "subscriptions/listen"
 
 _FORM = re.compile(r"subscription\.([0-9a-f]{16})\.(\d{1,9})\.([01])\.([\w=-]+)", re.ASCII)
-_LONGEST_PACKED = 4096  # gateways refuse a header over 8 KiB
-_ROTATION_SECONDS = 0.05  # what changes in this time is missed, if another replica takes the next stream
+_LONGEST_PACKED = 4096  # Gateways refuse a header over 8 KiB.
+_ROTATION_SECONDS = 0.05
+"""How soon the client is asked to resume. If it lands on another replica, it misses what changed in this time."""
 _LISTS = ("tools", "prompts", "resources")
 
 
@@ -37,8 +37,9 @@ class SubscriptionId(NamedTuple):
     name: str
     stream: int
     rotated: bool
-    """The stream was ended for a resume at once, so that the client has missed nothing."""
+    """The proxy ended the stream with nothing unread, so a client that resumes from this id has missed nothing."""
     packed: str
+    """The compressed request. It is empty if that is too large for a header, and then the stream is not resumable."""
 
     def __str__(self) -> str:
         return f"subscription.{self.name}.{self.stream}.{self.rotated:d}.{self.packed}"
@@ -63,139 +64,125 @@ class SubscriptionId(NamedTuple):
         return None
 
 
-class Subscriptions:
-    def __init__(self, context: RouteContext) -> None:
-        self._context = context
-        self._between_streams: dict[tuple[str, str], tuple[_Subscription, asyncio.TimerHandle]] = {}
+def listen(exchange: Exchange, request: jsonrpc.Request) -> Responder:
+    return _SubscriptionStream(exchange, _Subscription(exchange, request), SubscriptionId.first(request)).run()
 
-    async def listen(self, exchange: Exchange, request: jsonrpc.Request) -> None:
-        await self._serve(exchange, _Subscription(exchange, request), SubscriptionId.first(request))
 
-    async def resume(self, exchange: Exchange, last: SubscriptionId, request: jsonrpc.Request) -> None:
-        if last.stream > limits.RESUMPTIONS:  # it has had its answer
-            await exchange.reply.whole(204)
-            return
-        subscription = self._take(last.name, exchange.caller)
-        if subscription is None:
-            subscription = _Subscription(exchange, request, resumed=True, has_gap=not last.rotated)
-        await self._serve(exchange, subscription, last._replace(stream=last.stream + 1, rotated=False))
+async def resume(exchange: Exchange, last: SubscriptionId, request: jsonrpc.Request) -> None:
+    # A number past the limit marks the id of the event that answered the request.
+    if last.stream > limits.RESUMPTIONS:
+        await exchange.reply.whole(204)
+        return
+    feed = exchange.context.feeds.kept((last.name, exchange.caller.credentials))
+    if not isinstance(feed, _Subscription):
+        feed = _Subscription(exchange, request, resumed=True, has_gap=not last.rotated)
+    await _SubscriptionStream(exchange, feed, last._replace(stream=last.stream + 1, rotated=False)).run()
 
-    def _take(self, name: str, caller: Caller) -> "_Subscription | None":
-        subscription, expiry = self._between_streams.pop((name, caller.credentials), (None, None))
-        if expiry:
-            expiry.cancel()
-        return subscription
 
-    def _drop(self, name: str, caller: Caller) -> None:
-        if subscription := self._take(name, caller):
-            subscription.task.cancel()
+class _SubscriptionStream(StreamLoop):
+    def __init__(self, exchange: Exchange, feed: "_Subscription", event_id: SubscriptionId) -> None:
+        super().__init__(exchange.reply, exchange.stream(feed.request.meta.get(CLIENT_INFO_META_KEY), MODERN))
+        self._feeds, self._feed, self._id = exchange.context.feeds, feed, event_id
+        self._resumes = bool(event_id.packed) and exchange.reply.accepts.events and self._stream.client_resumes
+        # A resume does not repeat the acknowledgement, so the first stream gives its first id along with that.
+        self._client_has_id = event_id.stream > 1
 
-    async def _serve(self, exchange: Exchange, subscription: "_Subscription", event_id: SubscriptionId) -> None:
-        """A client that hangs up has cancelled. After a gateway's cut it resumes, and the id is enough."""
-        subscription.reader, comes_back = exchange.reply, False
-        try:
-            comes_back = await self._stream(exchange, subscription, event_id)
-        finally:
-            subscription.reader = None
-            if comes_back:
-                self._drop(event_id.name, exchange.caller)
-                expiry = asyncio.get_running_loop().call_later(
-                    LINGER_SECONDS, self._drop, event_id.name, exchange.caller
-                )
-                self._between_streams[event_id.name, exchange.caller.credentials] = subscription, expiry
-            else:
-                subscription.task.cancel()
+    async def run(self) -> None:
+        # A hang-up cancels a subscription, so the feed outlasts only a stream that the proxy rotates. After a gateway's
+        # cut the client resumes, and its event id has all that is needed to listen again.
+        self._feeds.let_go(self._feed)
+        with self._feeds.reading(self._feed, self._reply):
+            await self._keep_open()
 
-    async def _stream(self, exchange: Exchange, subscription: "_Subscription", event_id: SubscriptionId) -> bool:
-        """Returns whether the client was sent away, to resume."""
-        reply, deadlines, request = exchange.reply, self._context.service.deadlines, subscription.request
-        client = exchange.client(request.meta.get(CLIENT_INFO_META_KEY), MODERN)
-        resumes = bool(event_id.packed) and reply.accepts.events and client.can_resume(MODERN)
-        fields = sse.fields(str(event_id)) if resumes else b""
-        has_id = event_id.stream > 1  # the first goes with the acknowledgement, which a resume does not repeat
-        while not reply.gone:
-            now, end_at = reply.clock.now(), deadlines.end_of(reply.began_at, resumable=True)
-            keepalive_at = reply.written_at + deadlines.keepalive
-            if subscription.task.done() and not subscription.unread:
-                await self._finish(exchange, subscription, event_id if has_id else None)
-                break
-            if not reply.started and (
-                subscription.acknowledged or subscription.unread or now >= min(end_at, keepalive_at)
-            ):
-                await reply.begin(stream=True)
-                await (reply.event(fields=fields) if has_id else reply.keep_alive())
-            elif now >= end_at:
-                return await self._end(exchange, subscription, event_id if has_id else None)
-            elif subscription.unread:
-                await reply.event(subscription.unread.take(), fields)
-                has_id = resumes
-            elif now >= keepalive_at:
-                await reply.keep_alive()
-            else:
-                await reply.wait(min(end_at, keepalive_at))
-        return False
-
-    async def _end(self, exchange: Exchange, subscription: "_Subscription", event_id: SubscriptionId | None) -> bool:
-        """A result would say that all is well. A stream that just ends tells a client to listen again."""
-        reply, deadlines = exchange.reply, self._context.service.deadlines
-        if event_id is None:
-            await reply.write(last=True)
-        elif event_id.stream >= limits.RESUMPTIONS:
-            body = jsonrpc.error(jsonrpc.PROXY_ERROR, "This subscription has ended. Listen again.")
-            await reply.finish(jsonrpc.response(subscription.request.id, body), fields=_last_fields(event_id))
+    async def _take_turn(self) -> float | None:
+        reply, feed, now = self._reply, self._feed, self._reply.clock.now()
+        end_at = self._stream.end_at(resumable=True) if feed.reader is reply else 0
+        begin_at = 0 if feed.acknowledged or feed.unread else reply.began_at + self._stream.deadlines.keepalive
+        if (feed.answer or feed.failure) and not feed.unread:
+            await self._pass_on_ending()
+        elif not reply.started:
+            if now < min(begin_at, end_at):
+                return min(begin_at, end_at)
+            await reply.begin(stream=True)
+            await (reply.event(fields=self._fields()) if self._client_has_id else reply.keep_alive())
+        elif now >= end_at:
+            await self._end()
+        elif feed.unread:
+            await reply.event(feed.unread.take(), self._fields())
+            self._client_has_id = self._resumes
         else:
-            whole = not (deadlines.draining or subscription.unread or subscription.has_gap)
-            retry = deadlines.reconnect if deadlines.draining else _ROTATION_SECONDS
-            await reply.event(fields=sse.fields(str(event_id._replace(rotated=whole)), retry), last=True)
-            return reply.complete
-        return False
+            return end_at
+        return None
 
-    async def _finish(self, exchange: Exchange, subscription: "_Subscription", event_id: SubscriptionId | None) -> None:
-        reply, request, answer = exchange.reply, subscription.request, subscription.answer
-        if isinstance(subscription.failure, Challenged) and reply.takes_status:
-            await reply.pass_on(subscription.failure.answer)
+    def _fields(self) -> bytes:
+        return sse.fields(str(self._id)) if self._resumes else b""
+
+    def _answer_fields(self) -> bytes:
+        """An id that marks the request as answered. The TypeScript SDK resumes even after an error answer."""
+        return sse.fields(str(self._id._replace(stream=limits.RESUMPTIONS + 1))) if self._client_has_id else b""
+
+    async def _end(self) -> None:
+        """End the stream at its limit. It gets no result, which would tell the client that nothing more is to come."""
+        reply, feed, deadlines = self._reply, self._feed, self._stream.deadlines
+        if not self._client_has_id:
+            await reply.write(last=True)
+        elif self._id.stream >= limits.RESUMPTIONS:
+            body = jsonrpc.error(jsonrpc.PROXY_ERROR, "This subscription has ended. Listen again.")
+            await reply.finish(jsonrpc.response(feed.request.id, body), fields=self._answer_fields())
+        else:
+            misses_nothing = feed.reader is reply and not (deadlines.draining or feed.unread or feed.has_gap)
+            retry = self._stream.retry_field(deadlines.reconnect if deadlines.draining else _ROTATION_SECONDS)
+            await reply.event(fields=sse.fields(str(self._id._replace(rotated=misses_nothing)), retry), last=True)
+            if reply.complete:
+                self._feeds.keep((self._id.name, feed.caller.credentials), feed)
+
+    async def _pass_on_ending(self) -> None:
+        reply, feed, answer = self._reply, self._feed, self._feed.answer
+        if isinstance(feed.failure, Challenged) and reply.takes_status:
+            await reply.pass_on(feed.failure.answer)
             return
-        body = answer.body if answer else answers.unknown(LISTEN, MODERN, str(subscription.failure))
+        body = answer.body if answer else answers.unknown(LISTEN, MODERN, str(feed.failure))
         if answer and "result" in body:
-            body = body | {"result": subscription.relabelled(answer.result)}
-        if event_id and not reply.started:  # a resume cannot be answered with JSON
+            body = body | {"result": feed.relabelled(answer.result)}
+        # A resume is a GET, whose response must be an event stream.
+        if self._client_has_id and not reply.started:
             await reply.begin(stream=True)
         status = answer.status if answer and 400 <= answer.status < 500 else 200
-        await reply.finish(jsonrpc.response(request.id, body), fields=_last_fields(event_id), status=status)
+        await reply.finish(jsonrpc.response(feed.request.id, body), fields=self._answer_fields(), status=status)
 
 
-def _last_fields(event_id: SubscriptionId | None) -> bytes:
-    """The TypeScript SDK resumes even after its answer, if that was an error."""
-    return sse.fields(str(event_id._replace(stream=limits.RESUMPTIONS + 1))) if event_id else b""
-
-
-class _Subscription:
-    """One request to the upstream, which may outlast several of the client's streams."""
+class _Subscription(Feed):
+    """One `subscriptions/listen` request to the upstream."""
 
     def __init__(
         self, exchange: Exchange, request: jsonrpc.Request, *, resumed: bool = False, has_gap: bool = False
     ) -> None:
-        self.request, self.resumed, self.has_gap = request, resumed, has_gap
-        self.reader: Reply | None = None
+        super().__init__(exchange.caller)
+        self.request, self.resumed = request, resumed
+        self.has_gap = has_gap
+        """Nobody listened for a while before this request, and the client has not been told so yet."""
         self.unread = Unread()
         self.acknowledged = False
         self.answer: Answer | None = None
         self.failure: UpstreamFailure | None = None
-        upstream = exchange.context.upstream
-        self.task = upstream.in_background(self._listen(exchange.context, exchange.caller))
-        self.task.add_done_callback(lambda _: self._wake())
+        self.task = exchange.context.upstream.in_background(self._listen(exchange.context))
+        self.task.add_done_callback(lambda _: self.wake_reader())
+
+    def announce_tools_changed(self) -> None:
+        if boolean(member(self.request.params.get("notifications"), "toolsListChanged")):
+            self.unread.add(encode(jsonrpc.notification(TOOLS_CHANGED, self.relabelled({}))))
 
     def relabelled(self, fields: Object) -> Object:
-        """The upstream names the subscription by the proxy's request id."""
+        """The fields with the client's request id as the subscription's id, in place of the proxy's own."""
         return fields | {"_meta": members(fields.get("_meta")) | {jsonrpc.SUBSCRIPTION_ID: self.request.id}}
 
-    async def _listen(self, context: RouteContext, caller: Caller) -> None:
+    async def _listen(self, context: RouteContext) -> None:
         request = self.request
         try:
             self.answer = await context.upstream.request(
                 LISTEN,
                 request.params,
-                caller.headers,
+                self.caller.headers,
                 fields=request.fields,
                 read_timeout=None,
                 on_notification=self._take,
@@ -210,11 +197,12 @@ class _Subscription:
             self.unread.add(encode(notification.fields | {"params": self.relabelled(notification.params)}))
         elif self.has_gap:
             self._announce_all(members(notification.params.get("notifications")))
-        self._wake()
-        await asyncio.sleep(0)  # let the stream keep up with a burst
+        self.wake_reader()
+        # Yield to the client's stream, so that it keeps up with a burst.
+        await asyncio.sleep(0)
 
     def _announce_all(self, honoured: Object) -> None:
-        """Anything may have changed while nobody listened, and a notification only asks the client to look again."""
+        """Tell the client that all it listens for has changed, since any of it may have while nobody listened."""
         changes: list[tuple[str, Object]] = [
             (f"{kind}/list_changed", {}) for kind in _LISTS if boolean(honoured.get(f"{kind}ListChanged"))
         ]
@@ -222,7 +210,3 @@ class _Subscription:
         for name, params in changes:
             self.unread.add(encode(jsonrpc.notification(f"notifications/{name}", self.relabelled(params))))
         self.has_gap = False
-
-    def _wake(self) -> None:
-        if self.reader:
-            self.reader.waker.wake()

@@ -112,6 +112,9 @@ class LegacySession:
             headers = POSTING | self._headers()
             await (await self._upstream.http.open(method, headers, body, read_timeout=READ_TIMEOUT_SECONDS)).close()
 
+    def answer_ping(self, ping: jsonrpc.Request) -> None:
+        self._upstream.in_background(self._send("POST", encode(jsonrpc.response(ping.id, {"result": {}}))))
+
     def _answering_pings(self, on_message: OnMessage | None) -> OnMessage:
         """Wrap `on_message`, so that the proxy answers the server's pings itself.
 
@@ -121,7 +124,7 @@ class LegacySession:
 
         async def handle(message: jsonrpc.Request) -> None:
             if jsonrpc.is_ping(message):
-                self._upstream.in_background(self._send("POST", encode(jsonrpc.response(message.id, {"result": {}}))))
+                self.answer_ping(message)
             elif on_message:
                 await on_message(message)
 

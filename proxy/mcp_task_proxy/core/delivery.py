@@ -1,0 +1,95 @@
+"""How a finished call's answer goes out, and what follows when a large one is cut on its way.
+
+Socket buffers take megabytes, so the proxy can write an answer whole long before a slow client has it. A gateway that
+then reaches its write timeout closes its connection to the proxy with part of the answer unread, and TCP reports such a
+close as a reset. So a reset shortly after a large answer is the sign that the answer did not arrive.
+"""
+
+from collections.abc import Container, Iterable
+from math import inf
+from typing import NamedTuple
+
+from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome, Ticket
+from mcp_task_proxy.core.stream import Stream
+from mcp_task_proxy.limits import SMALL_BYTES
+from mcp_task_proxy.translate.revisions import REVISIONS
+
+_WATCH_SECONDS = 60
+_IDLE_SECONDS = 4
+"""HAProxy also resets connections whose answers arrived, but only after they have been idle for longer than this."""
+_FRESH_SECONDS = 1
+
+
+class Head(NamedTuple):
+    """How much of the upstream's own HTTP answer the client gets."""
+
+    status: int = 200
+    passes_headers: bool = False
+    passes_body: bool = False
+
+
+_OWN_HEAD = Head()
+
+
+def head(call: Call, ticket: Ticket, upstream_status: int | None) -> Head:
+    """Choose the head of a response that has not started. `upstream_status` is None if the upstream gave none."""
+    if upstream_status is None or ticket.joined:
+        return _OWN_HEAD
+    # A modern client tells a server's era by the status of a refusal. A legacy one crashes on a 4xx that its own
+    # revision would not have caused.
+    keeps_status = 400 <= upstream_status < 500 and (call.relayed or REVISIONS[ticket.revision].modern)
+    if call.outcome is not Outcome.NOT_STARTED:
+        return Head(upstream_status if keeps_status and call.outcome is Outcome.ERROR else 200, passes_headers=True)
+    if upstream_status in (401, 403) or (keeps_status and (call.relayed or call.method != TOOL_CALL)):
+        return Head(upstream_status, passes_headers=True, passes_body=True)
+    return _OWN_HEAD
+
+
+def has_other_requests(ticket: Ticket, others: Iterable[Call], alive: Container[str], now: float) -> bool:
+    """Whether the ticket's client also waits on one of the other calls, which dropping its session would break."""
+    tickets = (each for call in others for each in call.tickets)
+    own = (each for each in tickets if (each.session, each.client) == (ticket.session, ticket.client))
+    return any(each.is_waiting(alive, now) for each in own)
+
+
+def is_watched(call: Call, size: int) -> bool:
+    """Whether a cut of this answer is looked for and counted. Only a tool's result cannot safely be had again."""
+    return size > SMALL_BYTES and call.method == TOOL_CALL
+
+
+def watch_until(stream: Stream) -> float:
+    """Until when to look for a cut of the answer that was last written."""
+    if stream.deadlines.draining:
+        return 0
+    latest_limit = _latest_limit(stream)
+    return max(stream.http.written_at + _WATCH_SECONDS, latest_limit if latest_limit < inf else 0)
+
+
+def reset_shows_cut(stream: Stream, idle_seconds: float, now: float) -> bool:
+    """Whether a reset means that the answer was cut. `idle_seconds` have passed since its last byte left the proxy.
+
+    A connection that looks idle may still hold the answer in the gateway's socket, so a reset that comes at the
+    gateway's stated limit counts too.
+    """
+    return idle_seconds < _IDLE_SECONDS or (_has_reached_limit(stream, now) and now <= _latest_limit(stream))
+
+
+def _has_reached_limit(stream: Stream, now: float) -> bool:
+    return now >= stream.http.began_at + stream.deadlines.stream_life
+
+
+def _latest_limit(stream: Stream) -> float:
+    """When the gateway will surely have cut the response, even if `max_stream_seconds` was set somewhat low."""
+    return stream.http.began_at + 1.25 * stream.deadlines.stream_life + 3
+
+
+def has_whole_response(call: Call, stream: Stream) -> bool:
+    """Whether the outcome was there when the response began, so that no later response has more time to carry it."""
+    return call.since <= stream.http.began_at + _FRESH_SECONDS
+
+
+def cut(call: Call, ticket: Ticket, stream: Stream, number: int, now: float) -> on.AnswerCut:
+    """The event for an answer that was cut just now, on the ticket's stream of this number."""
+    cannot_fit = _has_reached_limit(stream, now) and has_whole_response(call, stream)
+    return on.AnswerCut(ticket.id, number, cannot_fit)

@@ -1,0 +1,192 @@
+"""A client's GET stream, relayed from a legacy upstream.
+
+Some servers end a session whose stream closes, and most drop what they would have sent on it. So when the proxy ends
+the client's stream for a gateway's sake, it keeps the upstream's open as a feed.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from logging import WARNING
+
+from mcp_task_proxy import limits
+from mcp_task_proxy.core.stream import Stream
+from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
+from mcp_task_proxy.downstream.exchange import Exchange
+from mcp_task_proxy.downstream.feeds import TOOLS_CHANGED, Feed
+from mcp_task_proxy.downstream.reply import relayable
+from mcp_task_proxy.downstream.stream_loop import StreamLoop
+from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.logs import log
+from mcp_task_proxy.offload import offload
+from mcp_task_proxy.translate.visible_tools import only_allowed
+from mcp_task_proxy.upstream.failures import HttpAnswer, OwnCredentialRefused, UpstreamFailure
+from mcp_task_proxy.upstream.legacy_session import LegacySession
+from mcp_task_proxy.wire import jsonrpc, sse
+from mcp_task_proxy.wire.headers import LAST_EVENT_ID, SESSION, VERSION, Headers
+from mcp_task_proxy.wire.values import encode, without
+
+_LONGEST_PING_BYTES = 1024
+
+
+async def serve(exchange: Exchange, stream: Stream, on_status: Callable[[int], None]) -> None:
+    feeds, feed = exchange.context.feeds, _waiting_feed(exchange) or _UpstreamStream(exchange, on_status)
+    feed.caller = exchange.caller
+    feeds.let_go(feed)
+    with feeds.reading(feed, exchange.reply):
+        await _ClientStream(exchange, stream, feed).run()
+
+
+def _waiting_feed(exchange: Exchange) -> "_UpstreamStream | None":
+    """The feed that this GET continues, if the session's last stream left one."""
+    feeds, last_event_id = exchange.context.feeds, exchange.protocol.get(LAST_EVENT_ID, "")
+    feed = feeds.kept(exchange.caller.session)
+    if not isinstance(feed, _UpstreamStream):
+        return None
+    is_same_stream = last_event_id == feed.position.event_id if last_event_id else feed.is_standalone
+    if is_same_stream and feed.caller.credentials == exchange.caller.credentials:
+        return feed
+    # A server refuses a second GET for one stream, so the feed makes way for the GET that is about to replace it.
+    if is_same_stream or not last_event_id:
+        feeds.close(feed)
+    return None
+
+
+class _ClientStream(StreamLoop):
+    def __init__(self, exchange: Exchange, stream: Stream, feed: "_UpstreamStream") -> None:
+        super().__init__(exchange.reply, stream)
+        self._context, self._feed = exchange.context, feed
+
+    async def run(self) -> None:
+        await self._keep_open()
+        # A client that hung up may also be back, but its feed is kept only if a call's answer may yet come on it.
+        if self._reply.gone and self._has_running_call():
+            self._keep_feed()
+
+    async def _take_turn(self) -> float | None:
+        reply, feed = self._reply, self._feed
+        end_at = self._stream.end_at(resumable=reply.started) if feed.reader is reply else 0
+        is_due = reply.clock.now() >= end_at
+        if not reply.started and feed.headers is not None:
+            await reply.begin(stream=True, headers=feed.headers)
+        elif not reply.started and feed.refusal:
+            await reply.pass_on(feed.refusal)
+        elif not reply.started and (feed.failure or is_due):
+            failure = feed.failure or "the response had to end before the upstream answered"
+            await reply.text(502, f"Bad gateway: {failure}.")
+        elif is_due:
+            self._keep_feed()
+            await reply.write(last=True)
+        elif feed.unread:
+            await reply.event(*await feed.take())
+        elif feed.has_ended:
+            await reply.write(last=True)
+        else:
+            return end_at
+        return None
+
+    def _has_running_call(self) -> bool:
+        calls = self._context.service.repository.of_session(self._feed.caller.session)
+        return any(not live.call.outcome for live in calls)
+
+    def _keep_feed(self) -> None:
+        """Keep the feed for the client's next GET, unless that may reach another process.
+
+        The server would refuse that process's GET for as long as this one had the stream open.
+        """
+        service, feed = self._context.service, self._feed
+        if feed.caller.session and not (service.membership.peers or service.deadlines.draining):
+            self._context.feeds.keep(feed.caller.session, feed)
+
+
+class _UpstreamStream(Feed):
+    """One GET to the upstream. It reads `BACKLOG_BYTES` ahead of the client at most, and drops nothing."""
+
+    def __init__(self, exchange: Exchange, on_status: Callable[[int], None]) -> None:
+        super().__init__(exchange.caller)
+        self.position = sse.Position(exchange.protocol.get(LAST_EVENT_ID, ""))
+        """The id of the last event that the client has been sent."""
+        self.is_standalone = not self.position.event_id
+        """It is the session's own stream. A GET with `Last-Event-ID` may be resuming the response to a POST."""
+        self.headers: Headers | None = None
+        """The upstream's headers, once it has answered with an event stream."""
+        self.refusal: HttpAnswer | None = None
+        """The upstream's answer, if that was anything else."""
+        self.failure: UpstreamFailure | None = None
+        self.has_ended = False
+        self.unread: deque[sse.Event] = deque()
+        self._unread_bytes = 0
+        self._taken = asyncio.Event()
+        self._upstream, self._protocol = exchange.context.upstream, without(exchange.protocol, HOP_PARAMETER)
+        self.task = self._upstream.in_background(self._run(on_status))
+
+    async def take(self) -> sse.Event:
+        event = self.unread.popleft()
+        self._unread_bytes -= len(event.data) + len(event.fields)
+        self._taken.set()
+        self.position.advance(event)
+        if allows := self.caller.allows_tool:
+            return event._replace(data=await offload(len(event.data), only_allowed, event.data, allows))
+        return event
+
+    def announce_tools_changed(self) -> None:
+        if self.headers is not None:
+            self._add(sse.Event(encode({"jsonrpc": "2.0", "method": TOOLS_CHANGED})))
+
+    def _add(self, event: sse.Event) -> None:
+        self.unread.append(event)
+        self._unread_bytes += len(event.data) + len(event.fields)
+        self.wake_reader()
+
+    async def _run(self, on_status: Callable[[int], None]) -> None:
+        try:
+            await self._read(on_status)
+        except UpstreamFailure as failure:
+            self.failure = failure
+            self._upstream.metrics.errors[failure.kind].inc()
+            log(WARNING, "relayed request failed", upstream=self._upstream.route.name, reason=failure)
+        finally:
+            self.has_ended = True
+            self.wake_reader()
+
+    async def _read(self, on_status: Callable[[int], None]) -> None:
+        upstream, headers = self._upstream, self.caller.headers | self._protocol
+        incoming = await upstream.http.open("GET", headers)
+        try:
+            on_status(incoming.status)
+            if not (incoming.is_stream and incoming.status == 200):
+                answer = HttpAnswer(incoming.status, incoming.headers, bytes(await incoming.read()))
+                failure = upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
+                if isinstance(failure, OwnCredentialRefused):
+                    raise failure
+                allows = self.caller.allows_tool
+                self.refusal = answer._replace(body=bytes(only_allowed(answer.body, allows))) if allows else answer
+                return
+            self.headers = relayable(incoming.headers)
+            self.wake_reader()
+            async with aclosing(upstream.session_streams.events(incoming, headers)) as events:
+                async for event in events:
+                    await self._receive(event)
+        finally:
+            await incoming.close()
+
+    async def _receive(self, event: sse.Event) -> None:
+        # A server may allow less time for its ping than the client takes to come back.
+        if not self.reader and (ping := _ping_in(event)):
+            own = {name: self._protocol[name] for name in (SESSION, VERSION) if name in self._protocol}
+            LegacySession(self._upstream, lambda: self.caller.headers | own).answer_ping(ping)
+            return
+        self._add(event)
+        while self._unread_bytes > limits.BACKLOG_BYTES:
+            self._taken.clear()
+            await self._taken.wait()
+
+
+def _ping_in(event: sse.Event) -> jsonrpc.Request | None:
+    if len(event.data) <= _LONGEST_PING_BYTES:
+        with suppress(Malformed):
+            match jsonrpc.decode_from_upstream(event.data):
+                case [jsonrpc.Request() as request] if jsonrpc.is_ping(request):
+                    return request
+    return None
