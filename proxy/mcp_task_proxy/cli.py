@@ -87,11 +87,13 @@ def _run(options: Namespace) -> int:
 
 
 def _run_action(options: Namespace) -> int:
+    from mcp_task_proxy.admin.filters import Filter
     from mcp_task_proxy.commands import calls
 
     settings = load_settings(options.config)
     if options.action == "list":
-        return calls.list_calls(settings, as_json=options.json, watch=options.watch, limit=options.limit)
+        wanted = Filter(state=options.state, caller=options.caller, arguments=tuple(options.argument))
+        return calls.list_calls(settings, wanted, as_json=options.json, watch=options.watch, limit=options.limit)
     if options.action == "show":
         return calls.show(settings, options.id, as_json=options.json, watch=options.watch)
     if options.action == "release":
@@ -198,9 +200,20 @@ def _add_actions(calls: ArgumentParser, config: ArgumentParser) -> None:
     )
 
     actions = calls.add_subparsers(dest="action", required=True)
-    listing = actions.add_parser("list", parents=[every], help="list the calls, unfinished ones first")
+    listing = actions.add_parser("list", parents=[every], help="list the calls, those that need attention first")
     listing.add_argument("--watch", action="store_true", help="keep the list up to date until Ctrl-C")
     listing.add_argument("--limit", type=_count, metavar="N", help="the most to list (default: 100; all as JSON)")
+    listing.add_argument("--caller", default="", metavar="NAME", help="only this caller's calls")
+    listing.add_argument(
+        "--state", default="", help="only calls in this state, such as running, unknown or undelivered"
+    )
+    listing.add_argument(
+        "--argument",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="only calls with this value of an argument in show_arguments; may be repeated",
+    )
     show = actions.add_parser("show", parents=[one], help="print a call and its result")
     show.add_argument("--watch", action="store_true", help="follow the call until it ends")
     cancel = actions.add_parser("cancel", parents=[one], help="cancel a call")

@@ -7,6 +7,8 @@ from tests.support import require
 from tests.support.dashboard import Dashboard
 from tests.support.environment import PATIENCE
 
+from .controls import open_page
+
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -39,18 +41,5 @@ def dashboard(launch, proxy):
 
 @pytest.fixture
 def page(browser, dashboard):
-    """Fails its test if a script breaks, the policy is violated, or a request goes elsewhere or has a referrer."""
-    faults = []
-
-    def check_request(request):
-        if not request.url.startswith((f"{dashboard.origin}/", "data:", "blob:")) or request.headers.get("referer"):
-            faults.append(f"requested {request.url} from {request.headers.get('referer')}")
-
-    with browser.new_context(reduced_motion="reduce") as context:
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: line.text.startswith("Failed to load resource") or faults.append(line.text))
-        page.on("request", check_request)
-        page.goto(dashboard.url)
+    with open_page(browser, dashboard) as page:
         yield page
-    assert not faults

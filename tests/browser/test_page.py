@@ -11,30 +11,13 @@ from playwright.sync_api import expect
 from tests.support.calls import OWN_META
 from tests.support.dashboard import multiply_call
 
+from .controls import button, downloaded, press, rows
+
 MARKUP = """<img src=x onerror="document.title='run'"></td><script>document.title='run'</script><b>&amp;"""
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 SVG = (
     b"""<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"><script>top.document.title='run'</script></svg>"""
 )
-
-
-def rows(page):
-    return page.locator("tbody tr")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def downloaded(page, control):
-    with page.expect_download() as download:
-        control.click()
-    return download.value.suggested_filename, download.value.path().read_bytes()
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
 
 
 def test_the_token_leaves_the_address_and_the_page_is_empty_without_it(page, dashboard, client):
@@ -79,14 +62,20 @@ def test_a_call_is_followed_to_its_result_with_images_and_downloads(page, client
     task.complete({"content": content})
 
     result = page.get_by_role("region", name="Result")
-    for words in ("Flashed", "cannot be shown as an image", "80,000 more characters", "106 more parts", str(10**30)):
+    for words in (
+        "Flashed",
+        "cannot be shown as an image",
+        "160,000 characters are left out",
+        "106 more parts",
+        str(10**30),
+    ):
         expect(result).to_contain_text(words)
     expect(result.get_by_role("img")).to_have_js_property("naturalWidth", 1)
     expect(button(page, "Cancel call…")).to_be_hidden()
 
-    name, data = downloaded(page, button(page, "Save").first)
+    name, data = downloaded(page, page.locator("figure:has(img) button"))
     assert name.endswith(".png") and data == base64.b64decode(PNG)
-    assert downloaded(page, button(page, "Save").last)[1] == b"\0\xff"
+    assert downloaded(page, page.locator("figure", has_text="lab://dump").get_by_role("button"))[1] == b"\0\xff"
     whole = json.loads(downloaded(page, button(page, "Download JSON"))[1])["result"]
     assert whole["content"] == content
     page.go_back()

@@ -6,6 +6,8 @@ import pytest
 from mcp_task_proxy.cli import main
 from tests.support.proxies import to_toml
 
+from .calls_command import Command
+
 
 class Report(NamedTuple):
     status: int
@@ -25,3 +27,16 @@ def check(tmp_path, capsys, monkeypatch):
         return Report(status, "".join(capsys.readouterr()))
 
     return check
+
+
+@pytest.fixture
+def store_url(request, tmp_path, start_redis):
+    return start_redis().url if getattr(request, "param", "") == "redis" else f"sqlite:///{tmp_path}/state/store.db"
+
+
+@pytest.fixture
+def calls(store_url, capsys, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("MCP_TASK_PROXY_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MCP_TASK_PROXY_STORE_URL", store_url)
+    return Command(store_url, capsys)

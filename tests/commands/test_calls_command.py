@@ -10,13 +10,11 @@ import socket
 import subprocess
 import sys
 import threading
-from typing import NamedTuple
 
 import pytest
 from redis import Redis
 from rich.text import Text
 
-from mcp_task_proxy.cli import main
 from mcp_task_proxy.runtime.records import call_key, read_call
 from mcp_task_proxy.store import store_at
 from mcp_task_proxy.store.sqlite import SqliteStore
@@ -25,52 +23,9 @@ from tests.support.calls import OWN_META
 from tests.support.environment import PATIENCE
 from tests.support.processes import Process
 
+from .calls_command import both_stores
+
 NOT_YET = 3
-
-
-class Output(NamedTuple):
-    status: int
-    text: str
-    errors: str
-
-
-class Command:
-    """The command, run in this process, with nothing configured but the store."""
-
-    def __init__(self, store_url, capsys):
-        self.store_url = store_url
-        self._capsys = capsys
-
-    def __call__(self, *arguments):
-        self._capsys.readouterr()
-        return Output(main(["calls", *arguments]), *self._capsys.readouterr())
-
-    def json(self, *arguments):
-        output = self(*arguments, "--json")
-        assert output.status == 0, output
-        return json.loads(output.text)
-
-    def wait_for(self, **fields):
-        def matching():
-            return [call for call in self.json("list") if fields.items() <= call.items()]
-
-        return wait_until(matching, f"a call with {fields}", interval=0.05)[0]
-
-
-@pytest.fixture
-def store_url(request, tmp_path, start_redis):
-    return start_redis().url if getattr(request, "param", "") == "redis" else f"sqlite:///{tmp_path}/state/store.db"
-
-
-both_stores = pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
-
-
-@pytest.fixture
-def calls(store_url, capsys, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("MCP_TASK_PROXY_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("MCP_TASK_PROXY_STORE_URL", store_url)
-    return Command(store_url, capsys)
 
 
 @pytest.fixture
@@ -211,7 +166,7 @@ def test_a_tools_own_error_does_not_pass_for_success(calls, flash):
     _, task = flash
     task.complete("Bad checksum", isError=True)
     calls.wait_for(state="completed", isError=True)
-    assert "the tool reported an error" in calls("list").text
+    assert "tool_error" in calls("list").text
 
 
 def test_a_failed_tasks_error_is_shown_whole(calls, flash):
@@ -252,10 +207,12 @@ def test_others_words_stay_text(calls, flash):
     _, task = flash
     words = "[bold]x[/nope] :smile: \x1b[2J\x9b2J\u202e"
     task.status_message = words
+    calls.wait_for(statusMessage=words)
+    listing = calls("list")
     task.complete(words, structuredContent={words: 1})
     calls.wait_for(state="completed")
 
-    for output in (calls("list"), calls("show", task.id)):
+    for output in (listing, calls("show", task.id)):
         assert r"[bold]x[/nope] :smile: \x1b[2J\x9b2J\u202e" in output.text
         assert output.text.replace("\n", "").isprintable()
     document = calls("show", task.id, "--json").text

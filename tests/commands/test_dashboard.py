@@ -110,7 +110,7 @@ def test_unknown_and_undelivered_calls_come_first_and_filters_narrow_them(dashbo
         boards() == boards(page=9) == boards(upstream="default") == ["unknown", "undelivered", "running", "delivered"]
     )
     assert boards(view="attention") == ["unknown", "undelivered"]
-    assert boards(view="active") == boards(search="FLASH board=run") == ["running"]
+    assert boards(view="active") == boards(search="FLASH board=Running") == ["running"]
     assert boards(view="locks") == ["unknown", "running"]
     assert boards(state="completed") == ["undelivered", "delivered"]
     assert boards(caller="nobody") == boards(upstream="other") == []

@@ -216,6 +216,7 @@ def test_a_call_that_ends_on_another_replica_is_told_once(start_audited, upstrea
         ("sent", None),
         ("accepted", "ada"),
         ("ended", "ada"),
+        ("delivered", "ada"),
     ]
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from mcp_task_proxy import Settings
 from mcp_task_proxy.core import events
 from mcp_task_proxy.runtime.records import apply_in_store
 from tests.simulation import kinds
@@ -527,7 +528,7 @@ def as_operator(world, event):
     """As `calls` does: through the store, from a process that serves nothing."""
     [key] = (each for each in world.database.entries if each.startswith("call:"))
     store = Connection(world.database, SimpleNamespace(name="operator", gone=False))
-    world.spawn(apply_in_store(store, key.removeprefix("call:"), event))
+    world.spawn(apply_in_store(store, key.removeprefix("call:"), event, Settings()))
 
 
 def test_an_operators_cancel_outlasts_the_death_of_the_poller(start_world):

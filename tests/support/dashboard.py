@@ -8,6 +8,7 @@ from uuid import uuid4
 import httpx
 from msgspec.structs import replace
 
+from mcp_task_proxy import Settings
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.store import store_at
 
@@ -54,13 +55,18 @@ class Dashboard(Process):
 
 
 def multiply_call(store_url, call_id, copies):
-    """Store copies of a finished call, of the tools `tool-0`, `tool-1` and so on."""
+    """Store copies of a finished call: of `tool-1` on board 1, of `tool-2` on board 2, and so on."""
+
+    def copy(call, number):
+        tickets = [replace(call.newest, request_id=f'"copy-{number}"')]
+        return replace(call, id=uuid4().hex, name=f"tool-{number}", arguments={"board": number}, tickets=tickets)
 
     async def write():
         store = store_at(store_url)
         call = records.read_call(await store.get(records.call_key(call_id)))
-        calls = (replace(call, id=uuid4().hex, name=f"tool-{number}") for number in range(copies))
-        await store.write([records.call_entry(each, "", call.since, 900) for each in calls])
+        settings = Settings()
+        calls = (copy(call, number) for number in range(1, copies + 1))
+        await store.write([records.call_entry(each, "", call.since, settings) for each in calls])
         await store.close()
 
     with ThreadPoolExecutor() as thread:  # Playwright has an event loop on this one

@@ -17,10 +17,15 @@ def jwt_of(subject):
     )
 
 
-def audit_lines(path, count=0):
-    """All of them, once there are at least `count`."""
-    wait_until(lambda: path.read_bytes().count(b"\n") >= count, f"{count} audit lines")
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+def audit_lines(path, count=0, deliveries=False):
+    """The lines, once there are at least `count`. Those about delivery are left out unless they are asked for."""
+
+    def read():
+        lines = map(json.loads, path.read_bytes().split(b"\n")[:-1])
+        return [line for line in lines if deliveries or line.get("event") not in ("delivered", "undelivered")]
+
+    wait_until(lambda: len(read()) >= count, f"{count} audit lines")
+    return read()
 
 
 def audit_story(path, count=0):

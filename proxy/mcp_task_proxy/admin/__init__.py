@@ -1,1 +1,1 @@
-"""What an operator may see and do, through the store alone. `calls` and the dashboard are two faces of it."""
+"""What an operator may see and do, through the store alone. The commands and the dashboard are both built on this."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from typing import Literal
+from urllib.parse import unquote
 
 import msgspec
 
@@ -10,13 +11,20 @@ from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.wire.values import Json, Object, detached, encode, items, members, text, without
 
 _LONGEST_BASE64 = 16 * 1024
-# On one line, or wrapped as in MIME and PEM. Inside JSON, a line break is an escape.
+# Base64 comes on one line, or wrapped as in MIME and PEM. Inside JSON, its line breaks are escapes.
 _BASE64 = re.compile(r"(?<![\w+/-])(?:[A-Za-z0-9+/_-]{60,}+=*+(?:\r?\n|(?:\\r)?\\n)?)++")
 
 
 class Prose(msgspec.Struct, frozen=True, tag_field="kind", tag="prose"):
     form: Literal["text", "json"]
     text: str
+    uri: str = ""
+    """Set if the text is an embedded file."""
+
+    @property
+    def readable(self) -> str:
+        """The text, with each long run of base64 replaced by its size."""
+        return _BASE64.sub(_shortened, self.text)
 
 
 class Binary(msgspec.Struct, frozen=True, rename="camel", tag_field="kind", tag="binary"):
@@ -25,7 +33,7 @@ class Binary(msgspec.Struct, frozen=True, rename="camel", tag_field="kind", tag=
     mime_type: str
     uri: str
     data: str
-    """In base64."""
+    """The content, in base64."""
 
     @property
     def size(self) -> str:
@@ -33,10 +41,10 @@ class Binary(msgspec.Struct, frozen=True, rename="camel", tag_field="kind", tag=
 
 
 def parts(payload: Object) -> list[Prose | Binary]:
-    """Text as text, binary content as such, and all else as JSON."""
+    """Take a result apart into its texts and its binary contents. Whatever is neither is given as JSON."""
     try:
         return list(_parts(payload))
-    except OverLimit:  # too many to take apart
+    except OverLimit:  # The result has more blocks than the JSON reader will open.
         return [_json(payload)]
 
 
@@ -46,33 +54,38 @@ def _parts(payload: Object) -> Iterator[Prose | Binary]:
     result = members(payload.get("result"))
     for block in items(result.get("content")):
         fields = members(block)
-        words = text(fields.get("text"))
-        yield Prose("text", _without_base64(words)) if words else _binary(fields) or _json(block)
+        yield _content(members(fields.get("resource")) or fields) or _json(block)
     if rest := without(result, "content", "resultType"):
         yield _json(rest)
 
 
 def json_text(value: Json, indent: int = 0) -> str:
-    """With numbers as their sender wrote them."""
+    """Format JSON without decoding it, so that numbers stay as their sender wrote them."""
     return encode(msgspec.Raw(msgspec.json.format(detached(value), indent=indent))).decode()
 
 
-def _binary(block: Object) -> Binary | None:
-    fields = members(block.get("resource")) or block
+def file_name(uri: str) -> str:
+    """The last segment of an embedded file's URI."""
+    return re.split(r"[/\\]", unquote(re.split("[?#]", uri)[0]))[-1]
+
+
+def _content(fields: Object) -> Prose | Binary | None:
+    uri = text(fields.get("uri")) or ""
+    if words := text(fields.get("text")):
+        return Prose("text", words, uri)
     data = text(fields.get("data", fields.get("blob")))
-    return Binary(text(fields.get("mimeType")) or "", text(fields.get("uri")) or "", data) if data else None
+    return Binary(text(fields.get("mimeType")) or "", uri, data) if data else None
 
 
 def _json(value: Json) -> Prose:
-    return Prose("json", _without_base64(json_text(value, indent=2)))
+    return Prose("json", json_text(value, indent=2))
 
 
-def _without_base64(words: str) -> str:
-    def shortened(found: re.Match[str]) -> str:
-        run = found[0]
-        return f"{run[:32]}[... {_size(len(run))} of base64 left out]" if len(run) > _LONGEST_BASE64 else run
-
-    return _BASE64.sub(shortened, words)
+def _shortened(found: re.Match[str]) -> str:
+    run = found[0]
+    # Hex dumps, bit strings and ruled lines also fit the pattern, but they lack these letters.
+    is_base64 = len(run) > _LONGEST_BASE64 and re.search("[G-Z]", run) and re.search("[g-z]", run)
+    return f"{run[:32]}[... {_size(len(run))} of base64 left out]" if is_base64 else run
 
 
 def _size(count: int) -> str:

@@ -6,37 +6,56 @@ import pwd
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 
 from mcp_task_proxy.admin.summary import Summary, summarize
-from mcp_task_proxy.core import events
+from mcp_task_proxy.core import duties, events
 from mcp_task_proxy.core.record import WITH_PAYLOAD, Outcome
 from mcp_task_proxy.errors import Refused, StartupError
 from mcp_task_proxy.observers.audit import record_operator_action
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.settings import Settings
-from mcp_task_proxy.store import Store, store_at
+from mcp_task_proxy.store import Entry, Store, store_at
+from mcp_task_proxy.store.formats import KEYS_PER_PAGE
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.values import Object, members
 
-_RESULT_WAIT_SECONDS = 3  # a large result is written after the record that says its call has ended
+_RESULT_WAIT_SECONDS = 3  # A large result is written after the record that says that its call has ended.
 _RESULT_CHECK_SECONDS = 0.1
 
 
 class StoredCalls:
-    def __init__(self, store: Store, audit_file: Path | None, command: str) -> None:
-        self._store, self._audit_file, self._command = store, audit_file, command
-        self.location = store.location
+    def __init__(self, store: Store, settings: Settings, command: str) -> None:
+        self.store, self.location = store, store.location
+        self._settings, self._command = settings, command
 
-    async def all(self) -> list[Summary]:
-        return await self._read(await self._store.find(records.ALL_CALLS))
+    async def count(self) -> int:
+        return await self.store.count(records.ALL_CALLS)
+
+    async def open_ids(self) -> list[str]:
+        return list(map(records.call_id_of, await self.store.find(records.OPEN_CALLS)))
+
+    async def latest_ids(self, limit: int) -> list[str]:
+        return list(map(records.call_id_of, await self.store.latest(records.ALL_CALLS, limit)))
+
+    async def scan(self) -> AsyncIterator[list[Summary]]:
+        """Every call, a page at a time, so that they are never all in memory."""
+        ids = await self.latest_ids(await self.count() + KEYS_PER_PAGE)  # More calls may arrive after the count.
+        for start in range(0, len(ids), KEYS_PER_PAGE):
+            yield await self.read(ids[start : start + KEYS_PER_PAGE])
+
+    async def read(self, call_ids: Sequence[str]) -> list[Summary]:
+        if not call_ids:
+            return []
+        entries = await self.store.read(list(map(records.call_key, call_ids)))
+        alive, now = await self.store.alive(), time()
+        return [call for entry in entries if (call := self._summarize(entry, alive, now))]
 
     async def get(self, call_id: str) -> Summary | None:
-        return next(iter(await self._read([records.call_key(call_id)])), None)
+        return next(iter(await self.read([call_id])), None)
 
     async def result(self, call: Summary) -> Object:
-        """`{"result": ...}`, `{"error": ...}`, or empty if the call has neither. Looking is not taking delivery."""
+        """`{"result": ...}`, `{"error": ...}`, or empty if the call has neither. This does not count as delivery."""
         if call.state not in WITH_PAYLOAD:
             return {}
         deadline = monotonic() + _RESULT_WAIT_SECONDS
@@ -47,23 +66,26 @@ class StoredCalls:
         return payload
 
     async def _stored_result(self, call_id: str) -> Object | None:
-        """None if there should be one."""
+        """Returns None if the call should have a result or an error, and the store lacks it."""
         keys = records.call_key(call_id), records.result_key(call_id)
-        entries = {entry.key: entry for entry in await self._store.read(keys)}
+        entries = {entry.key: entry for entry in await self.store.read(keys)}
         record, result = map(entries.get, keys)
         if not (call := record and records.read_call(record)):
             return None
         payload = records.read_result(result) if result else {}
-        if call.gives_handle and tasks.is_handle(members(payload.get("result"))):  # the result will replace it
-            payload = {}
+        if call.gives_handle and tasks.is_handle(members(payload.get("result"))):
+            payload = {}  # The task's handle is stored in the place that its result will take.
         may_have_none = call.outcome is Outcome.FAILED and not call.result_bytes
         return payload if payload or may_have_none else None
 
     async def cancel(self, call: Summary) -> Summary:
-        """The order stands in the call's record until a proxy carries it out."""
-        if call.ended_at:
+        """Write an order into the call's record, where it stands until a proxy carries it out."""
+        took_effect = False
+        if not call.ended_at:
+            call, took_effect = await self._apply(call.call_id, events.CancelOrdered(operator_name()), "cancel")
+        if call.ended_at and not took_effect:
             raise Refused(f"The call had already ended ({call.state}), so there was nothing to cancel.")
-        return await self._apply(call.call_id, events.CancelOrdered(), "cancel")
+        return call
 
     async def release(self, call: Summary) -> Summary:
         if call.lock == "released":
@@ -75,35 +97,39 @@ class StoredCalls:
                 "The call is still running, so its lock stays: another call would overlap it. "
                 "Wait, or cancel it. The lock is freed when the upstream ends the operation."
             )
-        return await self._apply(call.call_id, events.Released(), "release")
+        call, _ = await self._apply(call.call_id, events.Released(), "release")
+        return call
 
-    async def _apply(self, call_id: str, event: events.Event, action: str) -> Summary:
-        alive = await self._store.alive()
-        call = await records.apply_in_store(self._store, call_id, event)
-        if not call:
+    async def _apply(self, call_id: str, event: events.Event, action: str) -> tuple[Summary, bool]:
+        """Returns the call as it then stands, and whether the event changed it. Only a change is audited."""
+        changed = await records.apply_in_store(self.store, call_id, event, self._settings)
+        if changed and (path := self._settings.audit_file):
+            await asyncio.to_thread(record_operator_action, path, changed, action, operator_name(), self._command)
+        if not (call := await self.get(call_id)):
             raise Refused("The call is no longer in the store.")
-        if self._audit_file:
-            await asyncio.to_thread(record_operator_action, self._audit_file, call, action, _operator(), self._command)
-        return summarize(call, alive)
+        return call, bool(changed)
 
-    async def _read(self, keys: Sequence[str]) -> list[Summary]:
-        entries, alive = await self._store.read(keys), await self._store.alive()
-        return [summarize(call, alive) for entry in entries if (call := records.read_call(entry))]
+    def _summarize(self, entry: Entry, alive: frozenset[str], now: float) -> Summary | None:
+        if not (call := records.read_call(entry)):
+            return None
+        expiry = duties.expiry(call, self._settings.retention_seconds)
+        is_expired = expiry <= now and records.is_kept(call)
+        return summarize(call, alive, expired_at=expiry if is_expired else None, stored_until=now + entry.ttl)
 
 
-def _operator() -> str:
-    """Who runs this command. They often need sudo to be the store's user."""
+def operator_name() -> str:
+    """The person who runs this command, as `user@host`. Under sudo, that is the user who ran sudo."""
     try:
         user = os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # a container's user may have no name
+    except KeyError:  # A container's user may have no name.
         user = str(os.getuid())
     return f"{user}@{socket.gethostname()}"
 
 
 @asynccontextmanager
 async def stored_calls(settings: Settings, command: str) -> AsyncIterator[StoredCalls]:
-    """Never creates a store: an empty one at the wrong place would pass for a lab with no calls."""
-    store = store_at(settings.store)
+    """Open the store, but never create it: an empty one at the wrong place would pass for a lab with no calls."""
+    store = store_at(settings.store, verify=False)
     try:
         if not await store.exists():
             raise StartupError(
@@ -111,6 +137,6 @@ async def stored_calls(settings: Settings, command: str) -> AsyncIterator[Stored
                 "MCP_TASK_PROXY_STORE_URL that it runs with"
             )
         await store.open()
-        yield StoredCalls(store, settings.audit_file, command)
+        yield StoredCalls(store, settings, command)
     finally:
         await store.close()

@@ -1,4 +1,4 @@
-"""What may be shown of a call."""
+"""The facts about a call that an operator is shown."""
 
 from datetime import UTC, datetime
 from typing import Literal
@@ -6,14 +6,23 @@ from typing import Literal
 import msgspec
 
 from mcp_task_proxy.admin.results import json_text
-from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome, Phase
 from mcp_task_proxy.wire.values import Object, text
 
-_ORPHANED = "orphaned"
+ORPHANED = "orphaned"
+UNDELIVERED = "undelivered"
+_STALLED_PHASES = (Phase.PARKED, Phase.UNREACHABLE)
+_LONG_ARGUMENT = 24
+
+STATES = (
+    *("queued", "running", "asking", "cancelling", "polls_failing", *_STALLED_PHASES, ORPHANED),
+    *(*Outcome, "tool_error", "stop_unconfirmed", UNDELIVERED),
+)
+"""Every word that `Summary.states` can contain."""
 
 
 class Summary(msgspec.Struct, frozen=True, rename="camel"):
-    """A call's record also holds secrets: a ticket's id lets a client in. Only these fields leave it."""
+    """A call's record holds secrets, such as the ticket ids that let a client in. Only these fields are shown."""
 
     call_id: str
     task_id: str
@@ -33,55 +42,116 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
     caller: str
     arguments: dict[str, msgspec.Raw]
     lock: Literal["", "held", "released"]
+    cancelled_by: str
+    failing_since: datetime | None
+    failure: str
+    in_doubt: bool
+    """The call has ended, and nothing shows that its operation has stopped."""
+    expired: bool
+    """The proxies have forgotten the call, and the store keeps it only for operators."""
+
+    # The fields from here on are not part of the JSON that `calls` prints.
+    undelivered: bool
+    stored_until: float
 
     def fields(self) -> Object:
-        return {field.encode_name: getattr(self, field.name) for field in _FIELDS}
+        return {field.encode_name: getattr(self, field.name) for field in _PRINTED_FIELDS}
+
+    @property
+    def label(self) -> str:
+        """The state as people are shown it. It is finer than `state` where that alone would reassure them wrongly."""
+        if self.is_error:
+            return "tool_error"
+        if self.state == Outcome.CANCELLED and self.in_doubt:
+            return "stop_unconfirmed"
+        return "polls_failing" if self.failing_since and not self.stalled else self.state
+
+    @property
+    def states(self) -> set[str]:
+        """The words under which a filter by state finds the call."""
+        return {self.state, self.label, *([UNDELIVERED] if self.undelivered else [])}
 
     @property
     def client(self) -> str:
         if self.delivered:
             return "answered"
-        return "attached" if self.attached else "detached"
-
-    @property
-    def headline(self) -> str:
-        """The one thing to say of it in a table."""
-        return "the tool reported an error" if self.is_error else self.reason or self.status_message or self.status
+        if self.attached:
+            return "attached"
+        return UNDELIVERED if self.undelivered else "detached"
 
     @property
     def argument_texts(self) -> list[str]:
-        """Each as `name=value`, with a number as its sender wrote it."""
-        return [f"{name}={text(value) or json_text(value)}" for name, value in self.arguments.items()]
+        """Each argument as `name=value`. Long ones come last, so that a narrow column still shows the short ones."""
+        texts = [f"{name}={value_text(value)}" for name, value in self.arguments.items()]
+        return sorted(texts, key=lambda each: len(each) > _LONG_ARGUMENT)
 
     @property
     def stalled(self) -> bool:
-        """Unfinished, and no proxy is hearing from the upstream."""
-        return self.state in (_ORPHANED, Phase.PARKED, Phase.UNREACHABLE)
+        """Whether the call is unfinished and no proxy is polling it."""
+        return self.state in (ORPHANED, *_STALLED_PHASES)
 
     @property
     def releasable(self) -> bool:
-        """While the upstream reports the operation as running, to free its lock could only cause an overlap."""
+        """Whether an operator may free the lock. While a proxy follows the task, that would cause an overlap."""
         return self.lock == "held" and (self.stalled or bool(self.ended_at))
 
+    @property
+    def needs_attention(self) -> bool:
+        return self._is_unexplained or self.undelivered or self.stalled or bool(self.failing_since)
 
-_FIELDS = msgspec.structs.fields(Summary)
+    @property
+    def _is_unexplained(self) -> bool:
+        """Whether someone has yet to check the hardware. An operator who released the call's lock has done so."""
+        return self.releasable or (self.in_doubt and self.lock != "released")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the call is unfinished or needs attention, and so is listed ahead of the rest."""
+        return not self.ended_at or self.needs_attention
+
+    @property
+    def place(self) -> tuple[int, float, str]:
+        """The key by which lists are sorted. Old troubles come after the calls at work, which they would bury."""
+        groups = (
+            self._is_unexplained and not self.expired,
+            self.needs_attention and not self.expired,
+            not self.ended_at,
+            self.needs_attention,
+            True,
+        )
+        return groups.index(True), -self.started_at.timestamp(), self.call_id
 
 
-def summarize(call: Call, alive: frozenset[str]) -> Summary:
-    """A killed proxy leaves its records as they were, so they count only as far as their writer is `alive`."""
-    served = call.poller in alive if call.poller else bool(alive)  # a record of format 1 names no poller
+_PRINTED_FIELDS = [each for each in msgspec.structs.fields(Summary) if each.name not in ("undelivered", "stored_until")]
+
+
+def value_text(value: msgspec.Raw) -> str:
+    """A string without its quotes, or else JSON with numbers as their sender wrote them."""
+    return text(value) or json_text(value)
+
+
+def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, stored_until: float) -> Summary:
+    """`alive` names the running replicas. A killed one leaves records that still claim to be polled and attached."""
+    ended_at, reason = call.since if call.outcome else expired_at, call.detail
+    if expired_at and not call.outcome:
+        state, reason = Outcome.UNKNOWN.value, f"it expired while {call.phase}"
+    else:
+        state = _state(call, alive)
+    attached = call.is_attached_at(alive) and not expired_at
+    is_failing = bool(call.failing_since) and not ended_at and state not in (ORPHANED, Phase.PARKED)
     return Summary(
         call_id=call.id,
         task_id=call.task_id,
         tool=call.name if call.method == TOOL_CALL else call.method,
         upstream_url=call.url,
-        state=_state(call, served=served),
-        started_at=_moment(call.started_at),
-        ended_at=_moment(call.since) if call.outcome else None,
+        state=state,
+        started_at=moment(call.started_at),
+        ended_at=moment(ended_at) if ended_at else None,
         status=call.status,
-        status_message=call.message,
-        reason=call.detail if call.phase in (Phase.FINISHED, Phase.UNREACHABLE) else "",
-        attached=call.is_attached_at(alive),
+        # Servers often leave their last progress message on a completed task.
+        status_message="" if call.outcome is Outcome.COMPLETED else call.message,
+        reason=reason if ended_at or call.phase is Phase.UNREACHABLE else "",
+        attached=attached,
         delivered=call.delivered,
         cancel_ordered=bool(call.cancelled_at),
         is_error=call.is_error,
@@ -89,20 +159,36 @@ def summarize(call: Call, alive: frozenset[str]) -> Summary:
         caller=call.who,
         arguments=call.arguments,
         lock="held" if call.holds_lock else "released" if call.released else "",
+        cancelled_by=_canceller(call),
+        failing_since=moment(call.failing_since) if is_failing else None,
+        failure=call.failure if is_failing else "",
+        in_doubt=call.in_doubt or state == Outcome.UNKNOWN,
+        expired=bool(expired_at),
+        undelivered=call.undelivered and not attached,
+        stored_until=stored_until,
     )
 
 
-def _state(call: Call, *, served: bool) -> str:
+def _state(call: Call, alive: frozenset[str]) -> str:
     if call.outcome:
         return call.outcome.value
-    if not served:
-        return _ORPHANED
-    if call.phase in (Phase.PARKED, Phase.UNREACHABLE):
+    is_served = call.poller in alive if call.poller else bool(alive)  # A record of format 1 names no poller.
+    if not is_served:
+        return ORPHANED
+    if call.phase in _STALLED_PHASES:
         return call.phase.value
     if call.cancelled_at:
         return "cancelling"
+    if call.phase is Phase.QUEUED:
+        return call.phase.value
     return "asking" if call.open_questions else "running"
 
 
-def _moment(seconds: float) -> datetime:
+def _canceller(call: Call) -> str:
+    if call.cancelled_by_operator:
+        return call.cancelling_operator or "operator"  # Records of formats 1 and 2 do not name the operator.
+    return "client" if call.cancelled_at else ""
+
+
+def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(int(seconds), UTC)

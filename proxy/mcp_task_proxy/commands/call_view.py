@@ -1,14 +1,12 @@
-"""Stored calls on a terminal. Tools' names, statuses and results are others' words, and stay text."""
+"""Stored calls on a terminal. Names, statuses and results come from clients and servers, so they are escaped."""
 
 from collections.abc import Sequence
-from datetime import timedelta
-from time import time
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mcp_task_proxy.admin import results
+from mcp_task_proxy.admin import results, wording
 from mcp_task_proxy.admin.summary import Summary
 from mcp_task_proxy.logs import printable, printable_json
 from mcp_task_proxy.settings import DEFAULT_ROUTE
@@ -26,8 +24,6 @@ _TWO_LINES = (("CALL", "AGE"), ("TOOL", "ARGUMENTS"), ("CALLER", "UPSTREAM"), ("
 
 
 def listing(calls: Sequence[Summary], total: int, width: int) -> RenderableType:
-    if not total:
-        return Text("No calls. A quick call is never stored, and a finished one is kept for retention_seconds.")
     rows = [_cells(call) for call in calls]
     used = [heading for heading in _ONLY_IF_USED if any(row[heading] for row in rows)]
     if all(call.upstream == DEFAULT_ROUTE for call in calls):
@@ -49,14 +45,14 @@ def _cells(call: Summary) -> dict[str, str]:
         "CALL": call.call_id[:_SHORT_ID],
         "TOOL": call.tool,
         "TASK": call.task_id,
-        "STATE": call.state,
-        "AGE": _age(call),
+        "STATE": call.label,
+        "AGE": wording.age(call.started_at).replace(" ", ""),
         "CLIENT": call.client,
         "UPSTREAM": call.upstream,
         "CALLER": call.caller,
         "ARGUMENTS": ",".join(call.argument_texts),
         "LOCK": call.lock,
-        "STATUS": call.headline,
+        "STATUS": wording.headline(call),
     }
 
 
@@ -65,7 +61,7 @@ def _cell(heading: str, words: str) -> Text:
     return Text(printable(words[:_LONGEST_CELL] or "-"), colour, no_wrap=True, overflow="ellipsis")
 
 
-def details(call: Summary, payload: Object) -> RenderableType:
+def details(call: Summary, payload: Object) -> str:
     facts = {
         "call": call.call_id,
         "task": call.task_id,
@@ -73,30 +69,28 @@ def details(call: Summary, payload: Object) -> RenderableType:
         "arguments": ", ".join(call.argument_texts),
         "caller": call.caller,
         "upstream": f"{call.upstream_url} ({call.upstream})" if call.upstream else call.upstream_url,
-        "state": f"{call.state}, with the tool's own error" if call.is_error else call.state,
+        "state": call.label,
         "reason": call.reason,
-        "status": ": ".join(filter(None, (call.status, call.status_message))),
-        "started": f"{call.started_at:%Y-%m-%d %H:%M:%S} UTC, {_age(call)} ago",
+        "status": wording.status(call),
+        "polls": call.failing_since and f"failing since {wording.utc(call.failing_since)}: {call.failure}",
+        "started": f"{wording.utc(call.started_at)}, {wording.age(call.started_at)} ago",
         "took": call.ended_at and str(call.ended_at - call.started_at),
         "client": call.client,
         "lock": f"held until: calls release {call.call_id}" if call.releasable else call.lock,
+        "note": wording.advice(call),
     }
     lines = [f"{name:10}{fact}" for name, fact in facts.items() if fact]
     for part in results.parts(payload):
         lines += ["", *_words(part).expandtabs().splitlines()]
-    return Text("\n".join(map(printable, lines)))
+    return "\n".join(map(printable, lines))
 
 
 def _words(part: results.Prose | results.Binary) -> str:
     if isinstance(part, results.Prose):
-        return part.text
+        return f"[{part.uri}]\n{part.readable}" if part.uri else part.readable
     return f"[{', '.join(filter(None, (part.uri, part.mime_type, part.size)))}: --json has the data]"
 
 
 def as_json(value: Json) -> str:
-    """With the upstream's numbers as it wrote them, and nothing in it that a terminal would obey."""
+    """One line of JSON, with numbers as the upstream wrote them and no characters that a terminal would obey."""
     return printable_json(results.json_text(value))
-
-
-def _age(call: Summary) -> str:
-    return str(timedelta(seconds=max(0, int(time() - call.started_at.timestamp()))))

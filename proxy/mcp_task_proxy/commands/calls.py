@@ -1,18 +1,22 @@
-"""`mcp-task-proxy calls`. It works through the store, so it needs no running proxy, and the proxy no admin route."""
+"""`mcp-task-proxy calls`. It works through the store, so it needs neither a running proxy nor an admin route."""
 
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from time import monotonic
+from contextlib import asynccontextmanager, closing
+from datetime import datetime
+from time import monotonic, time
 from typing import NamedTuple
 
 from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from mcp_task_proxy.admin import wording
+from mcp_task_proxy.admin.filters import Filter
+from mcp_task_proxy.admin.listing import Listing, Reading
 from mcp_task_proxy.admin.stored_calls import StoredCalls, stored_calls
-from mcp_task_proxy.admin.summary import Summary
+from mcp_task_proxy.admin.summary import STATES, Summary, moment
 from mcp_task_proxy.commands import call_view as view
 from mcp_task_proxy.core.record import Outcome
 from mcp_task_proxy.errors import Refused, StartupError, StoreUnavailable
@@ -33,27 +37,43 @@ _Action = Callable[[StoredCalls, Summary], Awaitable[tuple[Summary, str]]]
 
 
 class _Frame(NamedTuple):
-    """One look at the store, for programs and for people."""
+    """One look at the store, as JSON for programs and as a picture for people."""
 
     data: Json
     picture: RenderableType
+    """A string is printed as it is. It is never read as rich's markup."""
     last: bool = False
 
 
-def list_calls(settings: Settings, *, as_json: bool, watch: bool, limit: int | None) -> int:
+def list_calls(settings: Settings, wanted: Filter, *, as_json: bool, watch: bool, limit: int | None) -> int:
+    _check(wanted)
     if limit is None and not as_json:
         limit = _ROWS
 
     async def run() -> None:
         async def look() -> _Frame:
-            calls = sorted(await store.all(), key=_place)
-            return _Frame(calls[:limit], "" if as_json else view.listing(calls[:limit], len(calls), _console().width))
+            await listing.update(await Reading.of(store))
+            calls = await listing.calls(0, listing.total if limit is None else limit)
+            data = [call.fields() for call in calls]
+            if not listing.total:
+                return _Frame(data, "No call matches." if wanted else f"No calls. {wording.WHAT_IS_KEPT}")
+            return _Frame(data, "" if as_json else view.listing(calls, listing.total, _console().width))
 
         async with _opened(settings, as_json=as_json) as store:
-            await _display(look, as_json=as_json, watch=watch)
+            with closing(Listing(store, wanted)) as listing:
+                await _display(_frames(store, look, watch=watch), as_json=as_json, watch=watch)
 
     asyncio.run(run())
     return 0
+
+
+def _check(wanted: Filter) -> None:
+    """A misspelt filter is refused, since an empty list would pass for good news."""
+    if wanted.state and wanted.state not in STATES:
+        raise StartupError(f"--state should be one of {', '.join(STATES)}; not {wanted.state!r}")
+    for argument in wanted.arguments:
+        if "=" not in argument[1:]:
+            raise StartupError(f"--argument should be NAME=VALUE, not {argument!r}")
 
 
 def show(settings: Settings, wanted: str, *, as_json: bool, watch: bool) -> int:
@@ -70,7 +90,7 @@ def show(settings: Settings, wanted: str, *, as_json: bool, watch: bool) -> int:
 
         async with _opened(settings, as_json=as_json) as store:
             call_id = (await _find(store, wanted)).call_id
-            await _display(look, as_json=as_json, watch=watch)
+            await _display(_frames(store, look, watch=watch), as_json=as_json, watch=watch)
 
     asyncio.run(run())
     return 0
@@ -98,7 +118,7 @@ def release(settings: Settings, wanted: str, *, as_json: bool) -> int:
 
 
 async def _act_on(settings: Settings, wanted: str, act: _Action, *, as_json: bool) -> Summary:
-    """Prints what came of it, and returns the call as it then stands."""
+    """Act on the call with the wanted id, print what came of that, and return the call as it then stands."""
     async with _opened(settings, as_json=as_json) as store:
         call = await _find(store, wanted)
         try:
@@ -110,34 +130,25 @@ async def _act_on(settings: Settings, wanted: str, act: _Action, *, as_json: boo
 
 
 def _fate(call: Summary) -> str:
-    if call.state == Outcome.CANCELLED and call.task_id:
-        return "The task was cancelled. The operation may have been partly carried out."
-    if call.state == Outcome.CANCELLED:
-        words = (
-            f"The call was cancelled: {call.reason}. It had no task, so nothing confirms that the operation stopped."
-        )
+    if call.label == "stop_unconfirmed":
+        words = f"The call was cancelled, but nothing confirms that the operation stopped: {call.reason}."
         return f"{words} Its lock is held until: calls release {call.call_id}" if call.releasable else words
+    if call.state == Outcome.CANCELLED:
+        return (
+            f"The {'task' if call.task_id else 'call'} was cancelled. The operation may have been partly carried out."
+        )
     if call.ended_at:
         return f"The call ended ({call.state}) before the cancel took effect. See: calls show {call.call_id}"
-    obstacle = {
-        "parked": "the proxy cannot reach the task until the client returns with credentials",
-        "orphaned": "no proxy is running for it",
-    }.get(call.state, "the upstream has not ended the operation")
-    return f"Not cancelled yet: the order stands, but {obstacle}. Follow: calls show --watch {call.call_id}"
+    return f"Not cancelled yet. {wording.cancel_fate(call)} Follow: calls show --watch {call.call_id}"
 
 
 @asynccontextmanager
 async def _opened(settings: Settings, *, as_json: bool) -> AsyncIterator[StoredCalls]:
-    """Names the store, since the wrong one looks just like a quiet lab. Standard output stays fit for a pipe."""
+    """Open the store and name it on standard error, since the wrong store looks just like a quiet lab."""
     async with stored_calls(settings, "calls") as store:
         if not as_json:
             print(f"Store: {printable(store.location)}", file=sys.stderr)
         yield store
-
-
-def _place(call: Summary) -> tuple[bool, bool, float, str]:
-    """The unfinished, then those undelivered or holding a lock, then the rest. The newest of each come first."""
-    return bool(call.ended_at), call.delivered and call.lock != "held", -call.started_at.timestamp(), call.call_id
 
 
 async def _one_call(store: StoredCalls, call_id: str) -> Summary:
@@ -147,14 +158,19 @@ async def _one_call(store: StoredCalls, call_id: str) -> Summary:
 
 
 async def _find(store: StoredCalls, wanted: str) -> Summary:
-    if not wanted:  # an unset shell variable must not pick the only call there is
+    if not wanted:  # An unset shell variable must not pick the only call there is.
         raise StartupError("the id is empty")
-    calls = [c for c in await store.all() if c.call_id.startswith(wanted) or c.task_id.startswith(wanted)]
-    calls = [call for call in calls if wanted in (call.call_id, call.task_id)] or calls
+    if wanted.isalnum() and (call := await store.get(wanted)):
+        return call
+    calls = [
+        call
+        async for page in store.scan()
+        for call in page
+        if call.call_id.startswith(wanted) or call.task_id.startswith(wanted)
+    ]
+    calls = [call for call in calls if wanted == call.task_id] or calls
     if not calls:
-        raise StartupError(
-            f"no call or task in {store.location} has the id {wanted}; a finished one is kept for retention_seconds"
-        )
+        raise StartupError(f"no call or task in {store.location} has the id {wanted}. {wording.WHAT_IS_KEPT}")
     if len(calls) > 1:
         some = ", ".join(call.call_id for call in calls[:_CANDIDATES_NAMED])
         raise StartupError(f"{wanted} matches {len(calls)} calls; give one call's id, such as {some}")
@@ -165,36 +181,42 @@ def _console() -> Console:
     return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
 
 
-async def _display(look: Callable[[], Awaitable[_Frame]], *, as_json: bool, watch: bool) -> None:
-    """Watching redraws a terminal in place. Anything else gets a new frame at each change."""
+async def _display(frames: AsyncIterator[_Frame], *, as_json: bool, watch: bool) -> None:
+    """When watching, a terminal is redrawn in place. A pipe gets a new frame at each change."""
     console = _console()
-    frames = _frames(look, watch=watch)
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
-            async for frame in frames:
-                live.update(frame.picture, refresh=True)
+            async for _, picture, _ in frames:
+                live.update(Text(picture) if isinstance(picture, str) else picture, refresh=True)
         return
     shown = None
-    async for frame in frames:
-        if frame.data != shown:
-            shown = frame.data
-            if as_json:
-                print(view.as_json(frame.data), flush=True)
+    async for data, picture, _ in frames:
+        if data != shown:
+            shown = data
+            if as_json or isinstance(picture, str):
+                print(view.as_json(data) if as_json else picture, flush=True)
             else:
-                console.print(frame.picture, soft_wrap=isinstance(frame.picture, Text))
+                console.print(picture)
 
 
-async def _frames(look: Callable[[], Awaitable[_Frame]], *, watch: bool) -> AsyncIterator[_Frame]:
-    yield (frame := await look())
-    reachable = True
-    while watch and not frame.last:
-        await asyncio.sleep(_WATCH_SECONDS)
+async def _frames(store: StoredCalls, look: Callable[[], Awaitable[_Frame]], *, watch: bool) -> AsyncIterator[_Frame]:
+    """Each frame is preceded, on standard error, by any new reason not to trust it."""
+    warned: list[str] = []
+    frame: _Frame | None = None
+    good_at: datetime | None = None
+    while True:
         try:
-            frame = await look()
+            latest, notices = await look(), wording.notices(await store.store.health())
         except StoreUnavailable as error:
-            if reachable:
-                print(f"{printable(str(error))}. Still trying.", file=sys.stderr)
-            reachable = False
-        else:
-            reachable = True
-            yield frame
+            if not frame:
+                raise
+            latest, notices = frame, [wording.Notice(f"{error}. Still trying.")]
+        is_stale = any(notice.is_stale for notice in notices)
+        if (warnings := [notice.words for notice in notices]) != warned:
+            since = [f"The last good reading was at {wording.utc(good_at)}."] if is_stale and good_at else []
+            print(printable(" ".join(warnings + since) or "Up to date again."), file=sys.stderr)
+        warned, good_at = warnings, good_at if is_stale else moment(time())
+        yield (frame := latest)
+        if frame.last or not watch:
+            return
+        await asyncio.sleep(_WATCH_SECONDS)

@@ -32,6 +32,6 @@ async def _run(settings: Settings, host: str, listener: socket.socket) -> None:
         if not address.is_loopback:
             print("Other machines can connect, and nothing is encrypted. An SSH tunnel is safer.", file=sys.stderr)
         name = "localhost" if address.is_unspecified else f"[{host}]" if ":" in host else host
-        # Alone on standard output, and never in the log.
+        # The URL holds the token, so it is not logged. It is alone on standard output, where a script can read it.
         print(f"http://{name}:{port}/#token={token}", flush=True)
         await uvicorn.Server(config).serve([listener])

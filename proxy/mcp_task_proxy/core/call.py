@@ -182,10 +182,10 @@ def _answer(call: Call, event: on.Answered, _: float) -> bool:
     return True
 
 
-def _order_cancel(call: Call, _: on.CancelOrdered, now: float) -> bool:
+def _order_cancel(call: Call, event: on.CancelOrdered, now: float) -> bool:
     if call.cancelled_at:
         return False
-    call.cancelled_at, call.cancelled_by_operator = now, True
+    call.cancelled_at, call.cancelled_by_operator, call.cancelling_operator = now, True, event.operator
     return True
 
 

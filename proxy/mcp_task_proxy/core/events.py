@@ -65,7 +65,7 @@ class Answered(Event, frozen=True):
 
 
 class CancelOrdered(Event, frozen=True):
-    pass
+    operator: str = ""
 
 
 class Released(Event, frozen=True):

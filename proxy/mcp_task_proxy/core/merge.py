@@ -26,6 +26,7 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         cut_answers=max(ours.cut_answers, stored.cut_answers),
         cancelled_at=stored.cancelled_at or ours.cancelled_at,
         cancelled_by_operator=(stored if stored.cancelled_at else ours).cancelled_by_operator,
+        cancelling_operator=(stored if stored.cancelled_at else ours).cancelling_operator,
         cancel_sent=ours.cancel_sent or stored.cancel_sent,
         released=ours.released or stored.released,
         released_at=stored.released_at or ours.released_at,

@@ -308,6 +308,8 @@ class Call(Struct, omit_defaults=True):
     """How often its large answer was cut on the way. See `is_shortened`."""
     cancelled_at: float = 0
     cancelled_by_operator: bool = False
+    cancelling_operator: str = ""
+    """Who gave that order, as `user@host`."""
     cancel_sent: bool = False
     released: bool = False
     released_at: float = 0
@@ -346,6 +348,11 @@ class Call(Struct, omit_defaults=True):
 
     def delivered_to(self, ticket: Ticket) -> bool:
         return ticket.closing is Closing.DELIVERED and (self.interrupted or not ticket.told_interrupted)
+
+    @property
+    def undelivered(self) -> bool:
+        """Whether the call ran, or may have run, to an outcome that its client has not been given."""
+        return self.outcome not in (None, Outcome.CANCELLED, Outcome.NOT_STARTED) and not self.delivered
 
     @property
     def awaited(self) -> bool:

@@ -1,8 +1,7 @@
 """The dashboard's routes. The static files hold no data, so only the API asks for the token."""
 
-import asyncio
 from collections.abc import Sequence
-from time import monotonic, time
+from time import time
 
 import msgspec
 from starlette.applications import Starlette
@@ -17,15 +16,12 @@ from starlette.types import ASGIApp
 from mcp_task_proxy.admin import results
 from mcp_task_proxy.admin.stored_calls import StoredCalls
 from mcp_task_proxy.admin.summary import Summary
+from mcp_task_proxy.admin.wording import WHAT_IS_KEPT
 from mcp_task_proxy.dashboard.guard import BrowserGuard, TokenGuard, problem
-from mcp_task_proxy.dashboard.table import Query, Table, row
+from mcp_task_proxy.dashboard.parts import shown
+from mcp_task_proxy.dashboard.table import Query, Table, details
 from mcp_task_proxy.errors import Refused, StoreUnavailable
 from mcp_task_proxy.wire.values import Json, encode
-
-_SHORTEST_REST_SECONDS = 0.5
-_LONGEST_REST_SECONDS = 5
-_REST_PER_READ = 4
-"""A large store is read less often: the proxies need it more than this page does."""
 
 
 def create_app(calls: StoredCalls, token: str, allowed_hosts: Sequence[str]) -> ASGIApp:
@@ -34,6 +30,7 @@ def create_app(calls: StoredCalls, token: str, allowed_hosts: Sequence[str]) -> 
         Route("/calls", api.page),
         Route("/calls/{id}", api.call),
         Route("/calls/{id}/parts", api.parts),
+        Route("/calls/{id}/parts/{index:int}", api.text),
         Route("/calls/{id}/result", api.result),
         Route("/calls/{id}/cancel", api.cancel, methods=["POST"]),
         Route("/calls/{id}/release", api.release, methods=["POST"]),
@@ -50,47 +47,48 @@ def create_app(calls: StoredCalls, token: str, allowed_hosts: Sequence[str]) -> 
 
 class _Api:
     def __init__(self, calls: StoredCalls) -> None:
-        self._calls = calls
-        self._table = Table([])
-        self._stale_at = 0.0
-        self._reading = asyncio.Lock()
+        self._calls, self._table = calls, Table(calls)
 
     async def page(self, request: Request) -> Response:
         try:
             query = msgspec.convert(dict(request.query_params), Query, strict=False)
         except msgspec.ValidationError as error:
             raise HTTPException(400, str(error)) from error
-        table = await self._current_table()
-        return _json(table.page(query) | {"store": self._calls.location, "now": time()})
+        return _json(await self._table.page(query) | {"store": self._calls.location, "now": time()})
 
     async def call(self, request: Request) -> Response:
-        return _json(row(await self._named(request)))
+        return _json(details(await self._named(request)))
 
     async def parts(self, request: Request) -> Response:
-        return _json(results.parts(await self._calls.result(await self._named(request))))
+        return _json([shown(part) for part in await self._parts(request)])
+
+    async def text(self, request: Request) -> Response:
+        index = request.path_params["index"]
+        match (await self._parts(request))[index : index + 1]:
+            case [results.Prose(text=text)]:
+                return Response(text, media_type="text/plain")
+        raise HTTPException(404, "The result has no such text.")
 
     async def result(self, request: Request) -> Response:
         return _json(await self._calls.result(await self._named(request)))
 
     async def cancel(self, request: Request) -> Response:
-        return _json(row(await self._calls.cancel(await self._named(request))))
+        return self._changed(details(await self._calls.cancel(await self._named(request))))
 
     async def release(self, request: Request) -> Response:
-        return _json(row(await self._calls.release(await self._named(request))))
+        return self._changed(details(await self._calls.release(await self._named(request))))
+
+    def _changed(self, answer: Json) -> Response:
+        self._table.invalidate()
+        return _json(answer)
+
+    async def _parts(self, request: Request) -> list[results.Prose | results.Binary]:
+        return results.parts(await self._calls.result(await self._named(request)))
 
     async def _named(self, request: Request) -> Summary:
         if call := await self._calls.get(request.path_params["id"]):
             return call
-        raise HTTPException(404, "This call is not in the store. A finished one is kept for retention_seconds.")
-
-    async def _current_table(self) -> Table:
-        """Tabs and keystrokes share one reading of the store."""
-        async with self._reading:
-            if (began := monotonic()) >= self._stale_at:
-                self._table = Table(await self._calls.all())
-                rest = max(_REST_PER_READ * (monotonic() - began), _SHORTEST_REST_SECONDS)
-                self._stale_at = monotonic() + min(rest, _LONGEST_REST_SECONDS)
-            return self._table
+        raise HTTPException(404, f"This call is not in the store. {WHAT_IS_KEPT}")
 
 
 def _json(value: Json) -> Response:

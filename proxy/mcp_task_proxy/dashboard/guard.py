@@ -1,7 +1,7 @@
 """Who may use the dashboard, and what a browser may do with its pages.
 
 The token travels in the URL's fragment, which a browser sends to no server and puts in no referrer. The page
-returns it in a header. There is no cookie, so another site has no authority to borrow.
+returns it in a header. There is no cookie, so a request that another site makes the browser send lacks the token.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # No string can become markup, even through a mistake in the page's own script.
+    # With these two, no string can become markup, even through a mistake in the page's own script.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
@@ -70,7 +70,7 @@ class BrowserGuard:
             ip_address(name)
         except ValueError:
             return any(fnmatchcase(name, each) or fnmatchcase(host, each) for each in self._allowed_hosts)
-        return True  # only a name can be rebound
+        return True  # DNS rebinding needs a name, so any IP address is safe.
 
 
 class TokenGuard:

@@ -1,18 +1,33 @@
-"""Which calls the table shows, and in what order. The browser gets one page, however many calls there are."""
+"""What the page's table shows. The browser gets one page of rows, however many calls there are."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable
+from time import monotonic, time
 from typing import Annotated, Literal
 
 import msgspec
 
+from mcp_task_proxy.admin import wording
+from mcp_task_proxy.admin.filters import Filter, search_terms
+from mcp_task_proxy.admin.listing import Listing, Reading
+from mcp_task_proxy.admin.stored_calls import StoredCalls
 from mcp_task_proxy.admin.summary import Summary
 from mcp_task_proxy.wire.values import Object
 
 ROWS_PER_PAGE = 50
 _LONGEST_CELL = 300
+_FILTERS_KEPT = 4
+_SCAN_PATIENCE_SECONDS = 0.3
+_SHORTEST_REST_SECONDS = 0.5
+_LONGEST_REST_SECONDS = 5
+_REST_PER_READ = 4
+"""A store with many open calls is read less often, since the proxies need it more than this page does."""
 
-_IN_DOUBT = ("unknown", "vanished")
-_NOTHING_TO_DELIVER = ("cancelled", "not_started")
+_OPEN_VIEWS: dict[str, Callable[[Summary], bool]] = {
+    "attention": lambda call: call.needs_attention,
+    "active": lambda call: not call.ended_at,
+    "locks": lambda call: call.lock == "held" or call.state == "queued",
+}
 
 
 class Query(msgspec.Struct, frozen=True):
@@ -24,74 +39,98 @@ class Query(msgspec.Struct, frozen=True):
     page: Annotated[int, msgspec.Meta(ge=1)] = 1
 
 
-def _undelivered(call: Summary) -> bool:
-    return bool(call.ended_at) and call.client == "detached" and call.state not in _NOTHING_TO_DELIVER
-
-
-def _rank(call: Summary) -> int:
-    """Lowest first: what may have happened, what nobody has heard of, what is stuck, what is at work, the rest."""
-    in_doubt = call.state in _IN_DOUBT and call.lock != "released"  # whoever released it has looked
-    tests = (in_doubt or call.releasable, _undelivered(call), call.stalled, not call.ended_at)
-    return (*tests, True).index(True)
-
-
-def _needs_attention(call: Summary) -> bool:
-    return _rank(call) < 3
-
-
-_VIEWS: dict[str, Callable[[Summary], bool]] = {
-    "all": lambda call: True,
-    "attention": _needs_attention,
-    "active": lambda call: not call.ended_at,
-    "locks": lambda call: call.lock == "held",
-}
-
-
 class Table:
-    """One look at the store."""
+    """All tabs and keystrokes share one reading of the store, and each filter in use keeps its listing."""
 
-    def __init__(self, calls: Sequence[Summary]) -> None:
-        self._calls = sorted(calls, key=lambda call: (_rank(call), -call.started_at.timestamp(), call.call_id))
-        self._views = {name: list(filter(test, self._calls)) for name, test in _VIEWS.items()}
-        self._choices = {
-            name: sorted({getattr(call, name) for call in calls} - {""}) for name in ("state", "upstream", "caller")
-        }
+    def __init__(self, calls: StoredCalls) -> None:
+        self._calls = calls
+        self._reading = Reading({}, 0)
+        self._notices: list[wording.Notice] = []
+        self._good_at: float | None = None
+        self._stale_at = 0.0
+        self._listings: dict[Filter, Listing] = {}
+        self._turn = asyncio.Lock()
 
-    def page(self, query: Query) -> Object:
-        calls = self._views[query.view]
-        for name in self._choices:
-            if wanted := getattr(query, name):
-                calls = [call for call in calls if getattr(call, name) == wanted]
-        if words := query.search.casefold().split():
-            calls = [call for call in calls if all(map(_searchable(call).__contains__, words))]
-        pages = max(1, -(-len(calls) // ROWS_PER_PAGE))
-        page = min(query.page, pages)
-        skipped = (page - 1) * ROWS_PER_PAGE
+    def invalidate(self) -> None:
+        """Have the next page read the store again, so that it shows what an operator has just done."""
+        self._stale_at = 0
+
+    async def page(self, query: Query) -> Object:
+        wanted = Filter(query.state, query.upstream, query.caller, terms=search_terms(query.search))
+        async with self._turn:
+            await self._read_if_stale()
+            listing = self._listing(wanted)
+            await listing.update(self._reading, _SCAN_PATIENCE_SECONDS)
+            views = {name: list(filter(test, listing.open_calls)) for name, test in _OPEN_VIEWS.items()}
+            counts = {"all": listing.total} | {name: len(calls) for name, calls in views.items()}
+            pages = max(1, -(-counts[query.view] // ROWS_PER_PAGE))
+            page = min(query.page, pages)
+            skipped = (page - 1) * ROWS_PER_PAGE
+            if query.view == "all":
+                calls = await listing.calls(skipped, ROWS_PER_PAGE)
+            else:
+                calls = views[query.view][skipped : skipped + ROWS_PER_PAGE]
+            return {
+                "calls": [_clipped(row(call)) for call in calls],
+                "matching": counts[query.view],
+                "skipped": skipped,
+                "page": page,
+                "pages": pages,
+                "counts": counts,
+                "locks": [],
+                "stored": self._reading.total,
+                "scanning": listing.is_scanning and query.view == "all",
+                "choices": self._choices(),
+                "notices": [notice.words for notice in self._notices],
+                "stale": any(notice.is_stale for notice in self._notices),
+                "goodAt": self._good_at,
+            }
+
+    async def _read_if_stale(self) -> None:
+        if (began := monotonic()) < self._stale_at:
+            return
+        self._reading, health = await Reading.of(self._calls), await self._calls.store.health()
+        self._notices = wording.notices(health)
+        if not any(notice.is_stale for notice in self._notices):
+            self._good_at = time() - max(health.lags.values())
+        rest = max(_REST_PER_READ * (monotonic() - began), _SHORTEST_REST_SECONDS)
+        self._stale_at = monotonic() + min(rest, _LONGEST_REST_SECONDS)
+
+    def _listing(self, wanted: Filter) -> Listing:
+        """Each keystroke makes a new filter, so the least recently used one is closed, which ends its scan."""
+        listing = self._listings.pop(wanted) if wanted in self._listings else Listing(self._calls, wanted)
+        self._listings[wanted] = listing
+        if len(self._listings) > _FILTERS_KEPT:
+            self._listings.pop(next(iter(self._listings))).close()
+        return listing
+
+    def _choices(self) -> dict[str, list[str]]:
+        calls = self._reading.calls.values()
         return {
-            "calls": [_clipped(row(call)) for call in calls[skipped : skipped + ROWS_PER_PAGE]],
-            "matching": len(calls),
-            "skipped": skipped,
-            "page": page,
-            "pages": pages,
-            "counts": {name: len(view) for name, view in self._views.items()},
-            "choices": self._choices,
+            "state": sorted({state for call in calls for state in call.states}),
+            "upstream": sorted({call.upstream for call in calls} - {""}),
+            "caller": sorted({call.caller for call in calls} - {""}),
         }
 
 
 def row(call: Summary) -> Object:
     return call.fields() | {
         "arguments": call.argument_texts,
-        "client": "undelivered" if _undelivered(call) else call.client,
-        "headline": call.headline,
-        "needsAttention": _needs_attention(call),
+        "client": call.client,
+        "label": call.label,
+        "headline": wording.headline(call),
+        "needsAttention": call.needs_attention,
         "releasable": call.releasable,
+    }
+
+
+def details(call: Summary) -> Object:
+    return row(call) | {
+        "advice": wording.advice(call),
+        "progress": wording.status(call),
+        "cancelObstacle": wording.cancel_obstacle(call),
     }
 
 
 def _clipped(fields: Object) -> Object:
     return {name: value[:_LONGEST_CELL] if isinstance(value, str) else value for name, value in fields.items()}
-
-
-def _searchable(call: Summary) -> str:
-    names = (call.call_id, call.task_id, call.tool, call.upstream, call.caller, call.state)
-    return "\n".join((*names, call.headline, *call.argument_texts)).casefold()

@@ -1,7 +1,7 @@
-"""What the proxy tells of its calls: log lines, metrics, the audit file and spans.
+"""What the proxy reports about its calls: log lines, metrics, the audit file and spans.
 
 Each is an observer of the events that are applied to a call. None changes a call, waits, or sees a credential.
-Of what a client sent they show the tool's name and `show_arguments`, and of a result only its `isError`.
+From a request they show only the tool's name and `show_arguments`, and from a result only its `isError`.
 """
 
 import asyncio
@@ -41,12 +41,12 @@ class Observers:
             yield
 
     async def reopen(self, audit_file: Path | None) -> None:
-        """After a rotation, or with a new setting. Raises `StartupError`, and then the old file stays in use."""
+        """Open the audit file again, after a rotation or a reload. On `StartupError` the old file stays in use."""
         await asyncio.to_thread(self._audit.open, audit_file)
 
     def _observe(self, live: LiveCall, event: on.Event) -> None:
         for observer in self._each:
             try:
                 observer(live, event)
-            except Exception:  # a bug in telling of a call must not cost its result
+            except Exception:  # A bug in an observer must not cost the call its result.
                 log_call(live, ERROR, "internal error", exc_info=True)

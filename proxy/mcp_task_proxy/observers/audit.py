@@ -1,7 +1,7 @@
 """Who did what: the lines of `audit_file`.
 
-The process in which something happens writes its line. So a call's lines may come from several replicas, and
-each has all the facts.
+The process in which something happens writes the line for it. A call's lines may so come from several replicas,
+and each line repeats the facts that identify the call.
 """
 
 import os
@@ -32,7 +32,7 @@ class Audit:
         metrics.audit_file_up.set_function(lambda: self._file.healthy if self._file else True)
 
     def open(self, path: Path | None) -> None:
-        """Write to `path` from now on. Raises `StartupError`, and then nothing has changed."""
+        """Write to `path` from now on, or to no file. On `StartupError` the old file stays in use."""
         if path and self._file:
             self._file.reopen(path)
         elif path:
@@ -48,7 +48,7 @@ class Audit:
 
 
 def record_operator_action(path: Path, call: Call, action: str, operator: str, via: str) -> None:
-    """For a process that serves no calls. It blocks. The action has been taken, so a failure is only logged."""
+    """Append one line, blocking until it is written. The action has already been taken, so a failure is only logged."""
     facts = {"event": action, "outcome": call.outcome, "operator": operator, "via": via}
     try:
         with os.fdopen(open_for_append(path), "ab") as file:
@@ -69,7 +69,20 @@ def _facts(live: LiveCall, event: on.Event) -> Object | None:
         return _ending(live)
     if type(event) is on.Expired and not call.outcome:
         return {"event": "ended", "outcome": Outcome.UNKNOWN, "reason": f"it expired while {call.phase}"}
-    return None
+    return _delivery(live, event)
+
+
+def _delivery(live: LiveCall, event: on.Event) -> Object | None:
+    """The line for an event that delivered the outcome, took a delivery back, or ended the wait for one."""
+    call = live.call
+    happened_elsewhere = type(event) in (on.Merged, on.CancelOrdered)
+    if happened_elsewhere or call.outcome in (None, Outcome.NOT_STARTED):
+        return None
+    if type(event) is on.Expired and not call.delivered:
+        return {"event": "undelivered", "reason": "no client came for it within retention_seconds"}
+    if call.delivered == live.delivered_before or call.gives_handle or passed_task(live):
+        return None
+    return {"event": "delivered"} if call.delivered else {"event": "undelivered", "reason": "the client missed it"}
 
 
 def _ending(live: LiveCall) -> Object:
@@ -101,6 +114,6 @@ def _line(call: Call, upstream: str, facts: Object) -> bytes:
         "outcome": None,
         "isError": None,
     }
-    # Arguments keep the client's own spacing, and only there can JSON have a line break.
+    # Arguments keep the client's own spacing. Strings cannot hold raw line breaks or tabs, so removing these is safe.
     data = _encode(common | facts).translate(None, b"\r\n\t")
     return printable_json(data.decode()).encode() + b"\n"

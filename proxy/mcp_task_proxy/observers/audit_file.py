@@ -18,11 +18,11 @@ QUEUE_BYTES = 16 * MIB
 STALL_SECONDS = 5
 CLOSE_SECONDS = 2
 _RETRY_SECONDS = 0.5
-_GATHER_SECONDS = 0.02  # so that a burst of calls does not wake the thread for each line
+_GATHER_SECONDS = 0.02  # Lines gather this long, so that a burst of calls does not wake the thread for each.
 
 
 def open_for_append(path: Path) -> int:
-    """Without O_NONBLOCK, a FIFO that nobody reads would hang here."""
+    """Open with O_NONBLOCK, since opening a FIFO that nobody reads would otherwise hang."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
     except OSError as error:
@@ -42,9 +42,9 @@ class AuditFile:
         self._descriptor = open_for_append(path)
         self._lines: deque[bytes] = deque()
         self._queued = self._written = 0
-        """Bytes, each counted by one thread only."""
+        """Counts of bytes. The event loop adds to one and the writing thread to the other, so they need no lock."""
         self._torn = 0
-        """How much of the first line a full disk has taken."""
+        """How many bytes of the first waiting line were written before the disk filled."""
         self._writing_since = inf
         self._failing = False
         self._log_error, self._log_stall, self._log_loss = (ThrottledLog(lines=1) for _ in range(3))
@@ -73,7 +73,7 @@ class AuditFile:
             self._has_work.set()
 
     def reopen(self, path: Path) -> None:
-        """Raises `StartupError`, and then keeps the file that it has."""
+        """Write to `path` from now on. On `StartupError` the old file stays in use."""
         descriptor = open_for_append(path)
         if not os.path.sameopenfile(descriptor, self._descriptor):
             self._torn = 0
@@ -114,7 +114,7 @@ class AuditFile:
         self._writing_since = inf
 
     def _write_some(self) -> None:
-        """No more at a time than a pipe keeps together."""
+        """Write as many whole lines as fit in `PIPE_BUF`, the most that a pipe does not mix with others' writes."""
         lines, batch, index = self._lines, self._lines[0][self._torn :], 1
         while index < len(lines) and len(batch) + len(lines[index]) <= PIPE_BUF:
             batch, index = batch + lines[index], index + 1

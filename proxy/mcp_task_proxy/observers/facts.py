@@ -11,12 +11,12 @@ _LARGEST_HANDLE_BYTES = 16 * 1024
 
 
 def is_ending(live: LiveCall, event: on.Event) -> bool:
-    """To adopt a call that has no task is to end it."""
+    """Whether the event ended the call. Adoption ends a call that has no task, since nothing can be polled."""
     return type(event) is on.Ended or (type(event) is on.Adopted and live.call.outcome is not None)
 
 
 def refusal(live: LiveCall, event: on.Event) -> str:
-    """Why the proxy did not send the request, if that is the news. A race for a lock is lost after the call is made."""
+    """Why the proxy did not send the request, if this event says so. A call that waited for a lock is refused late."""
     if type(event) is on.Refused:
         return event.reason
     if type(event) is on.Ended and event.outcome is Outcome.NOT_STARTED and not live.times_sent:
@@ -34,5 +34,5 @@ def passed_task(live: LiveCall) -> str:
 
 
 def clipped(words: str) -> str:
-    """For text that a client or an upstream chose."""
+    """Bound the length of text that a client or an upstream chose."""
     return words[:_LONGEST_TEXT]

@@ -38,7 +38,7 @@ _REFUSALS_A_MINUTE = 20
 
 class LogLines:
     def __init__(self) -> None:
-        # A client can bring these about as fast as it can send.
+        # A client can cause a refusal or a denial with every request, so these lines are rate-limited.
         self._refusals, self._denials = ThrottledLog(_REFUSALS_A_MINUTE), ThrottledLog(_REFUSALS_A_MINUTE)
 
     def observe(self, live: LiveCall, event: on.Event) -> None:

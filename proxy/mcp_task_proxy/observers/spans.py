@@ -46,7 +46,7 @@ _extract = TraceContextTextMapPropagator().extract
 
 
 class Spans:
-    """It has a provider of its own, and leaves the global one to a program that embeds the proxy."""
+    """Uses its own tracer provider, and so leaves the global one to a program that embeds the proxy."""
 
     def __init__(self, replica: str, max_held_calls: int) -> None:
         self._replica = replica
@@ -55,7 +55,7 @@ class Spans:
         self._provider = TracerProvider(
             resource=defaults.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
         )
-        # Every held call's span ends at once when the proxy stops.
+        # Every held call's span ends at once when the proxy stops, so the export queue needs room for them all.
         room = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else max_held_calls + _QUEUED_SPANS
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(), max_queue_size=room))
         self._tracer = self._provider.get_tracer(_NAME)
@@ -79,7 +79,7 @@ class Spans:
             self._end(live, call.outcome, call.detail)
 
     def close(self) -> None:
-        """A collector that does not answer must not hold up a restart."""
+        """End the open spans and export them. The wait is bounded, so a silent collector cannot delay a restart."""
         for live, span in list(self._open.values()):
             span.add_event("proxy stopped")
             self._end(live, live.call.outcome, live.call.detail)
@@ -121,7 +121,7 @@ class Spans:
 
 
 def _parent(call: Call) -> Context:
-    """`_meta` names the agent's own span for the call, where a header may be a gateway's or a whole session's."""
+    """The `traceparent` in `_meta` is preferred: it names the agent's span, while a header may be a gateway's."""
     for traceparent in (text(member(call.envelope, "traceparent")), call.trace.get("traceparent")):
         if traceparent and (context := _extract({"traceparent": traceparent})):
             return context

@@ -13,7 +13,7 @@ _PROTOCOL = "http/protobuf"
 
 
 def start_tracing(replica: str, max_held_calls: int) -> "Spans | None":
-    """A cluster may set these variables for every pod, so what cannot be honoured is a warning and no more."""
+    """A cluster may set the `OTEL_*` variables for every pod, so one that cannot be honoured only brings a warning."""
     has_endpoint = _variable("EXPORTER_OTLP_TRACES_ENDPOINT") or _variable("EXPORTER_OTLP_ENDPOINT")
     exporters = _variable("TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
     if exporters == "none" or _variable("SDK_DISABLED") == "true":

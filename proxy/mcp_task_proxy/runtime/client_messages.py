@@ -38,7 +38,7 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
         found = find()
         if not found and service.feed.reachable:
             with suppress(StoreUnavailable):
-                await repository.load_session(caller.session)
+                await repository.load_request(caller.session, wanted.request_id)
             found = find()
         if not found or found[1].asked_at > later_than:
             return False

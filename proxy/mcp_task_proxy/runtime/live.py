@@ -51,6 +51,8 @@ class LiveCall:
 
     phase_before: Phase = Phase.SENDING
     """For observers: the phase in which the latest event found the call."""
+    delivered_before: bool = False
+    """For observers: whether the latest event found the outcome delivered."""
     times_sent: int = 0
     """How often this process has sent the request. Each round of an `input_required` exchange counts."""
 
@@ -73,6 +75,8 @@ class LiveCall:
     """The `result` or `error` that goes with the outcome."""
     payload_saved: bool | None = None
     """False while the payload is being written to the store, and True once it is there."""
+    payload_kept: bool = False
+    """This replica has given the stored payload the longer life of an undelivered one."""
     http: HttpAnswer | None = None
     """The upstream's own status and headers, for a response that has not begun."""
     backlog: Backlog | None = None

@@ -11,12 +11,16 @@ import msgspec
 from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.call import apply
-from mcp_task_proxy.core.record import Call, Phase, Reason
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase, Reason
+from mcp_task_proxy.digests import digest
 from mcp_task_proxy.logs import log
+from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.store import Entry, Store
-from mcp_task_proxy.wire.values import Object, members, parse
+from mcp_task_proxy.wire.values import Object, canonical, members, parse
 
 ALL_CALLS = "calls"
+OPEN_CALLS = "calls:open"
+"""The tag of each tool call that is unfinished, undelivered or in doubt."""
 LOCKS = "locks"
 """The tag of each record that has a board, waits for one, or may have one reserved."""
 CALL_PREFIX = "call:"
@@ -54,10 +58,24 @@ def unsettled_tag(upstream_id: str) -> str:
     return f"unsettled:{upstream_id}"
 
 
-def call_entry(call: Call, replaces: str, now: float, retention_seconds: float) -> Entry:
-    """The entry is tagged with the call's sessions, so that a cancel which crossed the result can still find it."""
-    expiry = duties.expiry(call, retention_seconds)
-    sessions = {ticket.session for ticket in call.tickets} - {""}
+def request_tag(session: str, request_id: str) -> str:
+    """The tag by which a client's cancel finds a settled call, whose result it crossed on the wire."""
+    return digest(b"request", session, canonical(msgspec.Raw(request_id)))
+
+
+def is_kept(call: Call) -> bool:
+    """Whether the store keeps the call for operators after the proxies have forgotten it."""
+    return call.method == TOOL_CALL and (not call.outcome or call.undelivered or call.in_doubt)
+
+
+def stored_until(call: Call, settings: Settings) -> float:
+    expiry = duties.expiry(call, settings.retention_seconds)
+    return max(expiry, call.since + settings.keep_undelivered_seconds) if is_kept(call) else expiry
+
+
+def call_entry(call: Call, replaces: str, now: float, settings: Settings) -> Entry:
+    expiry = stored_until(call, settings)
+    requests = {request_tag(ticket.session, ticket.request_id) for ticket in call.tickets if ticket.session}
     claims_board = (
         call.holds_lock or call.keeps_place or call.reserved_until or (call.lock and call.phase is Phase.QUEUED)
     )
@@ -68,7 +86,8 @@ def call_entry(call: Call, replaces: str, now: float, retention_seconds: float) 
         ttl=unexpiring if expiry == inf else max(expiry - now, 0),
         tags=(
             ALL_CALLS,
-            *sorted(sessions),
+            *sorted(requests),
+            *((OPEN_CALLS,) if is_kept(call) else ()),
             *call.keys,
             *(() if call.settled else (unsettled_tag(call.upstream),)),
             *((LOCKS,) if claims_board else ()),
@@ -101,15 +120,16 @@ def read_result(entry: Entry) -> Object:
     return members(parse(entry.value))
 
 
-async def apply_in_store(store: Store, call_id: str, event: on.Event) -> Call | None:
-    """Apply an event from a process that serves no calls. Returns the call as it then stands, if there is one."""
+async def apply_in_store(store: Store, call_id: str, event: on.Event, settings: Settings) -> Call | None:
+    """Apply an event from a process that serves no calls. Returns the changed call, or None if nothing changed."""
     entry = next(iter(await store.read([call_key(call_id)])), None)
     while entry and (call := read_call(entry)):
-        if not apply(call, event, max(time(), call.since + 0.001)):
-            return call
-        changed = call_entry(call, entry.version, 0, 0)._replace(ttl=entry.ttl)
-        if entry.ttl > LOCKED_SECONDS / 2 and not call.holds_lock:
-            changed = changed._replace(ttl=UNFINISHED_SECONDS)
+        now = max(time(), call.since + 0.001)
+        if not apply(call, event, now):
+            return None
+        changed = call_entry(call, entry.version, now, settings)
+        if entry.ttl < LOCKED_SECONDS / 2:  # This process's settings may be shorter than the proxy's.
+            changed = changed._replace(ttl=max(changed.ttl, entry.ttl))
         if not (entry := (await store.write([changed])).get(entry.key)):
             return call
     return None

@@ -5,6 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import context, principal
 from mcp_task_proxy.core.call import Effect, apply
@@ -22,6 +23,7 @@ from mcp_task_proxy.upstream.driver import Driver
 Observer = Callable[[LiveCall, on.Event], None]
 
 _ATTACHED_CANDIDATES = 8  # the oldest few stand for a crowd of twins
+_MOST_LOADED_BY_TAG = 100
 
 
 class _Index:
@@ -121,16 +123,20 @@ class Repository:
             self._absorb(entry)
         return self.calls.get(call_id)
 
-    async def load_session(self, session: str) -> None:
-        """Bring a session's settled calls back into memory."""
-        keys = await self._store.find(session)
+    async def load_request(self, session: str, request_id: str) -> None:
+        """Bring back into memory the settled calls that a session's request with this id may have made."""
+        await self._load_latest(records.request_tag(session, request_id))
+        await self._load_latest(session)  # Store formats 1 and 2 tagged a call only with its session.
+
+    async def _load_latest(self, tag: str) -> None:
+        keys = await self._store.latest(tag, _MOST_LOADED_BY_TAG)
         for entry in await self._store.read([key for key in keys if records.call_id_of(key) not in self.calls]):
             self._absorb(entry)
 
     async def load_keyed(self, keys: Iterable[str]) -> None:
         """Bring the settled calls that have one of these keys back into memory."""
         for key in keys:
-            await self.load_session(key)
+            await self._load_latest(key)
 
     async def load_unsettled(self, upstream_id: str) -> None:
         for entry in await self._store.read(await self._store.find(records.unsettled_tag(upstream_id))):
@@ -139,7 +145,7 @@ class Repository:
     # Changing
 
     def _apply(self, live: LiveCall, event: on.Event) -> None:
-        live.phase_before = live.call.phase
+        live.phase_before, live.delivered_before = live.call.phase, bool(live.call.outcome) and live.call.delivered
         effects = apply(live.call, event, self._clock.now())
         if effects == (Effect.OBSERVE,):
             self._observe(live, event)
@@ -187,7 +193,7 @@ class Repository:
     def save(self, live: LiveCall) -> None:
         def entry() -> Entry:
             call = self._as_stored(live.call)
-            return records.call_entry(call, live.version, self._clock.now(), self.settings.retention_seconds)
+            return records.call_entry(call, live.version, self._clock.now(), self.settings)
 
         def done(written: Entry, stored: Entry | None) -> None:
             live.version = written.version
@@ -197,7 +203,7 @@ class Repository:
         call = live.call
         if live.caller and not call.context:  # left until now, since a quick call never needs them
             call.context, call.principal = context(call, live.caller.headers), principal(call, live.caller.headers)
-        self._results.save(live, self.settings.retention_seconds + max(call.keys.values(), default=0))
+        self._results.save(live, self.settings)
         self._buffer.put(records.call_key(live.call.id), entry, done)
 
     def committed(self, live: LiveCall) -> Awaitable[bool]:
@@ -238,6 +244,8 @@ class Repository:
         driver = stored and self.drivers.get((stored.upstream, stored.driver))
         if not stored or not driver:
             return
+        if stored.id not in self.calls and self._clock.now() >= duties.expiry(stored, self.settings.retention_seconds):
+            return  # The store keeps this expired call only for operators, so no request may find it.
         live = self.calls.get(stored.id) or self.new(stored, driver)
         before, live.version = live.call, entry.version
         if before is not stored:

@@ -8,6 +8,7 @@ that they never wait for large ones, but there are bounds on how many of them pi
 import asyncio
 
 from mcp_task_proxy.budget import Allowance, Share
+from mcp_task_proxy.core.record import WITH_PAYLOAD
 from mcp_task_proxy.errors import StoreUnavailable, Undecided
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import records
@@ -17,6 +18,7 @@ from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.poller import POLL_SECONDS
 from mcp_task_proxy.runtime.replicas import Membership
 from mcp_task_proxy.runtime.write_buffer import WriteBuffer
+from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.store import Entry
 from mcp_task_proxy.upstream.failures import UpstreamFailure
 from mcp_task_proxy.wire.values import Object, encode, size
@@ -66,11 +68,12 @@ class Results:
         if share := self._shares.get(live):
             share.release()
 
-    def save(self, live: LiveCall, retention_seconds: float) -> None:
+    def save(self, live: LiveCall, settings: Settings) -> None:
         if live.payload is None or live.payload_saved is not None:
             return
         payload, live.payload_saved = live.payload, False
-        entry = Entry(records.result_key(live.call.id), encode(payload), retention_seconds)
+        live.payload_kept = self._should_keep(live)
+        entry = Entry(records.result_key(live.call.id), encode(payload), self._ttl(live, settings))
         if not live.call.result_bytes:
             self._unstored.add(live)
 
@@ -79,6 +82,7 @@ class Results:
             if live.payload is payload:
                 live.payload_saved = True
                 self.free(live)
+            self.renew(live, settings)
 
         self._buffer.put(entry.key, lambda: entry, done)
 
@@ -91,6 +95,28 @@ class Results:
         """Note that a stream has copied the result to a temporary file, so that it may leave memory once stored."""
         self._spooled.add(live)
         self.free(live)
+
+    def renew(self, live: LiveCall, settings: Settings) -> None:
+        """Lengthen a stored result's life once it turns out undelivered, and shorten it again on delivery."""
+        key = records.result_key(live.call.id)
+        is_stored = live.call.outcome in WITH_PAYLOAD and not self._buffer.is_pending(key)
+        if is_stored and live.payload_kept != self._should_keep(live):
+            live.payload_kept = not live.payload_kept
+            self._buffer.put(
+                key,
+                lambda: Entry(key, b"", self._ttl(live, settings), ttl_only=True),
+                lambda *_: self.renew(live, settings),
+            )
+
+    def _should_keep(self, live: LiveCall) -> bool:
+        """A result whose client is attached is about to be delivered, so the usual call needs no second write."""
+        call = live.call
+        is_being_delivered = not (live.payload_kept or call.in_doubt) and call.is_attached_at(self._membership.alive)
+        return bool(call.outcome) and records.is_kept(call) and not is_being_delivered
+
+    def _ttl(self, live: LiveCall, settings: Settings) -> float:
+        ttl = settings.retention_seconds + max(live.call.keys.values(), default=0)
+        return max(ttl, settings.keep_undelivered_seconds) if live.payload_kept else ttl
 
     def free(self, live: LiveCall) -> None:
         """Drop the result from memory if the store has it and no stream needs it.

@@ -68,6 +68,7 @@ class Supervisor:
                     self._repository.drop(live)
                 return
             self._results.free(live)
+            self._results.renew(live, self._repository.settings)
         elif self._stopped or not (call.held or call.edition or call.cancelled_at or call.tickets[-1].left_at):
             return
         else:

@@ -248,6 +248,7 @@ class Settings(Policy, frozen=True):
     client_deadline_seconds: Seconds | None = None
     clients: dict[str, ClientSettings] = {}
     retention_seconds: Seconds = 900
+    keep_undelivered_seconds: SecondsOrZero = 7 * 24 * 3600
     upstream_outage_seconds: Seconds = 900
     drain_seconds: SecondsOrZero = 5
     max_held_calls: Count = 15_000

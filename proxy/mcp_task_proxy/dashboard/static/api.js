@@ -9,6 +9,7 @@ export function takeToken() {
 }
 
 const TIMEOUT_MS = 30_000;
+export const NO_ANSWER = "The dashboard does not answer.";
 
 export class ApiError extends Error {
   constructor(status, message) {
@@ -17,10 +18,11 @@ export class ApiError extends Error {
   }
 }
 
-export async function request(path, method = "GET") {
+export async function request(path, method = "GET", body = undefined) {
   const headers = { authorization: `Bearer ${encodeURIComponent(sessionStorage.getItem("token") ?? "")}` };
-  const response = await fetch(`api/${path}`, { method, headers, signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
-    throw new ApiError(0, "The dashboard does not answer. Is it still running?");
+  const options = { method, headers, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) };
+  const response = await fetch(`api/${path}`, options).catch(() => {
+    throw new ApiError(0, `${NO_ANSWER} Is it still running?`);
   });
   if (response.ok) return response;
   const { message } = await response.json().catch(() => ({ message: `The dashboard answered ${response.status}.` }));

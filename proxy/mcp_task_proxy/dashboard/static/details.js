@@ -1,9 +1,10 @@
 // The panel with one call: its facts, its result, and what can be done to it.
 
 import { get, request } from "./api.js";
-import { advice, setBadge, tone, took } from "./call.js";
+import { setState, tone, took } from "./call.js";
+import { ask, dropQuestion, refreshQuestion } from "./confirm.js";
 import { partNodes, save } from "./result.js";
-import { byId, setFacts, setNotice, setText } from "./text.js";
+import { byId, moment, setFacts, setNotice, setText, stateName } from "./text.js";
 
 const CLIENTS = {
   attached: "Attached: a response is open",
@@ -12,77 +13,93 @@ const CLIENTS = {
   undelivered: "Undelivered: the outcome was not sent",
 };
 
+export const OVERLAP_WARNING = "The operation may still be running, and the next call would then overlap it. Release the lock only once you have seen that it has stopped.";
+
 const ACTIONS = {
   cancel: {
     question: "Cancel this call?",
-    consequence: "The upstream is asked to stop, which may leave the operation half done. The client is told that an operator cancelled.",
     refuse: "Let it run",
     agree: "Cancel call",
+    obstacle: (call) => (call.endedAt && `The call has ended (${stateName(call.label)}), so there is nothing to cancel.`) || (call.cancelOrdered && "A cancel has already been ordered."),
+    consequence(call) {
+      if (call.state === "queued") return "The call leaves the queue, and is never sent. The client is told that an operator cancelled.";
+      const effect = "The upstream is asked to stop, which may leave the operation half done. The client is told that an operator cancelled.";
+      if (call.cancelObstacle) return `The order will have to wait, because ${call.cancelObstacle}. It cannot be taken back, and is carried out as soon as that changes. ${effect}`;
+      return call.taskId ? effect : "The call has no task, so the proxy may only be able to hang up on the upstream, and the tool may run on. The client is told that an operator cancelled.";
+    },
   },
   release: {
     question: "Release this lock?",
-    consequence: "The operation may still be running, and the next call would then overlap it. Release the lock only once you have seen that it has stopped.",
     refuse: "Keep the lock",
     agree: "Release lock",
+    obstacle: (call) => !call.releasable && (call.lock === "held" ? "A proxy is following the operation again, so its lock stays." : "The call no longer holds its lock."),
+    consequence: () => OVERLAP_WARNING,
   },
 };
 
 const panel = byId("details");
-const confirmation = byId("confirm");
 
-/** What the open panel shows. A response counts only while the view that asked for it is still this one. */
+/** What the open panel shows. A response is used only if the view that asked for it is still this one. */
 let view = null;
 
 export function openDetails(id) {
-  view = { path: `calls/${encodeURIComponent(id)}`, call: null, resultOf: "", resultTrouble: "", failure: "" };
-  panel.classList.add("loading");
+  view = { path: `calls/${encodeURIComponent(id)}`, call: null, gone: "", resultOf: "", resultTrouble: "", turn: 0, shownTurn: 0 };
   setText(byId("tool"), "Call");
   setNotice(byId("details-trouble"), "");
-  byId("result").hidden = true;
+  showNoCall();
   if (!panel.open) panel.showModal();
   return refreshDetails();
 }
 
 export function closeDetails() {
   view = null;
-  confirmation.close("");
+  dropQuestion();
   panel.close();
-  for (const id of ["facts", "parts", "subject"]) byId(id).replaceChildren();
+  showNoCall();
 }
 
 export function onClose(listener) {
-  // The event is queued, and another call may have been opened since.
-  panel.addEventListener("close", () => panel.open || listener());
+  // The event arrives late, by when the page may have closed the panel itself, or opened it for another call.
+  panel.addEventListener("close", () => panel.open || (view && listener()));
 }
 
 export async function refreshDetails() {
   const asked = view;
   if (!asked) return;
-  try {
-    const call = await get(asked.path);
-    if (asked !== view) return;
+  const turn = ++asked.turn;
+  const [call, error] = await get(asked.path).then((body) => [body], (failure) => [null, failure]);
+  if (asked !== view || turn < asked.shownTurn) return;
+  asked.shownTurn = turn;
+  if (call) {
+    Object.assign(asked, { call, gone: "" });
     show(call);
-    setNotice(byId("details-trouble"), asked.failure || asked.resultTrouble);
-    await showResult(asked, call);
-  } catch (error) {
-    if (asked === view) setNotice(byId("details-trouble"), asked.failure || error.message);
+    showResult(asked, call);
+  } else if (error.status === 404) {
+    Object.assign(asked, { call: null, gone: error.message, resultOf: "", resultTrouble: "" });
+    showNoCall();
   }
+  // Any other error is one of reading the store, which the page's own notice reports.
+  setNotice(byId("details-trouble"), asked.gone || asked.resultTrouble);
+  refreshQuestion();
 }
 
-const moment = (time) => time && new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
+function showNoCall() {
+  for (const id of ["state", "advice", "actions", "result"]) byId(id).hidden = true;
+  for (const id of ["facts", "parts"]) byId(id).replaceChildren();
+}
 
 function show(call) {
-  view.call = call;
-  panel.classList.remove("loading");
   setText(byId("tool"), call.tool || "(no name)");
-  setBadge(byId("state"), call);
-  setNotice(byId("advice"), advice(call));
+  setState(byId("state"), call);
+  byId("state").hidden = false;
+  setNotice(byId("advice"), call.advice);
   byId("advice").dataset.tone = call.needsAttention && tone(call) !== "doubt" ? "warn" : tone(call);
   setFacts(byId("facts"), [
     ["Arguments", call.arguments.join("\n"), "code"],
     ["Caller", call.caller],
     ["Upstream", [call.upstream, call.upstreamUrl].filter(Boolean).join(" · ")],
-    ["Status", [call.status, call.statusMessage].filter(Boolean).join(": ")],
+    ["Status", call.progress],
+    ["Polls", call.failingSince && `Failing since ${moment(call.failingSince)}: ${call.failure}`],
     ["Reason", call.reason],
     ["Client", CLIENTS[call.client]],
     ["Lock", { held: "Held", released: "Released" }[call.lock]],
@@ -92,59 +109,63 @@ function show(call) {
     ["Task", call.taskId, "code"],
   ]);
 
-  const hadFocus = byId("actions").contains(document.activeElement) && document.activeElement;
-  byId("cancel").hidden = Boolean(call.endedAt);
-  byId("release").hidden = !call.releasable;
+  const focused = document.activeElement;
+  for (const [id, action] of Object.entries(ACTIONS)) byId(id).hidden = Boolean(action.obstacle(call));
   byId("actions").hidden = byId("cancel").hidden && byId("release").hidden;
-  if (hadFocus?.hidden) byId("close").focus();
+  if (panel.contains(focused) && focused.hidden) byId("close").focus();
 }
 
-/** A result may be large, so it is fetched once for each ending. A real outcome can replace `unknown`. */
+/** A result may be large, so it is fetched once for each ending. A call ends twice if an outcome replaces `unknown`. */
 async function showResult(asked, call) {
   const ending = call.endedAt ? `${call.state} ${call.endedAt}` : "";
   if (ending === asked.resultOf) return;
   asked.resultOf = ending;
-  const parts = await get(`${asked.path}/parts`).catch((error) => {
-    asked.resultOf = "";
-    asked.resultTrouble = error.message;
-    throw error;
-  });
-  asked.resultTrouble = "";
-  if (asked !== view) return;
-  byId("parts").replaceChildren(...partNodes(parts, call.callId));
-  byId("result").hidden = !parts.length;
+  try {
+    const parts = await get(`${asked.path}/parts`);
+    asked.resultTrouble = "";
+    if (asked !== view || asked.resultOf !== ending) return;
+    const saveText = (index, name) => download(`${asked.path}/parts/${index}`, name);
+    byId("parts").replaceChildren(...partNodes(parts, call.callId, saveText));
+    byId("result").hidden = !parts.length;
+    for (const end of byId("parts").querySelectorAll(".end")) end.scrollTop = end.scrollHeight;
+  } catch (error) {
+    Object.assign(asked, { resultOf: "", resultTrouble: error.message });
+  }
 }
 
-function confirmed(action, call) {
-  for (const [id, words] of Object.entries(ACTIONS[action])) setText(byId(id), words);
-  setFacts(byId("subject"), [
+async function download(path, name) {
+  const asked = view;
+  try {
+    save(await (await request(path)).blob(), name);
+    asked.resultTrouble = "";
+  } catch (error) {
+    asked.resultTrouble = `Nothing was saved. ${error.message}`;
+  }
+  await refreshDetails();
+}
+
+for (const [name, action] of Object.entries(ACTIONS)) {
+  byId(name).addEventListener("click", () => {
+    const asked = view;
+    ask({ ...action, describe: () => describe(action, asked), act: () => request(`${asked.path}/${name}`, "POST") });
+  });
+}
+
+function describe(action, { call, gone }) {
+  if (!call) return { obstacle: gone };
+  const facts = [
     ["Tool", call.tool, "code"],
     ["Arguments", call.arguments.join("\n"), "code"],
+    ["State", [stateName(call.label), call.progress].filter(Boolean).join(" · ")],
     ["Caller", call.caller],
-    ["Started", moment(call.startedAt)],
     ["Call", call.callId, "code"],
-  ]);
-  confirmation.returnValue = "";
-  confirmation.showModal();
-  return new Promise((resolve) => {
-    confirmation.addEventListener("close", () => resolve(confirmation.returnValue === "yes"), { once: true });
-  });
+  ];
+  return { facts, consequence: action.consequence(call), obstacle: action.obstacle(call) || "" };
 }
 
-/** Run what a button does. A failure stays on show until the next attempt, since an update would hide it. */
-function onClick(id, work) {
-  byId(id).addEventListener("click", async () => {
-    const asked = view;
-    asked.failure = "";
-    await work(asked).catch((error) => (asked.failure = error.message));
-    await refreshDetails();
-  });
-}
-
-for (const action of Object.keys(ACTIONS)) {
-  onClick(action, async ({ path, call }) => (await confirmed(action, call)) && request(`${path}/${action}`, "POST"));
-}
-onClick("download", async ({ path, call }) => save(await (await request(`${path}/result`)).blob(), `${call.callId}.json`));
-
+byId("download").addEventListener("click", () => download(`${view.path}/result`, `${view.call.callId}.json`));
 byId("close").addEventListener("click", () => panel.close());
-panel.addEventListener("mousedown", ({ target }) => target === panel && panel.close()); // the backdrop
+panel.addEventListener("mousedown", ({ target, detail }) => {
+  // Only a press on the backdrop has the dialog as its target. The second press of a double click on a row is ignored.
+  if (target === panel && detail < 2) panel.close();
+});

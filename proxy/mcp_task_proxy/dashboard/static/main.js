@@ -1,18 +1,20 @@
 // The page: filters, paging and the refresh. The filters and the open call live in the URL, so a reload keeps them.
 
-import { get, takeToken } from "./api.js";
-import { stateName } from "./call.js";
+import { NO_ANSWER, get, takeToken } from "./api.js";
 import { closeDetails, onClose, openDetails, refreshDetails } from "./details.js";
-import { focusRows, onOpen, showRows } from "./table.js";
-import { byId, count, element, setNotice, setText } from "./text.js";
+import { onOpenHolder, showLocks } from "./locks.js";
+import { hideStatus, showStatus } from "./status.js";
+import { focusRows, focusTable, onOpen, showRows } from "./table.js";
+import { byId, count, element, setText, stateName } from "./text.js";
 
 const REFRESH_MS = 1000;
+const PATIENCE_MS = 3000;
 
 const filters = byId("filters");
 let page = 1;
 let paused = false;
-let troubled = false;
-let timer = 0;
+let refreshTimer = 0;
+let hangTimer = 0;
 let latest = 0;
 
 function query() {
@@ -25,20 +27,24 @@ function address(callId = "") {
   return location.pathname + (search && `?${search}`) + (callId && `#call=${encodeURIComponent(callId)}`);
 }
 
-async function refresh() {
+/** Pausing stops only the timer's updates of the table. An open panel and the notice keep following the store. */
+async function refresh({ byTimer = false } = {}) {
   const turn = ++latest;
-  clearTimeout(timer);
+  clearTimeout(refreshTimer);
+  hangTimer ||= setTimeout(() => showStatus({ notices: [NO_ANSWER], stale: true, paused }), PATIENCE_MS);
   refreshDetails();
-  const [listing, error] = await get(`calls?${query()}`).then((body) => [body], (error) => [null, error]);
+  const [listing, error] = await get(`calls?${query()}`).then((body) => [body], (failure) => [null, failure]);
+  clearTimeout(hangTimer);
+  hangTimer = 0;
   if (turn !== latest) return;
 
   byId("locked").hidden = error?.status !== 401;
   if (error?.status === 401) return showNothing();
-  if (listing) show(listing);
-  troubled = Boolean(error);
-  setNotice(byId("trouble"), troubled ? `Not up to date. ${error.message}` : "");
-  showLiveness();
-  if (!paused && !document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+  const updatesTable = listing && !(paused && byTimer);
+  if (updatesTable) show(listing);
+  const { notices, stale } = listing ?? { notices: [error.message.replace(/[^.?]$/, "$&.")], stale: true };
+  showStatus({ notices, stale, paused, readAt: updatesTable ? listing.goodAt : null });
+  if (!document.hidden) refreshTimer = setTimeout(refresh, REFRESH_MS, { byTimer: true });
 }
 
 function show(listing) {
@@ -53,13 +59,19 @@ function show(listing) {
   for (const [name, values] of Object.entries(listing.choices)) offer(filters.elements[name], values);
 
   showRows(listing.calls, listing.now);
+  const isLocksView = filters.elements.view.value === "locks";
+  showLocks(listing.locks, listing.now);
+  byId("locks").hidden = !isLocksView;
+  byId("sheet").hidden = isLocksView && !listing.matching;
   byId("table").hidden = byId("pager").hidden = !listing.matching;
-  byId("no-calls").hidden = listing.counts.all > 0;
-  byId("no-match").hidden = listing.matching > 0 || !listing.counts.all;
+  byId("no-calls").hidden = listing.stored > 0;
+  setText(byId("no-calls-heading"), listing.notices.length ? "The store has no calls" : "No calls yet");
+  byId("no-match").hidden = listing.matching > 0 || !listing.stored || listing.scanning;
+  byId("scanning").hidden = !listing.scanning;
 
   const { skipped, calls, matching, pages } = listing;
   setText(byId("range"), `${count(skipped + 1)}–${count(skipped + calls.length)} of ${count(matching)}`);
-  // Not `disabled`, which would drop the keyboard's focus on the last page.
+  // A `disabled` button would lose the keyboard's focus on reaching the last page, so these use `aria-disabled`.
   byId("previous").ariaDisabled = page === 1;
   byId("next").ariaDisabled = page === pages;
   byId("previous").hidden = byId("next").hidden = pages === 1;
@@ -69,13 +81,9 @@ function showNothing() {
   closeDetails();
   showRows([], 0);
   setText(byId("store"), "");
-  byId("calls").hidden = byId("live").hidden = byId("trouble").hidden = true;
-}
-
-function showLiveness() {
-  const state = paused ? "Paused" : troubled ? "Retrying" : "Live";
-  setNotice(byId("live"), state);
-  byId("live").dataset.tone = { Paused: "quiet", Retrying: "bad", Live: "good" }[state];
+  showLocks([], 0);
+  byId("calls").hidden = true;
+  hideStatus();
 }
 
 /** Set a menu's choices. What is chosen stays, even when no call has it any more. */
@@ -89,9 +97,10 @@ function offer(menu, values, chosen = menu.value) {
   if (menu.value !== chosen) menu.value = chosen;
 }
 
-function goTo(number) {
+/** Each change is a step in the browser's history, so that Back undoes it. A run of keystrokes is one step. */
+function goTo(number, { typed = false } = {}) {
   page = number;
-  history.replaceState(null, "", address());
+  history[typed && history.state?.typed ? "replaceState" : "pushState"]({ typed }, "", address());
   return refresh();
 }
 
@@ -109,11 +118,11 @@ function followAddress() {
   refresh();
 }
 
-filters.addEventListener("input", () => goTo(1));
+filters.addEventListener("input", ({ target }) => goTo(1, { typed: target === filters.elements.search }));
 filters.addEventListener("submit", (event) => event.preventDefault());
 filters.addEventListener("reset", () => {
   filters.elements.search.focus();
-  setTimeout(goTo, 0, 1); // the fields are cleared after this event
+  setTimeout(goTo, 0, 1); // The browser clears the fields only after this event.
 });
 filters.elements.search.addEventListener("keydown", (event) => {
   if (event.key !== "ArrowDown") return;
@@ -134,24 +143,31 @@ byId("live").addEventListener("click", () => {
   refresh();
 });
 
-onOpen((callId) => {
-  history.pushState(null, "", address(callId)); // so that a phone's Back closes the panel
+/** The panel is a step in the browser's history, so that a phone's Back closes it. */
+function openCall(callId) {
+  history.pushState({ isPanel: true }, "", address(callId));
   openDetails(callId);
-});
+}
+
+onOpen(openCall);
+onOpenHolder(openCall);
 onClose(() => {
   closeDetails();
-  history.replaceState(null, "", address());
-  if (document.activeElement === document.body) focusRows();
+  if (history.state?.isPanel) history.back();
+  else history.replaceState(null, "", address());
+  const focused = document.activeElement;
+  if (focused === document.body || focused.closest("dialog")) focusTable();
 });
+document.addEventListener("acted", () => refresh());
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   if (event.key === "/" && event.target !== filters.elements.search) filters.elements.search.focus();
-  else if (event.key === "ArrowDown" && event.target === document.body) focusRows();
+  else if (["ArrowDown", "ArrowUp"].includes(event.key) && [document.body, byId("sheet")].includes(event.target)) focusRows();
   else return;
   event.preventDefault();
 });
-document.addEventListener("visibilitychange", () => document.hidden || paused || refresh());
+document.addEventListener("visibilitychange", () => document.hidden || refresh({ byTimer: true }));
 addEventListener("popstate", followAddress);
 
 followAddress();

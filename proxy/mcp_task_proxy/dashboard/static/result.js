@@ -2,12 +2,14 @@
 
 import { count, element, size } from "./text.js";
 
-const LONGEST_TEXT = 100_000;
 const MOST_PARTS = 200;
 
-export function partNodes(parts, name) {
-  const shown = parts.slice(0, MOST_PARTS);
-  const nodes = shown.map((part, index) => (part.kind === "binary" ? binary(part, `${name}-${index + 1}`) : prose(part)));
+/** `saveText(index, fileName)` fetches the whole of a text, of which the page may have only the start and the end. */
+export function partNodes(parts, callId, saveText) {
+  const nodes = parts.slice(0, MOST_PARTS).map((part, index) => {
+    const stem = `${callId}-${index + 1}`;
+    return part.kind === "binary" ? binary(part, stem) : prose(part, stem, (name) => saveText(index, name));
+  });
   if (parts.length > MOST_PARTS) {
     nodes.push(element("figure"));
     nodes.at(-1).append(element("figcaption", `${count(parts.length - MOST_PARTS)} more parts are in the download.`));
@@ -15,16 +17,17 @@ export function partNodes(parts, name) {
   return nodes;
 }
 
-function prose({ form, text }) {
-  const figure = element("figure");
-  figure.append(element("pre", text.slice(0, LONGEST_TEXT), form));
-  if (text.length > LONGEST_TEXT) {
-    figure.append(element("figcaption", `${count(text.length - LONGEST_TEXT)} more characters are in the download.`));
-  }
+function prose({ form, text, leftOut, end, uri, name }, stem, saveAs) {
+  const figure = element("figure", "", leftOut ? "split" : "");
+  figure.append(element("pre", text, form));
+  if (leftOut) figure.append(element("p", `${count(leftOut)} characters are left out here`, "gap"), element("pre", end, `${form} end`));
+  const button = element("button", "Save");
+  button.onclick = () => saveAs(name || `${stem}.${form === "json" ? "json" : "txt"}`);
+  figure.appendChild(element("figcaption")).append(element("span", uri || (form === "json" ? "JSON" : "Text")), button);
   return figure;
 }
 
-function binary({ mimeType, uri, data }, name) {
+function binary({ mimeType, uri, name, data }, stem) {
   const figure = element("figure");
   const [, type, subtype] = /^(\w+)\/([\w.+-]+)/.exec(mimeType.toLowerCase()) ?? [];
   const bytes = Math.floor((data.replace(/==?$/, "").length * 3) / 4);
@@ -32,7 +35,7 @@ function binary({ mimeType, uri, data }, name) {
   const complain = (words) => label.replaceChildren(element("span", `${mimeType} · ${words}`));
 
   if (type === "image") {
-    // Not a blob: an SVG in one would share this page's origin when opened in a tab of its own.
+    // This is a data URL because an SVG at a blob URL, opened in a tab of its own, could run scripts as this page.
     const image = Object.assign(new Image(), { alt: "An image in the result", src: `data:image/${subtype};base64,${data}` });
     image.onerror = () => {
       image.remove();
@@ -45,7 +48,7 @@ function binary({ mimeType, uri, data }, name) {
   button.onclick = () => {
     const extension = /^[a-z0-9]{1,4}(?=\+|$)/.exec(subtype ?? "")?.[0] ?? "bin";
     try {
-      save(decoded(data), `${name}.${extension}`);
+      save(decoded(data), name || `${stem}.${extension}`);
     } catch {
       complain("not valid base64");
     }

@@ -1,4 +1,4 @@
-// Putting words on the page. Names, statuses and results are others' words: they only ever become text nodes.
+// Putting words on the page. Names, statuses and results come from clients and servers, so they only become text nodes.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -7,7 +7,7 @@ const INVISIBLE = /(?![\t\n\r])[\p{Cc}\p{Bidi_Control}]/gu;
 /** Spell out the characters that would hide or reorder their neighbours. */
 const visible = (words) => words.replace(INVISIBLE, (each) => `\\u${each.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
-/** Leaves an unchanged node alone, so that an update keeps the reader's selection. */
+/** Set a node's text. An unchanged node is left alone, so that an update keeps the reader's selection. */
 export function setText(node, words) {
   const shown = visible(words);
   if (node.textContent !== shown) node.textContent = shown;
@@ -25,7 +25,7 @@ export function setNotice(node, words) {
   node.hidden = !words;
 }
 
-/** Fill a <dl> from [term, value, class] rows, less those with no value. */
+/** Fill a <dl> from [term, value, class] rows. A row with no value is left out. */
 export function setFacts(list, facts) {
   const known = facts.filter(([, value]) => value);
   while (list.children.length > 2 * known.length) list.lastChild.remove();
@@ -51,3 +51,31 @@ export function size(bytes) {
   if (bytes < 1024) return `${bytes} bytes`;
   return bytes < 1024 ** 2 ? `${(bytes / 1024).toFixed(1)} KiB` : `${(bytes / 1024 ** 2).toFixed(1)} MiB`;
 }
+
+export const seconds = (time) => Date.parse(time) / 1000;
+
+export const moment = (time) => time && new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
+
+export const stateName = (state) => state.replaceAll("_", " ");
+
+export function setBadge(node, state, tone) {
+  setText(node, stateName(state));
+  node.dataset.tone = tone;
+}
+
+/** Give a parent one child for each item, and return them. A child lasts as long as its key, and so does its focus. */
+export function setChildren(parent, items, keyOf, create) {
+  const known = new Map([...parent.children].map((child) => [child.dataset.id, child]));
+  const children = items.map((item) => {
+    const child = known.get(keyOf(item)) ?? create(item);
+    child.dataset.id = keyOf(item);
+    return child;
+  });
+  const focused = parent.contains(document.activeElement) ? document.activeElement : null;
+  for (const child of known.values()) if (!children.includes(child)) child.remove();
+  children.forEach((child, index) => parent.children[index] === child || parent.insertBefore(child, parent.children[index] ?? null));
+  if (focused?.isConnected) focused.focus({ preventScroll: true }); // Moving a node takes the focus from it.
+  return children;
+}
+
+export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);

@@ -1,0 +1,67 @@
+"""Which calls an operator asked for."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from mcp_task_proxy.admin.summary import Summary, value_text
+from mcp_task_proxy.admin.wording import headline
+from mcp_task_proxy.wire.values import items
+
+_TERM = re.compile(r'(?:"[^"]*"|\S)+')
+
+
+class Filter(msgspec.Struct, frozen=True):
+    """A call must meet every field that is set."""
+
+    state: str = ""
+    upstream: str = ""
+    caller: str = ""
+    arguments: tuple[str, ...] = ()
+    """Each is `name=value`."""
+    terms: tuple[str, ...] = ()
+    """What was typed into a search box, as `search_terms` splits it."""
+
+    def __bool__(self) -> bool:
+        return any(msgspec.structs.astuple(self))
+
+    def matches(self, call: Summary) -> bool:
+        return (
+            (not self.state or self.state in call.states)
+            and self.upstream in ("", call.upstream)
+            and self.caller in ("", call.caller)
+            and all(each.casefold() in _arguments(call) for each in self.arguments)
+            and (not self.terms or has_terms(self.terms, _arguments(call), _words(call)))
+        )
+
+
+def search_terms(search: str) -> tuple[str, ...]:
+    """Split at spaces, except between double quotes."""
+    return tuple(filter(None, (term.replace('"', "") for term in _TERM.findall(search.casefold()))))
+
+
+def has_terms(terms: Iterable[str], arguments: Iterable[str], words: Iterable[str]) -> bool:
+    """A term of the form `name=value` must be a whole argument or a whole word. Any other may be part of one."""
+    prose = "\n".join(words).casefold()
+    arguments = list(arguments)
+
+    def has(term: str) -> bool:
+        name, _, value = term.partition("=")
+        if name and value:
+            return term in arguments or term in (word.strip(".,;:()") for word in prose.split())
+        return term in prose or any(term in each for each in arguments)
+
+    return all(map(has, terms))
+
+
+def _arguments(call: Summary) -> Iterator[str]:
+    """Each shown argument as `name=value`, and likewise each member of one that is a list."""
+    for name, value in call.arguments.items():
+        for each in (value, *items(value)):
+            yield f"{name}={value_text(each)}".casefold().replace('"', "")
+
+
+def _words(call: Summary) -> Iterator[str]:
+    yield from (call.call_id, call.task_id, call.tool, call.upstream or call.upstream_url, call.caller, call.client)
+    yield from (*call.states, call.label.replace("_", " "), headline(call))
