@@ -1,4 +1,6 @@
-FROM python:3.11-slim AS base
+# Any Debian-like image with Python 3.11 or later and its venv module will do.
+ARG BASE=python:3.11-slim
+FROM ${BASE} AS base
 RUN useradd --uid 10001 --create-home app && install -d -o app -g app -m 700 /data
 ENV PATH=/opt/venv/bin:$PATH
 
@@ -26,7 +28,9 @@ RUN pip install '.[redis,otel]'
 
 FROM base AS proxy
 COPY --from=build /opt/venv /opt/venv
-ENV MCP_TASK_PROXY_HOST=0.0.0.0 \
+# Temporary files go to the volume, since the root file system may be read-only.
+ENV TMPDIR=/data \
+    MCP_TASK_PROXY_HOST=0.0.0.0 \
     MCP_TASK_PROXY_PORT=8080 \
     MCP_TASK_PROXY_STORE_URL=sqlite:////data/store.db
 USER 10001

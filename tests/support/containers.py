@@ -35,7 +35,7 @@ def compose_services(*files, env=None):
 
 def instructions(stage):
     """The Dockerfile's steps for a stage, after those of the stages that it is built on."""
-    stages = {}
+    stages, steps = {}, []
     for line in (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines():
         keyword, _, rest = line.partition(" ")
         if keyword == "FROM":
