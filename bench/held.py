@@ -45,7 +45,14 @@ async def measure(folder: Path, tasks: int, ramp: float, window: float, baseline
     against = f"{tasks:,} against {tenth:,}"
     return [
         Row(f"Memory per held task, at {tasks:,}", many.memory / KIB, " KiB", must=28, aim=21),
-        Row(f"CPU for {tasks:,} held tasks, against {baseline}", ratio(many.cpu, before.cpu), TIMES, must=1, aim=0.5),
+        Row(
+            f"CPU for {tasks:,} held tasks, against {baseline}",
+            ratio(many.cpu, before.cpu),
+            TIMES,
+            must=1,
+            aim=0.5,
+            on_page=False,
+        ),
         Row(f"Memory per held task, {against}", ratio(many.memory, few.memory), TIMES, must=1.3, aim=1),
         Row(f"CPU per held task, {against}", ratio(many.cpu, few.cpu), TIMES, must=1.3, aim=1),
         *few.rows,

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -26,6 +27,8 @@ class Row:
     must: float | None = None
     aim: float | None = None
     at_least: bool = False
+    on_page: bool = True
+    """Whether docs/performance.md should show it, if it has a `must`."""
 
     @property
     def failed(self) -> bool:
@@ -34,6 +37,9 @@ class Row:
     def cells(self) -> list[str]:
         verdict = "FAIL" if self.failed else "pass, aim missed" if self._misses(self.aim) else "pass"
         return [self.name, self._show(self.figure), self._bound(self.must), self._bound(self.aim), verdict]
+
+    def page_line(self) -> str:
+        return _line([self.name, self._show(self.figure), self._bound(self.must)])
 
     def _misses(self, target: float | None) -> bool:
         return target is not None and not (self.figure >= target if self.at_least else self.figure <= target)
@@ -66,10 +72,16 @@ def print_report(rows: list[Row]) -> None:
 
 
 def record(rows: list[Row], page: Path) -> None:
-    """Renew each line of the page's tables that has a row's name, and the line on the hardware."""
-    lines = {row.name: _line(row.cells() if row.must is not None else row.cells()[:2]) for row in rows}
+    """Renew each line of the page's tables that has a row's name, and the line on the hardware.
+
+    A row that has a `must` but no line on the page is printed, ready to be pasted in.
+    """
+    lines = {row.name: row.page_line() for row in rows}
     text = re.sub(r"(?m)^\| (.*?) \|.*", lambda line: lines.get(line[1], line[0]), page.read_text())
     page.write_text(re.sub(r"(?m)^Hardware: .*", lambda _: hardware(), text))
+    for row in rows:
+        if row.must is not None and row.on_page and row.page_line() not in text:
+            print(f"{page.name} lacks: {row.page_line()}", file=sys.stderr)
 
 
 def hardware() -> str:

@@ -17,6 +17,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot write to its store. Do not restart it: it has the only copy of new calls."
 
+      - alert: McpTaskProxyUpstreamDown
+        expr: min by (job, upstream) (mcp_task_proxy_upstream_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The upstream {{ $labels.upstream }} does not answer. Run `check`, and see `calls list` for what it was doing."
+
       - alert: McpTaskProxyAuditFileDown
         expr: mcp_task_proxy_audit_file_up == 0
         for: 1m
@@ -31,7 +38,14 @@ groups:
           summary: "The audit file of {{ $labels.instance }} has a gap."
 
       - alert: McpTaskProxyOutcomeUnknown
-        expr: sum by (job, upstream) (increase(mcp_task_proxy_calls_total{outcome=~"unknown|vanished"}[15m])) > 0
+        # The gauge counts stored calls, which stay for a week, so it is compared with its value of an hour ago, or with
+        # 0 if no proxy ran then. Unlike the counter, it shows the calls that a restart interrupted.
+        expr: >
+          max by (job, upstream) (mcp_task_proxy_unknown_outcomes) > (
+            min by (job, upstream) (min_over_time(mcp_task_proxy_unknown_outcomes[1h] offset 1h))
+            or 0 * max by (job, upstream) (mcp_task_proxy_unknown_outcomes)
+          )
+          or sum by (job, upstream) (increase(mcp_task_proxy_calls_total{outcome=~"unknown|vanished"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "A call to {{ $labels.upstream }} may or may not have run. Find it with `calls list`, and check its effects."
@@ -42,6 +56,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Locks on {{ $labels.upstream }} that wait for `calls release`: {{ $value }}. Check the hardware first."
+
+      - alert: McpTaskProxyCallRunsLong
+        # Set this above the duration of your slowest tool.
+        expr: max by (job, upstream) (mcp_task_proxy_oldest_running_seconds) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "A call to {{ $labels.upstream }} has been running for over an hour. Find it with `calls list`."
 
       - alert: McpTaskProxyResultUndelivered
         expr: max by (job, upstream) (mcp_task_proxy_oldest_undelivered_seconds) > 600

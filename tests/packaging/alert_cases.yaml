@@ -70,6 +70,47 @@ tests:
           - exp_labels: {severity: warning, upstream: lab}
             exp_annotations: {summary: A call to lab expired undelivered. A repeat of it will run again.}
 
+  - name: a call that a restart interrupted is known to the new process from its first scrape
+    interval: 1m
+    input_series:
+      - {series: 'mcp_task_proxy_unknown_outcomes{upstream="lab", instance="old"}', values: 2x150 stale}
+      - {series: 'mcp_task_proxy_unknown_outcomes{upstream="lab", instance="new"}', values: _x152 3x200}
+      - {series: 'mcp_task_proxy_calls_total{upstream="lab", instance="new", outcome="unknown"}', values: _x152 1x200}
+      - {series: 'mcp_task_proxy_unknown_outcomes{upstream="back after hours", instance="new"}', values: _x152 1x200}
+      - {series: 'mcp_task_proxy_unknown_outcomes{upstream="clean", instance="new"}', values: _x152 0x200}
+    alert_rule_test:
+      - {alertname: McpTaskProxyOutcomeUnknown, eval_time: 150m}
+      - alertname: McpTaskProxyOutcomeUnknown
+        eval_time: 153m
+        exp_alerts:
+          - exp_labels: {severity: warning, upstream: lab}
+            exp_annotations: {summary: "A call to lab may or may not have run. Find it with `calls list`, and check its effects."}
+          - exp_labels: {severity: warning, upstream: back after hours}
+            exp_annotations:
+              summary: A call to back after hours may or may not have run. Find it with `calls list`, and check its effects.
+      - {alertname: McpTaskProxyOutcomeUnknown, eval_time: 280m}
+
+  - name: an upstream is down if any replica keeps failing to reach it, and not while nothing is known
+    interval: 1m
+    input_series:
+      - {series: 'mcp_task_proxy_upstream_up{upstream="lab", instance="a"}', values: 1 0 1 0x10}
+      - {series: 'mcp_task_proxy_upstream_up{upstream="lab", instance="b"}', values: NaN NaN NaN NaN NaN 1x8}
+      - {series: 'mcp_task_proxy_upstream_up{upstream="other", instance="b"}', values: NaN NaN NaN NaN NaN NaN NaN}
+      - {series: 'mcp_task_proxy_oldest_running_seconds{upstream="lab", instance="a"}', values: 3420+60x10}
+    alert_rule_test:
+      - {alertname: McpTaskProxyUpstreamDown, eval_time: 4m}
+      - {alertname: McpTaskProxyCallRunsLong, eval_time: 3m}
+      - alertname: McpTaskProxyUpstreamDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, upstream: lab}
+            exp_annotations: {summary: "The upstream lab does not answer. Run `check`, and see `calls list` for what it was doing."}
+      - alertname: McpTaskProxyCallRunsLong
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, upstream: lab}
+            exp_annotations: {summary: A call to lab has been running for over an hour. Find it with `calls list`.}
+
   - name: a waiting call is one alert, also when another replica begins to count it
     interval: 1m
     input_series:
