@@ -183,9 +183,9 @@ async def proxied(folder: Path, store: str = "sqlite", **options: object) -> Asy
 
 
 def unpack(parent: Path, commit: str) -> Path:
-    """The proxy's source at an earlier commit."""
+    """The proxy's source and docs at an earlier commit."""
     folder = Path(mkdtemp(prefix="source-", dir=parent))
-    archive = subprocess.run(["git", "archive", commit, "proxy"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", commit, "proxy", "docs"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         raise Wrong(f"this clone lacks {commit}, the version to compare with: {archive.stderr.decode().strip()}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)

@@ -1,7 +1,7 @@
 """The names that users rely on: settings, flags, routes, metrics, log events and JSON fields.
 
-    python -m tests.packaging.surface                      fail if a released one is gone from this checkout
-    python -m tests.packaging.surface --record CHECKOUT    take that checkout's as the released ones
+    python -m tests.packaging.surface                    fail if a name of any release is gone from this checkout
+    python -m tests.packaging.surface --record COMMIT    add that release's names to `released/`
 
 They are read from the running program. Log events, many of which take a fault to provoke, are those that
 the manual lists and the source spells out.
@@ -24,9 +24,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from bench.client import Client, proxy_facts
 from bench.connection import get
 from bench.contract import TASK_TOOL
-from bench.servers import ROOT, Proxy, proxied
+from bench.servers import ROOT, Proxy, proxied, unpack
 
-RELEASED = Path(__file__).with_name("released_surface.json")
+RELEASED = Path(__file__).with_name("released")
 
 _MCP_PATHS = ["/mcp", "/mcp/", "/lab/mcp", "/lab/mcp/"]
 _OAUTH_DOCUMENTS = ["oauth-protected-resource", "oauth-authorization-server", "openid-configuration"]
@@ -63,8 +63,10 @@ def read(checkout):
 
 
 def gone(surface):
-    released = json.loads(RELEASED.read_text())
-    return [f"{kind}: {name}" for kind, names in released.items() for name in names if name not in surface[kind]]
+    """The names that any release had, and that `surface` lacks."""
+    releases = [json.loads(file.read_text()) for file in RELEASED.glob("*.json")]
+    released = {(kind, name) for release in releases for kind, names in release.items() for name in names}
+    return [f"{kind}: {name}" for kind, name in sorted(released) if name not in surface[kind]]
 
 
 async def _observe(folder, checkout):
@@ -154,8 +156,10 @@ def _texts(nodes) -> Iterator[str]:
 
 if __name__ == "__main__":
     parser = ArgumentParser(description="Fail if a released setting, flag, route, metric, event or field is gone.")
-    parser.add_argument("--record", type=Path, metavar="CHECKOUT", help=f"rewrite {RELEASED.name} from a release")
-    if checkout := parser.parse_args().record:
-        RELEASED.write_text(json.dumps(read(checkout.resolve()), indent=2) + "\n")
+    parser.add_argument("--record", metavar="COMMIT", help="record the names of the release at this commit")
+    if commit := parser.parse_args().record:
+        with TemporaryDirectory() as scratch:
+            names = read(unpack(Path(scratch), commit))
+        (RELEASED / f"{commit}.json").write_text(json.dumps(names, indent=2) + "\n")
     else:
         sys.exit("\n".join(f"gone from the {each}" for each in gone(read(ROOT))) or 0)

@@ -1,4 +1,4 @@
-"""Whatever the released version offered is still there."""
+"""Whatever any release offered is still there."""
 
 import shutil
 
@@ -14,6 +14,7 @@ RENAMED = {
     "remedy": "log fields: remedy",
     '"repeat"': "fields of _meta: repeat",
     "cancel_ordered": "fields of calls --json: list: cancelOrdered",
+    "max_buffered_mib": "settings: max_buffered_mib",  # Only the second release had this one.
 }
 
 
