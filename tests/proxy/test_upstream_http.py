@@ -99,7 +99,7 @@ async def test_each_framing_of_a_response_is_read(reach, running, answer):
         (OK + b"Content-Le", "connection closed"),
         (HELLO[:-1], "broke off"),
         (OK + b"Transfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n", "broke off"),
-        (OK + b"Content-Encoding: gzip\r\n\r\nhello", "cannot be decompressed"),
+        (OK + b"Content-Encoding: gzip\r\n\r\n\x1fhello", "cannot be decompressed"),
         (b"SSH-2.0-OpenSSH\r\n", "not HTTP/1.1"),
         (b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n", "not HTTP/1.1"),
     ],

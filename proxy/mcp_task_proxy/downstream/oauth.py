@@ -22,6 +22,7 @@ _QUOTED = r'"(?:\\.|[^"\\])*"'
 # Each pattern also matches any other quoted string, so that nothing inside one is taken for a parameter.
 _LOCATION = re.compile(rf"{_QUOTED}|(?<![\w-])resource_metadata\s*=\s*(?P<value>{_QUOTED}|[^\s,]*)", re.IGNORECASE)
 _BEARER = re.compile(rf"{_QUOTED}|(?:^|,)\s*(?P<value>bearer)(?=[\s,]|$)(?!\s*=)", re.IGNORECASE)
+_PLAIN_PATH = re.compile(r"(/[\w.~%:@+=,-]+)+/?(\?[!-~]{1,2000})?", re.ASCII)
 
 
 class Discovery:
@@ -118,8 +119,10 @@ def _find(pattern: re.Pattern[str], challenge: str) -> list[re.Match[str]]:
 
 
 def _path_of(url: str) -> str | None:
+    """The path and query of the URL at which the upstream says its metadata is, if they are plain enough to ask for."""
     try:
-        path = urlsplit(url).path
+        parts = urlsplit(url)
     except ValueError:
         return None
-    return path if re.fullmatch(r"(/[\w.~-]+)+/?", path, re.ASCII) else None
+    path = f"{parts.path}?{parts.query}" if parts.query else parts.path
+    return path if _PLAIN_PATH.fullmatch(path) else None

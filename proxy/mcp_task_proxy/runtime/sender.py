@@ -28,7 +28,9 @@ async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], A
         live.apply(endings.after_refusal(refusal))
         return
     except UpstreamFailure as failure:
-        ended = endings.after_failure(live.call, failure.facts, _waited(link))
+        # The transport's figure leaves out the time spent on connecting and on writing a large request.
+        waited = failure.answer.waited if failure.answer else None
+        ended = endings.after_failure(live.call, failure.facts, _waited(link) if waited is None else waited)
         if ended.outcome is Outcome.NOT_STARTED and not isinstance(failure, OwnCredentialRefused):
             live.http = failure.answer
         live.apply(ended)

@@ -12,6 +12,7 @@ _COMPRESSIONS = ("gzip", "x-gzip", "deflate")
 _MOST_LAYERS = 5
 _PIECE_BYTES = 256 * 1024
 _GZIP_OR_ZLIB_HEADER = zlib.MAX_WBITS | 32
+_GZIP_OR_ZLIB_FIRST_BYTES = b"\x1f\x78"
 _NO_HEADER = -zlib.MAX_WBITS
 
 
@@ -27,8 +28,13 @@ def decompressed(body: AsyncIterable[bytes], headers: Headers) -> AsyncIterable[
 
 
 async def _inflated(body: AsyncIterable[bytes], coding: str) -> AsyncIterator[bytes]:
-    inflater = None
+    inflater, is_plain = None, False
     async for chunk in body:
+        # Some gateways decompress a body and leave its header in place. No gzip data begins as JSON or an event does.
+        is_plain |= not inflater and coding != "deflate" and chunk[:1] not in _GZIP_OR_ZLIB_FIRST_BYTES
+        if is_plain:
+            yield chunk
+            continue
         # A gzip body may be several members in a row, with zeros between them. Each needs a new inflater.
         while chunk := chunk.lstrip(b"\0") if inflater and inflater.eof else chunk:
             if not inflater or inflater.eof:

@@ -24,11 +24,11 @@ class Outgoing(Struct):
     takes_tasks: bool = False
     """The client follows tasks by itself, so a task's handle is passed on to it."""
     translated: bool = False
-    """The client is legacy, so the proxy mirrors arguments into headers and runs `input_required` rounds."""
+    """The client is legacy: the proxy mirrors arguments into headers and runs `input_required` rounds."""
     may_make_task: bool = True
     """False if a legacy upstream has said that it has no tasks."""
     starts_job: bool = False
-    """The request is a plain call of a job's start tool. Its answer stands for a task's handle, and is not the result."""
+    """The request is a plain call of a job's start tool, whose answer stands for a task's handle."""
 
 
 class Started(NamedTuple):

@@ -10,6 +10,8 @@ from mcp_task_proxy.core.endings import Failure, Fate
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.headers import Headers
 
+_KEPT_BYTES = 4096
+
 
 class HttpAnswer(NamedTuple):
     status: int
@@ -24,9 +26,11 @@ class UpstreamFailure(Exception):
     """The label under which the metrics count this failure."""
     fate: ClassVar[Fate]
 
-    def __init__(self, problem: str, answer: HttpAnswer | None = None) -> None:
+    def __init__(self, problem: str, answer: HttpAnswer | None = None, unread: bytes | bytearray = b"") -> None:
+        """`unread` is what arrived of an answer that could not be read. Its beginning is kept for the operator."""
         super().__init__(problem)
         self.answer = answer
+        self.unread = bytes(unread[:_KEPT_BYTES])
 
     @property
     def facts(self) -> Failure:

@@ -23,8 +23,8 @@ from mcp_task_proxy.offload import offload
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.upstream.codings import decompressed
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered, UpstreamFailure
-from mcp_task_proxy.upstream.http11 import HeadTooLarge
 from mcp_task_proxy.upstream.own_headers import OwnHeaders
+from mcp_task_proxy.upstream.response_parser import HeadTooLarge
 from mcp_task_proxy.upstream.tls import TlsContexts
 from mcp_task_proxy.upstream.transport import CertificateRefused, ConnectionPool, ProxyRefused, ProxyUnreachable
 from mcp_task_proxy.wire import headers as http_headers
@@ -33,6 +33,8 @@ from mcp_task_proxy.wire.headers import EVENT_STREAM, QUERY, Headers
 from mcp_task_proxy.wire.values import is_array, is_object, parse_tolerantly
 
 Transport: TypeAlias = httpx.AsyncBaseTransport
+
+REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 
 _REDIRECTS = 5
 _GATEWAY_FAILURES = (502, 503, 504)
@@ -58,7 +60,10 @@ class Incoming:
             if not (_UNPASSABLE_NAME.search(name) or _UNPASSABLE_VALUE.search(value))
         )
         media_type = http_headers.media_type(self.headers.get("content-type", ""))
-        self.is_stream = media_type == EVENT_STREAM and self.status < 300
+        self.may_have_result = self.status < 400 and self.status not in REDIRECT_STATUSES
+        self.is_stream = self.may_have_result and media_type == EVENT_STREAM
+        self.waited: float | None = response.extensions.get("waited")
+        """The seconds from the request's last byte to this response's head, if the transport knows them."""
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         try:
@@ -68,7 +73,7 @@ class Incoming:
             raise Unanswered(f"the upstream's answer broke off ({_reason(error)})") from error
 
     async def read(self) -> bytearray:
-        """The whole body. One that breaks off still counts if its JSON is complete, or if the status is a refusal."""
+        """The whole body. One that breaks off still counts if its JSON is complete, or if the status is an error."""
         body, announced = bytearray(), self.headers.get("content-length", "")
         if announced.isdecimal():
             await self._share.cover(min(int(announced), limits.UPSTREAM_MESSAGE_BYTES))
@@ -78,12 +83,12 @@ class Incoming:
                 body += chunk
                 if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
                     break
-        except Unanswered:
-            if not (300 <= self.status < 500 or await _is_whole_message(body)):
-                raise
+        except Unanswered as failure:
+            if self.may_have_result and not await _is_whole_message(body):
+                raise Unanswered(str(failure), unread=body) from failure
         if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
             limit = limits.UPSTREAM_MESSAGE_BYTES // limits.MIB
-            raise Oversized(f"the upstream's answer is larger than the limit of {limit} MiB")
+            raise Oversized(f"the upstream's answer is larger than the limit of {limit} MiB", unread=body)
         return body
 
     async def events(self) -> AsyncGenerator[sse.Event, None]:
@@ -96,11 +101,14 @@ class Incoming:
                     yield event
                     self._share.release()
         except OverLimit as error:
-            raise Oversized(f"in the upstream's answer, {error}") from error
+            raise Oversized(f"in the upstream's answer, {error}", unread=decoder.unfinished_event().data) from error
         except Unanswered as error:
             failure = error
         if await _is_whole_message((last := decoder.unfinished_event()).data):
             yield last
+        elif last.data:
+            problem = failure or "the upstream's stream ended in the middle of an event"
+            raise Unanswered(str(problem), unread=last.data) from failure
         if failure:
             raise failure
 
@@ -158,7 +166,7 @@ class HttpClient:
         incoming = await self._send(method, url, headers, body, read_timeout)
         for _ in range(_REDIRECTS):
             # A POST that gets 307 or 308 has not run, so it is safe to send on. A GET follows any redirect.
-            is_redirect = incoming.status in (307, 308) or (method == "GET" and incoming.status in (301, 302, 303))
+            is_redirect = incoming.status in (REDIRECT_STATUSES if method == "GET" else (307, 308))
             if not is_redirect or not (hop := _redirect_target(url, headers, incoming.headers)):
                 break
             await incoming.close()

@@ -7,7 +7,6 @@ from typing import Self, cast
 
 import httpx
 
-from mcp_task_proxy.upstream.response_parser import HeadTooLarge as HeadTooLarge
 from mcp_task_proxy.upstream.response_parser import ResponseParser
 
 _WRITE_BYTES = 256 * 1024
@@ -28,8 +27,6 @@ class Channel(asyncio.Protocol):
     transport: asyncio.Transport
     forward_proxy: httpx.URL | None = None
     """The forward proxy that reads this connection's requests. None if the server reads them, as through a tunnel."""
-    lost_to: Exception | None = None
-    """The error that ended the connection, if one did."""
 
     def __init__(self, on_idle: Callable[["Channel"], None], on_lost: Callable[["Channel"], None]) -> None:
         self._on_idle, self._on_lost = on_idle, on_lost
@@ -37,6 +34,8 @@ class Channel(asyncio.Protocol):
         self._unsent: memoryview | None = None
         self._writable = True
         self._written_at = 0.0
+        self.lost: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+        """Is done when the connection has ended. Its result is the error that ended it, if one did."""
 
     @property
     def seconds_since_request(self) -> float:
@@ -84,7 +83,8 @@ class Channel(asyncio.Protocol):
             self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._unsent, self.lost_to = None, exc
+        self._unsent = None
+        self.lost.set_result(exc)
         if self._response:
             self._response.feed_end(exc)
         self._on_lost(self)

@@ -1,7 +1,7 @@
 """Finding the answer to one JSON-RPC request in an HTTP response."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeAlias
 
@@ -21,6 +21,7 @@ OnMessage: TypeAlias = Callable[[jsonrpc.Request], Awaitable[None]]
 """Takes each notification or request that the server sends before its answer."""
 
 _STREAM_END_SECONDS = 0.05
+_NO_ANSWER = "the upstream's stream ended with no answer"
 
 
 class Answer(NamedTuple):
@@ -68,28 +69,38 @@ async def answer_in_stream(
 
     `position` is given for a legacy upstream, whose stream can be resumed and may carry requests of the server's own.
     """
-    problem = "the upstream's stream ended with no answer"
-    async with aclosing(incoming.events()) as events:
-        async for event in events:
-            if position:
-                position.advance(event)
-            try:
-                body = await _answer_in_event(event, request_id, on_message, is_legacy=position is not None)
-            except OverLimit as error:
-                raise Oversized(f"in the upstream's answer, {error}") from error
-            except Malformed as error:  # The answer may still follow a bad event.
-                problem = f"the upstream's stream ended with no answer, after a bad event: {error}"
-                continue
-            if body is None:
-                continue
-            # Reading a stream to its end frees its connection for reuse. But reading on also gives up the memory
-            # reserved for the event, which a large answer still needs.
-            if len(event.data) <= SMALL_BYTES:
-                with suppress(TimeoutError, UpstreamFailure):
-                    async with asyncio.timeout(_STREAM_END_SECONDS):
-                        await anext(events, None)
-            return body
-    raise Unanswered(problem)
+    bad_event: Unanswered | None = None
+    try:
+        async with aclosing(incoming.events()) as events:
+            async for event in events:
+                if position:
+                    position.advance(event)
+                try:
+                    body = await _answer_in_event(event, request_id, on_message, is_legacy=position is not None)
+                except OverLimit as error:
+                    raise Oversized(f"in the upstream's answer, {error}", unread=event.data) from error
+                except Malformed as error:  # The answer may still follow a bad event.
+                    if not bad_event or len(event.data) > len(bad_event.unread):
+                        bad_event = Unanswered(f"{_NO_ANSWER}, after a bad event: {error}", unread=event.data)
+                    continue
+                if body is not None:
+                    await _read_to_end(events, event)
+                    return body
+    except Unanswered as failure:
+        if failure.unread or not bad_event:
+            raise
+    raise bad_event or Unanswered(_NO_ANSWER)
+
+
+async def _read_to_end(events: AsyncGenerator[sse.Event, None], answer: sse.Event) -> None:
+    """Wait briefly for the stream to end after its answer, which frees the connection for another request.
+
+    Reading on gives up the memory that is reserved for the last event, so it is not done after a large answer.
+    """
+    if len(answer.data) <= SMALL_BYTES:
+        with suppress(TimeoutError, UpstreamFailure):
+            async with asyncio.timeout(_STREAM_END_SECONDS):
+                await anext(events, None)
 
 
 async def _answer_in_event(
@@ -98,11 +109,12 @@ async def _answer_in_event(
     if not event.data:
         return None
     for message in await offload(len(event.data), jsonrpc.decode_from_upstream, event.data):
-        # Some legacy event stores replay the whole session on a resumed stream.
-        is_about_other_request = is_legacy and message.id is not None and not has_id(message, request_id)
         if isinstance(message, jsonrpc.Request) and (is_legacy or message.id is None):
             if on_message:
                 await on_message(message)
-        elif not is_about_other_request:
+        elif is_legacy and message.id is not None and not has_id(message, request_id):
+            # Some legacy event stores replay the whole session, so not even an error counts under another id.
+            raise Malformed("it answers another request")
+        else:
             return answer_to(request_id, message)
     return None

@@ -27,7 +27,7 @@ from mcp_task_proxy.spec import (
 from mcp_task_proxy.translate import handshake
 from mcp_task_proxy.translate.revisions import LEGACY, MODERN
 from mcp_task_proxy.upstream.failures import (
-    Challenged,
+    ClientCredentialRefused,
     HttpAnswer,
     Oversized,
     OwnCredentialRefused,
@@ -35,7 +35,7 @@ from mcp_task_proxy.upstream.failures import (
     Unanswered,
     UpstreamFailure,
 )
-from mcp_task_proxy.upstream.http import HttpClient, Incoming, Transport
+from mcp_task_proxy.upstream.http import REDIRECT_STATUSES, HttpClient, Incoming, Transport
 from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, answer_to
 from mcp_task_proxy.upstream.session_streams import SessionStreams
 from mcp_task_proxy.wire import headers as http_headers
@@ -245,10 +245,13 @@ class Upstream:
                 messages = await offload(len(data), jsonrpc.decode_from_upstream, data)
                 return as_answer(next((each for each in messages if isinstance(each, jsonrpc.Response)), messages[0]))
             except OverLimit as error:
-                raise Oversized(f"in the upstream's answer, {error}") from error
+                raise Oversized(f"in the upstream's answer, {error}", unread=data) from error
             except Malformed as error:
-                problem += f", but {error}" if status < 300 else ""
-        raise self.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB])))
+                if incoming.may_have_result:
+                    answer = HttpAnswer(status, incoming.headers)
+                    raise Unanswered(f"{problem}, but {error}", answer, unread=data) from error
+        # An error page is never kept for the operator, because it may repeat the request's credentials.
+        raise self.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB]), incoming.waited))
 
     def failure(self, problem: str, answer: HttpAnswer) -> UpstreamFailure:
         """What an HTTP answer with no JSON-RPC in it says about the request."""
@@ -256,6 +259,8 @@ class Upstream:
             if self.route.headers:
                 remedy = f"its operator must check upstreams.{self.route.name}.headers"
                 return OwnCredentialRefused(f"{problem} to the proxy's own credential; {remedy}", answer)
-            return Challenged(f"{problem}: it refused the client's credentials", answer)
-        turned_away = 300 <= answer.status < 500 and answer.status not in (303, 408, 499)
+            return ClientCredentialRefused(f"{problem}: it refused the client's credentials", answer)
+        # A 303 follows a POST that was carried out. A 408 or 499 says only that someone stopped waiting.
+        is_refusal = answer.status in REDIRECT_STATUSES or 400 <= answer.status < 500
+        turned_away = is_refusal and answer.status not in (303, 408, 499)
         return (Rejected if turned_away else Unanswered)(problem, answer)

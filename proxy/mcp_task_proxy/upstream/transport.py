@@ -85,7 +85,9 @@ class ConnectionPool(httpx.AsyncBaseTransport):
         if forwarded_by and response.status == 407:
             response.close()
             raise ProxyRefused(response.status)
-        return httpx.Response(response.status, headers=response.headers, stream=response)
+        return httpx.Response(
+            response.status, headers=response.headers, stream=response, extensions={"waited": response.waited}
+        )
 
     async def aclose(self) -> None:
         if self._sweep:
@@ -187,12 +189,12 @@ async def _wait_for_certificate_verdict(channel: Channel) -> None:
     if channel.transport.get_extra_info("ssl_object").version() != "TLSv1.3":
         return
     try:
-        await asyncio.sleep(_CERTIFICATE_VERDICT_SECONDS)
+        await asyncio.wait([channel.lost], timeout=_CERTIFICATE_VERDICT_SECONDS)
     except asyncio.CancelledError:
         channel.transport.abort()
         raise
-    if channel.transport.is_closing():
-        raise CertificateRefused("no connection") from channel.lost_to or ConnectionResetError()
+    if channel.lost.done():
+        raise CertificateRefused("no connection") from channel.lost.result() or ConnectionResetError()
 
 
 async def _head_of(response: Response) -> Response:
