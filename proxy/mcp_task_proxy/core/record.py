@@ -382,7 +382,9 @@ class Call(Struct, omit_defaults=True):
     @property
     def may_go_stale(self) -> bool:
         """Whether a repeat could still fetch the call's result, and take it for the present state of its board."""
-        return self.outcome is Outcome.COMPLETED and self.awaited and not self.superseded
+        if not self.lock or self.superseded or self.outcome is not Outcome.COMPLETED:
+            return False
+        return self.awaited or any(self.keys.values())
 
     @property
     def reserved_until(self) -> float:
@@ -393,7 +395,7 @@ class Call(Struct, omit_defaults=True):
     @property
     def settled(self) -> bool:
         """Whether nothing is left to do for the call, except to send its answer again to a client that resumes."""
-        return self.phase is Phase.FINISHED and not self.awaited and not self.holds_lock
+        return self.phase is Phase.FINISHED and not (self.awaited or self.holds_lock or self.may_go_stale)
 
     @property
     def counts_for_quota(self) -> bool:

@@ -61,7 +61,7 @@ class ModernDriver:
                 self._catalog.saw(link.caller.credentials, params, result)
                 if self.upstream.route.jobs:
                     answer.body["result"] = with_jobs(result, self.upstream.route)
-            if tasks.is_handle(result) and (link.call.lock or not outgoing.takes_tasks):
+            if tasks.is_handle(result) and (link.call.lock or link.call.keys or not outgoing.takes_tasks):
                 return Started(answer, tasks.read_task(result))
             kind = tasks.result_type(result)
             if kind == "input_required" and _asks_nothing(result):

@@ -44,7 +44,7 @@ class Stay(NamedTuple):
 
 class Send(NamedTuple):
     stale: list[Call]
-    """Earlier calls whose undelivered results will no longer describe the board."""
+    """Earlier calls whose results a repeat may still fetch, but which will no longer describe the board."""
 
 
 Turn: TypeAlias = on.TurnTaken | Stay | on.Ended
@@ -115,7 +115,8 @@ def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
     rivals = [each for board in mine.boards for each in _holders_and_reservation(mine, board, table, now)]
     if not rivals:
         stale = {each.call.id: each.call for board in mine.boards for each in table.undelivered(mine.scope, board)}
-        return Send(list(stale.values()))
+        # A caller that was given a result knows of its own later calls, so only another caller's make a replay stale.
+        return Send([each for each in stale.values() if each.awaited or each.locking.owner != call.locking.owner])
     race_ends_at = call.since + RACE_SECONDS
     if now < race_ends_at and all(_may_step_back(rival, call) for rival in rivals):
         return Stay(race_ends_at)
