@@ -57,6 +57,8 @@ def _run(options: Namespace) -> int:
     """Each command is imported when it is chosen, so that a server does not carry the others' libraries."""
     if options.command == "calls":
         return _run_action(options)
+    if options.command == "locks":
+        return _run_lock_action(options)
     if options.command == "adapt":
         from mcp_task_proxy.commands.adapt import adapt
 
@@ -99,6 +101,17 @@ def _run_action(options: Namespace) -> int:
     if options.action == "release":
         return calls.release(settings, options.id, as_json=options.json)
     return calls.cancel(settings, options.id, as_json=options.json, wait=options.wait)
+
+
+def _run_lock_action(options: Namespace) -> int:
+    from mcp_task_proxy.commands import locks
+
+    settings = load_settings(options.config)
+    if options.action == "list":
+        return locks.list_locks(settings, as_json=options.json)
+    if options.action == "hold":
+        return locks.hold(settings, options.values, options.reason, options.upstream, as_json=options.json)
+    return locks.release(settings, options.values, options.upstream, force=options.force, as_json=options.json)
 
 
 def _parser() -> ArgumentParser:
@@ -158,7 +171,10 @@ def _parser() -> ArgumentParser:
         help="a header to send as a client would, such as its credential; may be repeated",
     )
 
-    _add_actions(commands.add_parser("calls", help="see, cancel and release the calls in the store"), config)
+    in_store = ArgumentParser(add_help=False, parents=[config])
+    in_store.add_argument("--json", action="store_true", help="print JSON, one document to a line")
+    _add_actions(commands.add_parser("calls", help="see, cancel and release the calls in the store"), in_store)
+    _add_lock_actions(commands.add_parser("locks", help="see who has each board, and hold or release one"), in_store)
 
     dashboard = commands.add_parser(
         "dashboard",
@@ -191,9 +207,7 @@ def _add_adapt_options(adapt: ArgumentParser) -> None:
         )
 
 
-def _add_actions(calls: ArgumentParser, config: ArgumentParser) -> None:
-    every = ArgumentParser(add_help=False, parents=[config])
-    every.add_argument("--json", action="store_true", help="print JSON, one document to a line")
+def _add_actions(calls: ArgumentParser, every: ArgumentParser) -> None:
     one = ArgumentParser(add_help=False, parents=[every])
     one.add_argument(
         "id", metavar="ID", help="a call id or a task id, or a unique start of one; after -- if it starts with -"
@@ -227,6 +241,30 @@ def _add_actions(calls: ArgumentParser, config: ArgumentParser) -> None:
         description="Free a lock that is held after an unknown outcome or lost contact. The operation may still be "
         "running, so first see for yourself that it has stopped.",
     )
+
+
+def _add_lock_actions(locks: ArgumentParser, every: ArgumentParser) -> None:
+    some = ArgumentParser(add_help=False, parents=[every])
+    some.add_argument(
+        "values",
+        nargs="+",
+        metavar="VALUE",
+        help="a board, as a call would name it, or an id from the list; if a lock has several values, one board's",
+    )
+    some.add_argument("--upstream", metavar="NAME", help="an upstream or a lock_group, if several have locks")
+
+    actions = locks.add_subparsers(dest="action", required=True)
+    actions.add_parser("list", parents=[every], help="list who has each board, who waits, and what is out of service")
+    hold = actions.add_parser("hold", parents=[some], help="take boards out of service")
+    hold.add_argument("--reason", required=True, metavar="TEXT", help="what a refused caller is told")
+    release = actions.add_parser(
+        "release",
+        parents=[some],
+        help="end a hold, a reservation or a lock in doubt",
+        description="End a hold, a reservation or a lock in doubt. This does not stop an operation, so first see for "
+        "yourself that it has stopped.",
+    )
+    release.add_argument("--force", action="store_true", help="also free the board of a call that is still running")
 
 
 def _count(word: str) -> int:

@@ -73,6 +73,9 @@ class Response(Stream):
     """The number of the last question that the client has been sent."""
     shown: tuple[str, str] | None = None
     """The task's status and message, as the client was last shown them."""
+    place: int = 0
+    """The call's number in the queue for its board, or 0 if it is in none."""
+    shown_place: int = 0
     has_notifications: bool = False
     primed_at: float = -inf
     """When the response's first bytes were written."""
@@ -191,7 +194,7 @@ def _begin_at(call: Call, ticket: Ticket, response: Response) -> float:
     """When to stop waiting in silence for an answer that could go out as a plain JSON response."""
     if response.resumed or not response.http.accepts.json:
         return 0
-    if (call.task_id or call.questions) and not (call.outcome or ticket.closing):
+    if (call.task_id or call.questions or response.place) and not (call.outcome or ticket.closing):
         return 0
     # Only a held call can be joined, and beginning holds it. So it begins by the time that a repeat may join.
     joinable_after = max(response.policy.rejoin_after_seconds, _SHORTEST_GRACE_SECONDS)
@@ -264,7 +267,8 @@ def _catch_up(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...
         return (Do.NOTIFY,)
     if ticket.closing or call.outcome:
         return ()
-    if call.task_id and response.shown != (call.status, call.message):
+    has_moved_up = response.place not in (0, response.shown_place)
+    if has_moved_up or (call.task_id and response.shown != (call.status, call.message)):
         return (Do.SHOW_PROGRESS,)
     if _must_push_question(call, ticket, response) and not _why_not_ask(call, ticket, response):
         unseen = [each for each in call.open_questions if each.number > response.asked]

@@ -80,6 +80,7 @@ class CallResponse(StreamLoop):
         if self._fetch and self._fetch.done():
             self._fetch.result()
         self._stream.has_notifications = self._events.has_notifications
+        self._stream.place = self._service.locks.place(self._live.call)
         steps = next_steps(self._live.call, self._current_ticket(), self._stream, self._reply.clock.now())
         if isinstance(steps, Sleep):
             return steps.until

@@ -2,6 +2,7 @@
 
 from msgspec import Raw
 
+from mcp_task_proxy.core.locks import wording
 from mcp_task_proxy.core.record import TOOL_CALL, Question, Ticket
 from mcp_task_proxy.core.response import Response, is_resumable
 from mcp_task_proxy.downstream.event_ids import EventId
@@ -86,11 +87,12 @@ class EventWriter:
         """Send a progress notification. A task's is its age in seconds, which rises across restarts and replicas."""
         call, token = self._live.call, self._ticket.progress_token
         self._response.shown = (call.status, call.message)
+        place = self._response.shown_place = self._response.place
         if token and self._reply.streaming and (call.task_id or not self._upstream_reports_progress):
             progress = self._advance(round(self._reply.clock.now() - call.started_at, 3) if call.task_id else 0)
             params: Object = {"progressToken": Raw(token), "progress": progress}
-            if call.message:
-                params["message"] = call.message
+            if message := wording.place(place) if place else call.message:
+                params["message"] = message
             await self._send(jsonrpc.notification("notifications/progress", params))
 
     async def _send(self, message: Json) -> None:

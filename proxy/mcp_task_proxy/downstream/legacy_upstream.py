@@ -139,7 +139,7 @@ class LegacyUpstream:
         tool = text(request.params.get("name")) or ""
         upstream = self._context.upstream
         is_refused = upstream.retired or not caller.may_call(tool)
-        is_watched = upstream.route.policy(tool).lock or self._context.service.repository.settings.audit_file
+        is_watched = upstream.route.policy(tool).takes_lock or self._context.service.repository.settings.audit_file
         return not _asks_for_task(request) or is_refused or bool(is_watched)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:

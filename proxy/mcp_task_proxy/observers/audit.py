@@ -13,6 +13,7 @@ from time import time
 import msgspec
 
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.locks.claims import Hold
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome
 from mcp_task_proxy.errors import StartupError
 from mcp_task_proxy.logs import log, printable_json
@@ -47,14 +48,17 @@ class Audit:
             file.append(_line(live.call, live.upstream.route.name, facts))
 
 
-def record_operator_action(path: Path, call: Call, action: str, operator: str, via: str) -> None:
+def record_operator_action(
+    path: Path, subject: Call | Hold, action: str, operator: str, via: str, details: Object | None = None
+) -> None:
     """Append one line, blocking until it is written. The action has already been taken, so a failure is only logged."""
-    facts = {"event": action, "outcome": call.outcome, "operator": operator, "via": via}
+    outcome = subject.outcome if isinstance(subject, Call) else None
+    facts = {"event": action, "outcome": outcome, "operator": operator, "via": via} | (details or {})
     try:
         with os.fdopen(open_for_append(path), "ab") as file:
-            file.write(_line(call, call.route, facts))
+            file.write(_line(subject if isinstance(subject, Call) else None, subject.route, facts))
     except (StartupError, OSError) as error:
-        log(ERROR, "cannot write the audit file", path=path, reason=error, call=call.id, action=action)
+        log(ERROR, "cannot write the audit file", path=path, reason=error, call=subject.id, action=action)
 
 
 def _facts(live: LiveCall, event: on.Event) -> Object | None:
@@ -69,6 +73,9 @@ def _facts(live: LiveCall, event: on.Event) -> Object | None:
         return _ending(live)
     if type(event) is on.Expired and not call.outcome:
         return {"event": "ended", "outcome": Outcome.UNKNOWN, "reason": f"it expired while {call.phase}"}
+    if type(event) is on.Released and event.expired:
+        reason = "the lock expired while in doubt"
+        return {"event": "release", "outcome": call.outcome, "via": "lock_expiry_seconds", "reason": reason}
     return _delivery(live, event)
 
 
@@ -101,16 +108,17 @@ def _ending(live: LiveCall) -> Object:
     return facts
 
 
-def _line(call: Call, upstream: str, facts: Object) -> bytes:
+def _line(call: Call | None, upstream: str, facts: Object) -> bytes:
+    """An operator's hold on a board belongs to no call."""
     common = {
         "time": datetime.fromtimestamp(time(), UTC).isoformat(timespec="milliseconds"),
         "event": None,
-        "caller": call.who or None,
+        "caller": call and (call.who or None),
         "upstream": upstream,
-        "tool": clipped(call.name),
-        "callId": call.id,
-        "taskId": clipped(call.task_id) or None,
-        "arguments": call.arguments,
+        "tool": call and clipped(call.name),
+        "callId": call and call.id,
+        "taskId": call and (clipped(call.task_id) or None),
+        "arguments": call.arguments if call else {},
         "outcome": None,
         "isError": None,
     }

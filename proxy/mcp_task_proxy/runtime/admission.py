@@ -104,7 +104,7 @@ class Admission:
             first = partial(try_to_record, self._repository) if recording is Recording.ATTEMPTED else None
             return self._start(call, submission, first)
         call.phase = Phase.QUEUED
-        self._locks.admit(call, asked.boards, ticket.tags)
+        self._locks.admit(call, asked.boards, ticket)
         others_with_key = frozenset(self._repository.keyed(ticket.keys))
         return self._start(call, submission, partial(self._record, ticket, others_with_key))
 

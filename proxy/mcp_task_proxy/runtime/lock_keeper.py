@@ -13,7 +13,7 @@ from mcp_task_proxy.core.locks import turns
 from mcp_task_proxy.core.locks.boards import Named, Scopes, shown_in
 from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind, claim_of, has_lapsed
 from mcp_task_proxy.core.locks.table import LockTable
-from mcp_task_proxy.core.record import TOOL_CALL, Board, Call, Locking, Phase
+from mcp_task_proxy.core.record import TOOL_CALL, Board, Call, Locking, Phase, Ticket
 from mcp_task_proxy.errors import Refused, StoreUnavailable
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.runtime import lock_records
@@ -50,14 +50,14 @@ class LockKeeper:
 
     # A call's way to its boards
 
-    def admit(self, call: Call, boards: Named, tags: Sequence[str]) -> None:
+    def admit(self, call: Call, boards: Named, ticket: Ticket) -> None:
         """Give a new call its place, which may have been kept for it. Raises `Refused` if it would wait in vain."""
         if not (call.lock and (claim := claim_of(call, self._scopes, self._alive))):
             return
         now = self._clock.now()
         if behind := tuple(each.call.id for each in self._table.format_2_holders(claim.scope, boards.each, call.lock)):
             call.locking = replace(call.locking, behind=behind)
-        if (kept := self._table.kept_place(claim.scope, tags)) and not has_lapsed(kept, now):
+        if (kept := self._table.kept_place(claim.scope, ticket)) and not has_lapsed(kept, now):
             call.locking = replace(call.locking, queued_at=kept.since)
             claim = claim._replace(since=kept.since)
         if why := turns.refusal(claim, self._table, now):
@@ -98,7 +98,7 @@ class LockKeeper:
 
     async def _take_over_kept_place(self, call: Call) -> None:
         mine = self._table.claims.get(call.id)
-        kept = mine and self._table.kept_place(mine.scope, call.tickets[0].tags)
+        kept = mine and self._table.kept_place(mine.scope, call.tickets[0])
         if mine and kept and kept.since == mine.since:
             self._put(kept.record.id, None)
             await self._supersede([kept.call])

@@ -1,14 +1,14 @@
 """Who has each board, and who waits for it. No operation here walks a whole queue."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from operator import attrgetter
 from typing import TypeAlias
 
 from mcp_task_proxy.core.locks.boards import Values, format_2_locks
 from mcp_task_proxy.core.locks.claims import Claim, Kind
-from mcp_task_proxy.core.record import Board
+from mcp_task_proxy.core.record import Board, Ticket
 
 
 class _Shelf(Enum):
@@ -75,19 +75,24 @@ class LockTable:
         """The calls that have finished with the board, and whose results would pass for its present state."""
         return self._on(_Shelf.UNDELIVERED, scope, board.key)
 
-    def kept_place(self, scope: str, tags: Iterable[str]) -> Claim | None:
-        """The best place that is kept for a repeat with one of these tags."""
-        firsts = (shelf[0] for tag in tags if (shelf := self._on(_Shelf.KEPT_PLACES, scope, "", tag)))
+    def kept_place(self, scope: str, ticket: Ticket) -> Claim | None:
+        """The best place that is kept for a request that this one repeats."""
+        firsts = (shelf[0] for tag in _repeat_tags(ticket) if (shelf := self._on(_Shelf.KEPT_PLACES, scope, "", tag)))
         return min(firsts, key=_order, default=None)
 
     def _on(self, shelf: _Shelf, scope: str, key: str, part: str = "") -> Sequence[Claim]:
         return self._shelves.get((shelf, scope, key, part), ())
 
 
+def _repeat_tags(ticket: Ticket) -> tuple[str, ...]:
+    """The digests that a request shares with its repeats."""
+    return *ticket.tags, *ticket.keys
+
+
 def _keys_of(claim: Claim) -> Iterator[_Key]:
     scope, kind = claim.scope, claim.kind
     if kind is Kind.PLACE_KEPT:
-        yield from ((_Shelf.KEPT_PLACES, scope, "", tag) for ticket in claim.call.tickets for tag in ticket.tags)
+        yield from ((_Shelf.KEPT_PLACES, scope, "", tag) for each in claim.call.tickets for tag in _repeat_tags(each))
     if not claim.boards:
         yield _Shelf.FORMAT_2_HOLDERS, scope, "", ""
     for board in (each.key for each in claim.boards):
