@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support import MODERN, TASKS, text_of, wait_until
+from tests.support import MODERN, ROOT, TASKS, text_of, wait_until
+from tests.support.environment import Runtime
 
 from .conftest import CAN_ANSWER, IN_DOUBT
 
@@ -72,6 +73,17 @@ def test_a_confirmed_cancel_is_not_in_doubt(adapter, task_client, board):
     task = client.settled(task_id)
     assert (task["status"], task.get("_meta")) == ("cancelled", None)
     assert adapter.steps(board) == ["started", "stopped"]
+
+
+def test_the_automatic_answer_of_mcp_1_to_a_cancel_confirms_nothing(start_adapter, task_client, tmp_path):
+    lab = Runtime(ROOT / "tests/matrix/servers/stdio_lab.py", "adk-2.7")
+    client = task_client(start_adapter([*lab.command(), journal := tmp_path / "runs.jsonl"]))
+    task_id = client.start("flash", board="b1", seconds=60)
+    wait_until(journal.exists, "the flash to start")
+    client.cancel(task_id)
+    task = client.settled(task_id)
+    assert (task["status"], task["_meta"]) == ("cancelled", {IN_DOUBT: True})
+    assert "received the cancel" in task["statusMessage"]
 
 
 def test_a_result_that_crosses_a_cancel_is_kept(adapter, task_client, board):

@@ -2,13 +2,23 @@
 
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from .environment import wait_until
+import psutil
+
+from .environment import ENVIRONMENTS, require, unavailable, wait_until
 from .processes import Process
 from .proxies import PROXY_COMMAND
 
 STDIO_SERVER = [sys.executable, Path(__file__).with_name("stdio_server.py")]
+
+
+def everything_server():
+    """The command of `@modelcontextprotocol/server-everything` over stdio."""
+    if not (ENVIRONMENTS / "everything/.ready").exists():
+        unavailable("The everything environment is not set up: run `make clients`")
+    return [require("node"), ENVIRONMENTS / "everything/node_modules/.bin/mcp-server-everything", "stdio"]
 
 
 class Adapter(Process):
@@ -22,6 +32,14 @@ class Adapter(Process):
     def is_ready(self):
         # It listens before the server has answered the handshake.
         return " serving url=" in self.log
+
+    def kill(self):
+        """Also ends the server, which an adapter that is killed cannot do."""
+        children = psutil.Process(self.pid).children(recursive=True) if self._process.poll() is None else []
+        super().kill()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
 
     def wait_for_log(self, words):
         wait_until(lambda: words in self.log, f"{words!r} in the adapter's log")

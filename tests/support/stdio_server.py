@@ -60,7 +60,7 @@ def flash(request, board="b1", seconds=None, on_cancel="confirm"):
     while time.monotonic() < deadline and not Path(f"{board}.done").exists():
         if cancels[request["id"]].is_set() and on_cancel != "ignore":
             note(board=board, state="stopped")
-            return {"error": {"code": 0, "message": "Request cancelled"}} if on_cancel == "confirm" else None
+            return {"error": {"code": -32800, "message": "Stopped"}} if on_cancel == "confirm" else None
         time.sleep(0.02)
     note(board=board, state="finished")
     return text(f"Flashed {board}")

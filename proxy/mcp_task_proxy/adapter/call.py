@@ -54,7 +54,7 @@ class Call:
         """Those not yet written to the client's response. None while no response is open."""
         self.changed = asyncio.Event()
         self.cancel_requested: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._is_abandoned = False
+        self.is_abandoned = False
         self._asked = 0
 
     @property
@@ -86,7 +86,7 @@ class Call:
 
     def abandon(self) -> None:
         """The client has hung up. A tool goes on, since it may be in mid-flash, but any other request is cancelled."""
-        self._is_abandoned = True
+        self.is_abandoned = True
         self.decline_questions()
         if self.request.method != TOOL_CALL:
             self.cancel()
@@ -110,7 +110,7 @@ class Call:
     def ask(self, question: Question) -> str | None:
         """Put a question to the client. Returns its key, or None if this client cannot be asked it."""
         abilities = questions.abilities(self.request.meta[CLIENT_CAPABILITIES_META_KEY], MODERN)
-        is_listening = not (self.ended or self._is_abandoned or self.cancel_requested.done())
+        is_listening = not (self.ended or self.is_abandoned or self.cancel_requested.done())
         has_room = len(self.questions) < _MOST_OPEN_QUESTIONS
         if not (is_listening and has_room and questions.ability_needed(question.request) in abilities):
             return None

@@ -95,6 +95,8 @@ class Calls:
         del self._running[call]
         if call.in_doubt:
             log(WARNING, "call in doubt", exc_info=False, **_named(call), reason=call.message)
+        elif call.is_abandoned and call.request.method == TOOL_CALL:
+            log(WARNING, "call ended after its client left", exc_info=False, **_named(call), status=call.status)
         elif call.is_published:
             log(INFO, "call ended", exc_info=False, **_named(call), status=call.status)
         if call.is_published:

@@ -23,6 +23,8 @@ MAY_STILL_ASK_SECONDS = 3600
 # The server numbers its own requests from 0 or 1. Ours start far above, so that a server which prints the
 # messages it receives cannot seem to answer one of ours.
 _FIRST_ID = 1_000_001
+# Python's `mcp` 1.x sends this code the moment that a cancel arrives, while a tool's thread or subprocess goes on.
+_CANCEL_RECEIVED = 0
 _RELATED_TASK = "io.modelcontextprotocol/related-task"
 _ELICIT = "elicitation/create"
 
@@ -103,6 +105,8 @@ class Session:
         if not answer.done():
             answer.add_done_callback(lambda _: self._note_late_answer(request_id, call, answer))
             raise CancelUnconfirmed(f"the server did not confirm within {CONFIRM_SECONDS} s that it stopped")
+        if jsonrpc.error_code(answer.result()) == _CANCEL_RECEIVED:
+            raise CancelUnconfirmed("the server received the cancel, but did not say that the tool stopped")
         if "error" in answer.result():
             raise Stopped
         return answer.result()
