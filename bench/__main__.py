@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from bench import flood, heads, held, large, neighbour, queued, quick, reload, replicas, slow, twins, undelivered
+from bench import adapt, flood, heads, held, large, neighbour, queued, quick, reload, replicas, slow, twins, undelivered
 from bench.program import PAGE, Program, argument_parser, program
 from bench.servers import NGINX, STORES
 
@@ -19,6 +19,7 @@ PARTS = [
     "replicas",
     "twins",
     "queue",
+    "adapt",
 ]
 RELEASED = "2470b66"
 
@@ -53,6 +54,7 @@ def _options() -> Namespace:
     add("--stalled", type=int, default=150, help="neighbour: polls that are never answered")
     add("--waiting", type=int, default=500, help="replicas: streams, and then calls")
     add("--twins", type=int, default=1000, help="twins: identical calls")
+    add("--running", type=int, default=1000, help="adapt: calls running at once")
     add("--queued", type=int, default=1000, help="queue: calls for one board")
     return parser.parse_args()
 
@@ -85,6 +87,8 @@ def _run(bench: Program, name: str, options: Namespace) -> None:
             bench.run(name, neighbour.measure(folder, options.stalled))
         case "replicas" if "redis" in options.store:
             bench.run(name, replicas.measure(folder, options.waiting, options.window / 2))
+        case "adapt":
+            bench.run(name, adapt.measure(folder, options.at_once, options.rounds, options.seconds, options.running))
         case "queue":
             for store in options.store:
                 bench.run(f"{name} on {store}", queued.measure(folder, store, options.queued))

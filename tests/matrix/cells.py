@@ -1,5 +1,6 @@
 """A cell is one client in one scenario, on a board of its own."""
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -64,7 +65,8 @@ class Cell:
 
     def _fault(self, operations, attempts):
         scenario = self.scenario
-        texts = sorted(self.server.answer_in(text_of(each["result"])) for each in attempts if is_success(each))
+        results = [each["result"] for each in attempts if is_success(each)]
+        texts = sorted(self.server.answer_in(text_of(result), self.board) for result in results)
         wanted = [expected_text(self.board, run + 1, scenario.size) for run in range(scenario.results)]
         if tuple(operations) != scenario.operations:
             return f"the server's journal has {operations}"
@@ -83,7 +85,7 @@ def is_success(attempt):
 
 
 def kill_in_mid_operation(cells):
-    """Send SIGKILL to the proxy that these cells share, and start it again. Returns the boards that were busy."""
+    """Signal the proxies of these cells, and start them again. Returns the boards that were busy."""
 
     def busy():
         return {cell.board for cell in cells if "started" in cell.operations()}
@@ -93,5 +95,10 @@ def kill_in_mid_operation(cells):
         wait_until(lambda: len(busy()) == len(cells), timeout=cells[0].scenario.seconds / 2, interval=0.2)
     time.sleep(2)
     boards = busy()
-    cells[0].site.proxy.restart()
+    proxies = {cell.site.proxy: cell.scenario.kill for cell in cells}
+    for proxy, number in proxies.items():
+        os.kill(proxy.pid, number)
+    for proxy in proxies:
+        proxy.wait()
+        proxy.spawn()
     return boards

@@ -9,11 +9,12 @@ from tests.support.proxies import ProxyProcess
 
 from .gateways import Caddy, Envoy
 from .servers import LabServer
+from .servers.adapted import Everything, Peykan, StdioLab
 from .servers.meshtastic import Meshtastic
 
 GATEWAYS = {"caddy": Caddy, "envoy": Envoy}
-PUBLIC_SERVERS = {"meshtastic": Meshtastic}
-"""Servers that others have published. Each has the methods of `LabServer`."""
+ADAPTED_SERVERS = {"meshtastic": Meshtastic, "stdio": StdioLab, "everything": Everything, "peykan": Peykan}
+"""Stdio servers, each behind `adapt`. Each has the methods of `LabServer`."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Lab:
         settings = scenario.settings_for(client)
         # A proxy that is to be killed serves one client alone. Modern ADK has no session to tell its cells apart,
         # and is not made to send a large result's call again while another of its calls is in flight.
-        apart = (scenario.kill and client, scenario.size)
+        apart = (scenario.kill and client, scenario.kill, scenario.size)
         key = repr((scenario.gateway, scenario.write_timeout, settings, scenario.guarded, apart))
         if key not in self._sites:
             self._sites[key] = self._build(scenario, settings)
@@ -54,7 +55,7 @@ class Lab:
         return Site(self._start(GATEWAYS[scenario.gateway], proxy, scenario.write_timeout, port), proxy, servers)
 
     def _start_server(self, name):
-        return self._start(PUBLIC_SERVERS[name]) if name in PUBLIC_SERVERS else self._start(LabServer, name)
+        return self._start(ADAPTED_SERVERS[name]) if name in ADAPTED_SERVERS else self._start(LabServer, name)
 
     def _start(self, kind, *args, **options):
         process = kind(self.new_folder(kind.__name__), *args, **options).spawn()

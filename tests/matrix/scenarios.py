@@ -1,6 +1,7 @@
 """What each client is put through, and what must come of it."""
 
 from dataclasses import dataclass, field, replace
+from signal import SIGKILL, SIGTERM, Signals
 
 from tests.support.real_clients import REAL_CLIENTS
 
@@ -36,7 +37,7 @@ class Scenario:
     write_timeout: float | None = None
     told: tuple[str, ...] = CANNOT_RESUME  # For these clients, `max_stream_seconds` is set to the write timeout.
     settings: dict = field(default_factory=dict)
-    kill: bool = False  # The proxy gets SIGKILL in mid-operation, and is started again.
+    kill: Signals | None = None  # The proxy gets this signal in mid-operation, and is started again.
     cancel: bool = False  # The caller cancels in mid-operation.
     caller: dict = field(default_factory=dict)  # Fields of `Job`.
     # What must come of it.
@@ -94,21 +95,29 @@ def on_server(name):
     return (
         replace(base, name=f"{name}-task", title=f"{title}: required task", clients=(*clients, "mcp-1.16")),
         replace(base, name=f"{name}-plain", title=f"{title}: no task", clients=(*clients, "mcp-1.16"), tool="burn_in"),
-        replace(base, name=f"{name}-kill", title=f"{title}: task, `kill -9`", seconds=20, write_timeout=15, kill=True),
+        replace(
+            base, name=f"{name}-kill", title=f"{title}: task, `kill -9`", seconds=20, write_timeout=15, kill=SIGKILL
+        ),
     )
 
 
-def on_public_server(name, title):
+def on_adapted_server(name, title, tool="flash"):
     clients = ("adk-2.7", "adk-2.17", "adk-2.17-modern", "typescript")
-    base = Scenario(name, title, clients, server=name, write_timeout=WRITE_TIMEOUT, in_one_call=clients)
-    return base, replace(
-        base, name=f"{name}-kill", title=f"{title}, `kill -9`", seconds=20, write_timeout=15, kill=True
+    base = Scenario(name, title, clients, server=name, tool=tool, write_timeout=WRITE_TIMEOUT, in_one_call=clients)
+    longer = replace(base, seconds=20, write_timeout=15)
+    return (
+        base,
+        replace(longer, name=f"{name}-kill", title=f"{title}, `kill -9`", kill=SIGKILL),
+        replace(longer, name=f"{name}-sigterm", title=f"{title}, SIGTERM", kill=SIGTERM),
     )
 
 
 ON_EACH_SERVER = (
     *(scenario for name in SERVERS for scenario in on_server(name)),
-    *on_public_server("meshtastic", "meshtastic-mcp 0.1 through `adapt`: a job"),
+    *on_adapted_server("meshtastic", "meshtastic-mcp 0.1 through `adapt`: a job"),
+    *on_adapted_server("stdio", "`mcp` 1.30 through `adapt`: a tool that blocks"),
+    *on_adapted_server("everything", "server-everything through `adapt`", "trigger-long-running-operation"),
+    *on_adapted_server("peykan", "Peykan 0.2, a CAN bus server, through `adapt`", "request_j1939_pgn"),
 )
 
 HANDED_OFF = {"guarded": True, "seconds": 10, "settings": {"client_deadline_seconds": 4}}

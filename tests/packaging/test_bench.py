@@ -7,11 +7,12 @@ from contextlib import closing
 
 import pytest
 
+from bench.adapt import MCP_PROXY
 from bench.client import Client
 from bench.contract import QUICK_TOOL, Wrong
 from bench.report import Row, record
 from bench.servers import Upstream
-from tests.support import ROOT, child_environment, require
+from tests.support import ROOT, child_environment, require, unavailable
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 
@@ -39,6 +40,14 @@ def test_held_tasks_are_measured_beside_another_version():
     table = run("bench", "--only held --tasks 10 --window 0.1 --baseline HEAD")
     assert table["10 held: delivered, each run once"][0] == "10"
     assert "CPU for 10 held tasks, against HEAD" in table
+
+
+def test_adapt_is_measured_beside_mcp_proxy():
+    if not MCP_PROXY.exists():
+        unavailable("The mcp-proxy environment is not set up: run `make clients`")
+    table = run("bench", "--only adapt --at-once 2 --rounds 1 --seconds 0.2 --running 5")
+    assert "CPU of adapt for a quick call, against mcp-proxy" in table
+    assert "Peak memory of adapt for 5 running calls, over idle" in table
 
 
 def test_the_soak_and_the_restart_account_for_every_call():

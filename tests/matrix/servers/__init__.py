@@ -56,7 +56,7 @@ class LabServer(Process):
     def arguments(self, board, seconds, size):
         return {"board": board, "seconds": seconds, "size": size}
 
-    def answer_in(self, text):
+    def answer_in(self, text, board):
         """The part of a result's text that must be `expected_text`."""
         return text
 

@@ -47,7 +47,7 @@ class Meshtastic(Adapter):
     def arguments(self, board, seconds, size):
         return {"port": board, "env": f"seconds-{seconds}", "confirm": True}
 
-    def answer_in(self, text):
+    def answer_in(self, text, board):
         """The last status is the result, and has the flashing program's output."""
         status, _ = json.JSONDecoder().raw_decode(text)
         return "\n".join(status["log_tail"])
