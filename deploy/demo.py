@@ -1,4 +1,4 @@
-"""Make a slow call behind a gateway with a write timeout: first directly, then through the proxy."""
+"""Make a slow call behind a gateway with a write timeout: directly, through the proxy, and to a stdio server."""
 
 import asyncio
 import os
@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gateway import gateway
@@ -17,10 +17,13 @@ from mcp import Client
 from mcp.shared.exceptions import MCPError
 
 HARDWARE_SERVER = Path(__file__).with_name("hardware_server.py")
+STDIO_SERVER = Path(__file__).with_name("stdio_server.py")
 PROXY = Path(sys.executable).with_name("mcp-task-proxy")
 WRITE_TIMEOUT = 3
-REBOOT_SECONDS = 7
+OPERATION_SECONDS = 7
 START_SECONDS = 60
+
+Show = Callable[[str], None]
 
 
 def free_port() -> int:
@@ -38,19 +41,19 @@ def is_listening(port: int) -> bool:
 
 
 @contextmanager
-def serving(name: str, command: list[str | Path], folder: Path) -> Iterator[int]:
-    """Run a server on a free port, with its state and log in `folder`, and yield that port."""
-    port = free_port()
+def serving(name: str, command: list[str | Path], port: int, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a server that is to listen on `port`, with its state and log in `folder`."""
     log = folder / f"{name}.log"
     # The user's own proxy settings would point the demo at their store and servers.
     env = {key: value for key, value in os.environ.items() if not key.startswith("MCP_TASK_PROXY_")}
     env |= {
         "FASTMCP_CHECK_FOR_UPDATES": "off",
+        "MCP_TASK_PROXY_PORT": str(port),
         "MCP_TASK_PROXY_STORE_URL": f"sqlite:///{folder / 'store.db'}",
     }
     with (
-        log.open("w") as output,
-        subprocess.Popen([*command, "--port", str(port)], env=env, stdout=output, stderr=output) as process,
+        log.open("a") as output,
+        subprocess.Popen(command, env=env, stdout=output, stderr=output) as process,
     ):
         try:
             deadline = time.monotonic() + START_SECONDS
@@ -58,12 +61,12 @@ def serving(name: str, command: list[str | Path], folder: Path) -> Iterator[int]
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"The {name} did not start:\n{log.read_text()}")
                 time.sleep(0.05)
-            yield port
+            yield process
         finally:
             process.terminate()
 
 
-async def reboot(board: str, port: int) -> bool:
+async def call(tool: str, board: str, port: int, meanwhile: Callable[[Show], None] = lambda show: None) -> bool:
     """Call the tool through a gateway as a client without tasks does, print what happens, and say whether it worked."""
     started = time.monotonic()
 
@@ -78,9 +81,9 @@ async def reboot(board: str, port: int) -> bool:
         Client(url_at(gateway_port), mode="legacy") as client,
     ):
         try:
-            result = await client.call_tool(
-                "reboot_board", {"board": board, "seconds": REBOOT_SECONDS}, progress_callback=show_progress
-            )
+            arguments = {"board": board, "seconds": OPERATION_SECONDS}
+            calling = client.call_tool(tool, arguments, progress_callback=show_progress)
+            result, _ = await asyncio.gather(calling, asyncio.to_thread(meanwhile, show))
         except MCPError as error:
             show(f"Failed: {error}")
             return False
@@ -95,29 +98,67 @@ async def show_operations(port: int) -> None:
         print("   {tool} on {board}: {state}".format_map(operation))
 
 
-def main() -> None:
-    print(f"A simulated board takes {REBOOT_SECONDS} s to reboot.", end=" ")
-    print(f"A gateway cuts every response after {WRITE_TIMEOUT} s.", flush=True)
-    hardware_command = [sys.executable, HARDWARE_SERVER, "--poll-seconds", "0.25"]
-    proxy_command = [PROXY, "serve", "--max-stream-seconds", str(WRITE_TIMEOUT), "--upstream"]
+def proxy_command(upstream_port: int) -> list[str | Path]:
+    return [PROXY, "serve", "--max-stream-seconds", str(WRITE_TIMEOUT), "--upstream", url_at(upstream_port)]
+
+
+def show_server_with_tasks(folder: Path) -> None:
+    hardware, proxy = free_port(), free_port()
+    hardware_command = [sys.executable, HARDWARE_SERVER, "--poll-seconds", "0.25", "--port", str(hardware)]
     with (
-        tempfile.TemporaryDirectory() as folder,
-        serving("hardware server", hardware_command, Path(folder)) as hardware,
-        serving("proxy", [*proxy_command, url_at(hardware)], Path(folder)) as proxy,
+        serving("hardware server", hardware_command, hardware, folder),
+        serving("proxy", proxy_command(hardware), proxy, folder),
     ):
         print(f"\n1. Without the proxy: client -> gateway -> server at {url_at(hardware)}")
-        asyncio.run(reboot("board-1", hardware))
+        asyncio.run(call("reboot_board", "board-1", hardware))
 
         print(f"\n2. With it: the same client -> the same gateway -> proxy at {url_at(proxy)} -> server")
         print("   The proxy ends each response ahead of the limit, and the client resumes by itself.")
-        if not asyncio.run(reboot("board-2", proxy)):
-            sys.exit(f"\nThe proxy's log:\n{Path(folder, 'proxy.log').read_text()}")
+        if not asyncio.run(call("reboot_board", "board-2", proxy)):
+            sys.exit(f"\nThe proxy's log:\n{(folder / 'proxy.log').read_text()}")
 
         print("\n3. What the hardware server really ran")
         asyncio.run(show_operations(hardware))
 
+
+def show_stdio_server(folder: Path) -> None:
+    adapter, proxy = free_port(), free_port()
+    adapt_command = [PROXY, "adapt", "--port", str(adapter), "--", sys.executable, STDIO_SERVER]
+    # The client tries to resume only twice, so its pause must leave a busy machine time to start the new proxy.
+    (config := folder / "config.toml").write_text("reconnect_seconds = 5")
+    serve_command = [*proxy_command(adapter), "--config", config]
+    with ExitStack() as running:
+        running.enter_context(serving("adapter", adapt_command, adapter, folder))
+        first_proxy = running.enter_context(serving("proxy", serve_command, proxy, folder))
+
+        def kill_and_restart_proxy(show: Show) -> None:
+            while "call held" not in (folder / "adapter.log").read_text() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            time.sleep(2)
+            first_proxy.kill()
+            first_proxy.wait()
+            show("The proxy is killed with SIGKILL")
+            running.enter_context(serving("proxy", serve_command, proxy, folder))
+            show("A new proxy has started")
+
+        print(f"\n4. A stdio server with no tasks: ... -> proxy -> adapt at {url_at(adapter)} -> server")
+        print("   Its tool blocks. `adapt` holds the pipe, so the flash outlives the proxy.")
+        deadline = time.monotonic() + START_SECONDS
+        if not asyncio.run(call("flash", "board-3", proxy, meanwhile=kill_and_restart_proxy)):
+            sys.exit(f"\nThe adapter's log:\n{(folder / 'adapter.log').read_text()}")
+
+
+def main() -> None:
+    print(f"A simulated board takes {OPERATION_SECONDS} s to reboot or to flash.", end=" ")
+    print(f"A gateway cuts every response after {WRITE_TIMEOUT} s.", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        show_server_with_tasks(Path(folder))
+        show_stdio_server(Path(folder))
+
+    program = shlex.quote(str(PROXY))
     print("\nTo serve your own upstream, behind a gateway whose limit is 30 s:\n")
-    print(f"   {shlex.quote(str(PROXY))} serve --upstream http://localhost:8000/mcp --max-stream-seconds 30")
+    print(f"   {program} adapt -- python server.py    # only for a server that speaks stdio")
+    print(f"   {program} serve --upstream http://localhost:8000/mcp --max-stream-seconds 30")
     print("\nThen point the gateway, or your client, at http://127.0.0.1:8080/mcp")
 
 

@@ -69,16 +69,17 @@ def test_an_installed_copy_bridges_a_flash(source, tmp_path, launch, hardware, b
 
 def test_the_demo_is_cut_by_a_write_timeout_then_succeeds_through_the_proxy(tmp_path):
     demo = run(sys.executable, ROOT / "deploy/demo.py", cwd=tmp_path)
-    _, direct, bridged, journal = re.split(r"(?m)^\d\. ", demo.stdout)
+    _, direct, bridged, journal, adapted = re.split(r"(?m)^\d\. ", demo.stdout)
 
     assert re.search(r"(?s)The gateway cuts the response.*Failed", direct) and "Result" not in direct
     limit = int(re.search(r"after (\d+) s", demo.stdout)[1])
     assert float(re.search(r"(?s)Powering.* ([\d.]+) s  Result: Rebooted board-2", bridged)[1]) > 2 * limit
     assert re.findall(r"reboot_board on board-2: (\w+)", journal) == ["finished"]
+    assert re.search(r"(?s)Writing.*killed.*Result: Flashed board-3 \(flashes so far: 1\)", adapted)
     assert demo.stderr == ""
     assert not any(tmp_path.iterdir())
-    for step in (direct, bridged):
+    for step in (direct, bridged, adapted):
         assert not is_listening(urlsplit(re.search(r"http://\S+", step)[0]).port)
 
-    [hint] = [line for line in journal.splitlines() if " serve --upstream " in line]
+    [hint] = [line for line in adapted.splitlines() if " serve --upstream " in line]
     assert run(shlex.split(hint)[0], "--version", cwd=ROOT).stdout.startswith("mcp-task-proxy ")
