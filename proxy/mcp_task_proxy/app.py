@@ -18,6 +18,7 @@ from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.metrics import Metrics
 from mcp_task_proxy.observers import Observers
+from mcp_task_proxy.observers.gauges import Gauges
 from mcp_task_proxy.route_table import RouteTable
 from mcp_task_proxy.runtime.left_behind import left_behind
 from mcp_task_proxy.runtime.replicas import TICK_SECONDS
@@ -51,6 +52,7 @@ class Proxy:
         self._open_replies: dict[Reply, None] = {}
         self._routes = routes = RouteTable(service, self._sessions, self._open_replies, metrics, transport)
         self.observers = Observers(service, metrics)
+        metrics.before_render = Gauges(service, lambda: [upstream for upstream, _ in routes.endpoints]).measure
         service.membership.is_idle = lambda: not (service.repository.calls or self._open_replies)
         metrics.held_calls.set_function(lambda: sum(live.call.held for live in service.supervisor.unfinished))
         metrics.store_up.set_function(lambda: service.buffer.healthy and service.membership.beating)

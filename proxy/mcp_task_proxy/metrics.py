@@ -1,6 +1,6 @@
 """What `/metrics` reports. Label values come from the configuration or from fixed lists, never from a client."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
 from prometheus_client import (
@@ -19,7 +19,7 @@ _FAILURE_KINDS = ("not_sent", "rejected", "challenged", "unanswered")
 
 
 class UpstreamMetrics(NamedTuple):
-    """One upstream's series. All exist from the start, so that a rate sees the first event too."""
+    """One upstream's series. All exist from the start, since Prometheus misses a counter's first rise otherwise."""
 
     calls: dict[str, Counter]
     errors: dict[str, Counter]
@@ -31,6 +31,9 @@ class UpstreamMetrics(NamedTuple):
     handoffs: Counter
     refusals: Counter
     expired_undelivered: Counter
+    upstream_up: Gauge
+    oldest_running_seconds: Gauge
+    unknown_outcomes: Gauge
     undelivered_results: Gauge
     oldest_undelivered_seconds: Gauge
     locks_awaiting_operator: Gauge
@@ -47,12 +50,12 @@ class Metrics:
             return Counter(_PREFIX + name, meaning, ["upstream", *labels], registry=registry)
 
         self.held_calls = Gauge(_PREFIX + "held_calls", "Unfinished calls that this process holds", registry=registry)
-        self.max_held_calls = Gauge(_PREFIX + "max_held_calls", "The setting of that name", registry=registry)
+        self.max_held_calls = Gauge(_PREFIX + "max_held_calls", "The setting max_held_calls", registry=registry)
         self.store_up = Gauge(_PREFIX + "store_up", "1 while the store takes writes", registry=registry)
         self.audit_file_up = Gauge(_PREFIX + "audit_file_up", "0 while audit_file takes no lines", registry=registry)
         self.audit_lines_lost = Counter(_PREFIX + "audit_lines_lost", "Audit lines given up on", registry=registry)
-        self.upstreams: dict[str, UpstreamMetrics] = {}
-        self.before_render: Callable[[], None] = lambda: None
+        self.before_render: Callable[[], Awaitable[None]] | None = None
+        """Brings the gauges up to date for a scrape."""
         self._outcomes = tuple(outcomes)
         self._calls = counter("calls", "Tool calls that ended", "outcome")
         self._errors = counter("upstream_errors", "Upstream requests that got no JSON-RPC answer", "kind")
@@ -78,6 +81,9 @@ class Metrics:
         self._families |= {
             name: Gauge(_PREFIX + name, meaning, ["upstream"], registry=registry)
             for name, meaning in {
+                "upstream_up": "1 if the upstream answered the latest request, 0 if not, and NaN before the first",
+                "oldest_running_seconds": "The age of the oldest tool call that has been sent and has not ended",
+                "unknown_outcomes": "Stored calls that may or may not have run. Every replica reports the same number",
                 "undelivered_results": "Tool calls that have ended, and whose client has not come for the outcome",
                 "oldest_undelivered_seconds": "How long the oldest undelivered result has waited",
                 "locks_awaiting_operator": "Locks kept for a call whose fate is unknown",
@@ -85,14 +91,14 @@ class Metrics:
         }
 
     def of(self, upstream: str) -> UpstreamMetrics:
-        series = self.upstreams[upstream] = UpstreamMetrics(
+        return UpstreamMetrics(
             calls={outcome: self._calls.labels(upstream, outcome) for outcome in self._outcomes},
             errors={kind: self._errors.labels(upstream, kind) for kind in _FAILURE_KINDS},
             durations=self._durations.labels(upstream),
             **{name: family.labels(upstream) for name, family in self._families.items()},
         )
-        return series
 
-    def render(self) -> bytes:
-        self.before_render()
+    async def render(self) -> bytes:
+        if self.before_render:
+            await self.before_render()
         return generate_latest(self._registry)

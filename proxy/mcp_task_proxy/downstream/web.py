@@ -71,7 +71,7 @@ class Web(Router):
         return PlainTextResponse("draining\n", 503) if self._deadlines.draining else PlainTextResponse("ready\n")
 
     async def _scrape(self, _: Request) -> Response:
-        return Response(self._metrics.render(), media_type=self._metrics.content_type)
+        return Response(await self._metrics.render(), media_type=self._metrics.content_type)
 
 
 async def _health(_: Request) -> Response:

@@ -7,7 +7,6 @@ From a request they show only the tool's name and `show_arguments`, and from a r
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from functools import partial
 from logging import ERROR
 from pathlib import Path
 
@@ -28,7 +27,6 @@ class Observers:
         self._each: list[Observer] = [self._audit.observe, counts.observe, LogLines().observe]
         service.repository.observers.append(self._observe)
         metrics.max_held_calls.set_function(lambda: service.repository.settings.max_held_calls)
-        metrics.before_render = partial(counts.measure_waiting, service, metrics)
 
     @asynccontextmanager
     async def running(self, audit_file: Path | None) -> AsyncIterator[None]:

@@ -11,7 +11,7 @@ import msgspec
 from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.call import apply
-from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase, Reason
+from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome, Phase, Reason
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.settings import Settings
@@ -58,6 +58,11 @@ def unsettled_tag(upstream_id: str) -> str:
     return f"unsettled:{upstream_id}"
 
 
+def unknown_tag(upstream_id: str) -> str:
+    """The tag of the tool calls that may or may not have run, by which a gauge counts them."""
+    return f"unknown:{upstream_id}"
+
+
 def request_tag(session: str, request_id: str) -> str:
     """The tag by which a client's cancel finds a settled call, whose result it crossed on the wire."""
     return digest(b"request", session, canonical(msgspec.Raw(request_id)))
@@ -79,6 +84,7 @@ def call_entry(call: Call, replaces: str, now: float, settings: Settings) -> Ent
     claims_board = (
         call.holds_lock or call.keeps_place or call.reserved_until or (call.lock and call.phase is Phase.QUEUED)
     )
+    is_unknown = call.method == TOOL_CALL and call.outcome in (Outcome.UNKNOWN, Outcome.VANISHED)
     unexpiring = LOCKED_SECONDS if call.holds_lock else UNFINISHED_SECONDS
     return Entry(
         key=call_key(call.id),
@@ -88,6 +94,7 @@ def call_entry(call: Call, replaces: str, now: float, settings: Settings) -> Ent
             ALL_CALLS,
             *sorted(requests),
             *((OPEN_CALLS,) if is_kept(call) else ()),
+            *((unknown_tag(call.upstream),) if is_unknown else ()),
             *call.keys,
             *(() if call.settled else (unsettled_tag(call.upstream),)),
             *((LOCKS,) if claims_board else ()),
