@@ -14,9 +14,11 @@ Selector: TypeAlias = tuple[str, ...] | re.Pattern[str]
 
 def _selector(value: object) -> Selector:
     match value:
-        case str() if re.fullmatch(r"[^.$\[\]()*\\]+(\.[^.\[\]()*\\]+)*", value.strip()):
-            return tuple(value.strip().split("."))
+        case str() if all(map(_is_name, names := [name.strip() for name in value.split(".")])):
+            return tuple(names)
         case {"pattern": str(source), **others} if not others:
+            if "\b" in source:
+                raise ValueError("its pattern should be in single quotes, since in double quotes \\b is a backspace")
             try:
                 pattern = re.compile(source, re.MULTILINE)
             except re.error as error:
@@ -25,6 +27,11 @@ def _selector(value: object) -> Selector:
                 raise ValueError(f"its pattern should have one group in parentheses, not {pattern.groups}")
             return pattern
     raise ValueError("""should be a path such as "job.id" or "jobs.0.id", or { pattern = '…' } with one group""")
+
+
+def _is_name(name: str) -> bool:
+    """Whether this can be one step of a path. JSONPath's and regular expressions' signs would silently never match."""
+    return name.isprintable() and name != "$" and bool(re.fullmatch(r"""[^\[\]{}()*\\"']+""", name))
 
 
 _CheckedSelector = Annotated[Selector, PlainValidator(_selector)]
