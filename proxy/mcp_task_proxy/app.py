@@ -9,6 +9,7 @@ from math import inf
 from time import monotonic
 
 from mcp_task_proxy.core import endings
+from mcp_task_proxy.core.locks.turns import STOPPED_IN_QUEUE
 from mcp_task_proxy.core.record import Call, Outcome, Phase
 from mcp_task_proxy.core.response import PROBE_SECONDS
 from mcp_task_proxy.downstream import web
@@ -146,7 +147,7 @@ class Proxy:
             lambda: is_hurried() or not (self._open_replies or supervisor.without_task()), self.settings.drain_seconds
         )
         for live in supervisor.without_task():
-            live.apply(endings.INTERRUPTED)
+            live.apply(endings.INTERRUPTED if live.times_sent else STOPPED_IN_QUEUE)
         # The responses of those calls probe their gateways before they answer.
         await _until(lambda: not self._open_replies, 3 * PROBE_SECONDS)
         deadlines.drain_by = self._service.clock.now()

@@ -80,10 +80,11 @@ class Locks:
     def targets(self) -> list[Target]:
         """Each board that something claims, with its values if any record has them."""
         found: dict[tuple[str, str], Target] = {}
-        for claim in self._table.claims.values():
+        for claim in sorted(self._table.claims.values(), key=lambda each: each.order):
             # A call of store format 2 has only the digest of its lock, which stands in for a board's key.
             for board in claim.boards or [Board(claim.call.lock)]:
-                if board.values or (claim.scope, board.key) not in found:
+                known = found.get((claim.scope, board.key))
+                if not (known and known.board.values):
                     found[claim.scope, board.key] = Target(claim.scope, board)
         return list(found.values())
 

@@ -66,7 +66,7 @@ def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller,
 
 def _owner(caller: Caller) -> str:
     """Whom a reservation is for: a named caller, or else the holder of these credentials, or else a session."""
-    credentials = caller.tenant + (caller.subject or caller.identity)
+    credentials = (caller.subject or caller.identity).strip()  # With none, the identity is only its line breaks.
     return digest(b"owner", caller.name, "" if caller.name else credentials or caller.session)
 
 
