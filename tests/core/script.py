@@ -62,7 +62,7 @@ class Script:
         return self.then(on.Detached(ticket_id, self.call.ticket(ticket_id).stream, cut=True, survived=survived))
 
     def rotate(self, ticket_id="first"):
-        return self.then(on.Detached(ticket_id, self.call.ticket(ticket_id).stream, cut=False))
+        return self.then(on.Detached(ticket_id, self.call.ticket(ticket_id).stream, cut=False, retry_seconds=3))
 
     def resume(self, ticket_id="first", *, after_cut=False):
         own = self.call.ticket(ticket_id)

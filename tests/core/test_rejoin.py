@@ -18,7 +18,7 @@ SILENT = known_as("mcp", "python-httpx/0.29.0", RESUMING)
 
 
 def verdict(script, view=HERE, session="one", is_set=False):
-    repeat = Arrival(session, rejoin_after=30, rejoin_after_is_set=is_set, due_back_after=4)
+    repeat = Arrival(session, rejoin_after=30, rejoin_after_is_set=is_set)
     return type(decide(repeat, [script.call], view, script.now)).__name__
 
 
@@ -37,14 +37,14 @@ def test_a_result_that_went_to_a_later_joiner_does_not_make_a_waiting_repeat_new
     script.cut()
     joiner = replace(script.call.newest, id="joiner", joined=True, stream=0, asked_at=START + 2)
     script.after(2).then(on.Attached(joiner, 1, "a"), COMPLETED, on.Closed("joiner", Closing.DELIVERED))
-    repeat = Arrival("one", 30, rejoin_after_is_set=False, due_back_after=4, asked_at=START + asked_after)
+    repeat = Arrival("one", 30, rejoin_after_is_set=False, asked_at=START + asked_after)
     assert type(decide(repeat, [script.call], HERE, START + 3)).__name__ == expected
 
 
 def test_a_repeat_waits_for_a_client_that_is_between_two_streams():
     script = Script().with_task()
     script.rotate()
-    assert (verdict(script.after(3)), verdict(script.after(1))) == ("LookAgain", "Join")
+    assert (verdict(script.after(4)), verdict(script.after(1))) == ("LookAgain", "Join")
 
 
 def test_a_silent_clients_own_session_joins_from_its_shortest_deadline_on():

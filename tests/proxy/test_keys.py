@@ -121,7 +121,7 @@ def test_a_call_with_a_key_does_not_run_before_its_defaults_are_known(client, up
 
 
 def test_replay_seconds_needs_no_key(start_proxy, upstream, connect):
-    client = connect(start_proxy(None, upstreams={"default": {"url": upstream.url, "replay_seconds": 600}}).url)
+    client = connect(start_proxy(upstream, replay_seconds=600))
     assert flash(client, upstream) == rejoined_text(client.call("flash", SEVEN)) == "run 1"
 
 

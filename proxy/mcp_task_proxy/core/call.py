@@ -118,7 +118,7 @@ def _detach(call: Call, event: on.Detached, now: float) -> bool:
     if not ticket or not ticket.replica or ticket.stream != event.stream:
         return False
     ticket.replica, ticket.left_at, ticket.sent_away = "", now, not event.cut
-    ticket.progress, ticket.survived = event.progress, event.survived
+    ticket.progress, ticket.survived, ticket.retry_seconds = event.progress, event.survived, event.retry_seconds
     call.held |= event.cut and not ticket.closing and call.method == TOOL_CALL
     return True
 

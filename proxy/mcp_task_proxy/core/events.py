@@ -29,6 +29,7 @@ class Detached(Event, frozen=True):
     cut: bool
     progress: float = -1
     survived: float | None = None
+    retry_seconds: float = 0
 
 
 class AnswerCut(Event, frozen=True):

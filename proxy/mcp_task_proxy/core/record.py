@@ -20,7 +20,7 @@ CUTS_BEFORE_SHORTENING = 2
 """One cut may be an accident, or come of an answer that began late in its response."""
 
 _TICKETS_KEPT = 16
-_BETWEEN_STREAMS_SECONDS = 10
+_LATE_SECONDS = 2
 
 
 class Phase(StrEnum):
@@ -147,6 +147,8 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     progress: float = -1
     sent_away: bool = False
     """The proxy ended the stream itself, so the client should resume soon."""
+    retry_seconds: float = 0
+    """How long the client was told to wait before it resumes."""
     answer_cut: bool = False
     """The stream's answer did not arrive whole, even if a copy of the record says that it was delivered."""
     challenged: bool = False
@@ -162,9 +164,12 @@ class Ticket(Struct, omit_defaults=True, gc=False):
         return self.replica in replicas and not self.closing
 
     def is_waiting(self, replicas: Container[str], now: float) -> bool:
-        """On a stream, or between two."""
-        returning = self.sent_away and not self.replica and now < self.left_at + _BETWEEN_STREAMS_SECONDS
-        return not self.closing and (self.replica in replicas or returning)
+        """Whether the client still waits for its answer, on a stream or between two."""
+        return not self.closing and (self.replica in replicas or self.is_returning(now))
+
+    def is_returning(self, now: float) -> bool:
+        """Whether the proxy ended the ticket's stream, and its client is not yet overdue with the next request."""
+        return self.sent_away and not self.replica and now < self.left_at + self.retry_seconds + _LATE_SECONDS
 
 
 class Question(Struct, omit_defaults=True):

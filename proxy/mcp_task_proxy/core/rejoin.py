@@ -19,7 +19,7 @@ _NEWS_SECONDS = 0.4
 _CLOCK_ERROR_SECONDS = 0.1
 _SKEW_SECONDS = 1
 """A call that seems to start further in the future than this shows that this replica's clock cannot tell its age."""
-_LATE_SECONDS = 1
+_SHARE_OF_WAIT = 0.6
 _SHORTEST_WAIT_SECONDS = 0.5
 _SHORTEST_WAIT_FOR_PEERS_SECONDS = 2
 
@@ -30,8 +30,6 @@ class Arrival(NamedTuple):
     session: str
     rejoin_after: float
     rejoin_after_is_set: bool
-    due_back_after: float
-    """How long a client whose stream the proxy ended takes to resume."""
     came_before: frozenset[str] = frozenset()
     """The tickets that were unanswered when the request arrived. It cannot be a reaction to their later answers."""
     asked_at: float = inf
@@ -40,9 +38,8 @@ class Arrival(NamedTuple):
     @classmethod
     def of(cls, ticket: Ticket, caller: Caller, earlier: Iterable[Call], policy: Policy, deadlines: Deadlines) -> Self:
         """`earlier` are the calls that have one of the request's tags as it arrives."""
-        is_set, due_back_after = "rejoin_after_seconds" in policy.model_fields_set, deadlines.reconnect + _LATE_SECONDS
-        after = policy.rejoin_after_seconds
-        arrival = cls(caller.session, after, is_set, due_back_after, asked_at=ticket.asked_at, keys=ticket.keys)
+        after, is_set = policy.rejoin_after_seconds, "rejoin_after_seconds" in policy.model_fields_set
+        arrival = cls(caller.session, after, is_set, asked_at=ticket.asked_at, keys=ticket.keys)
         if deadlines.client_deadline:
             return arrival
         retried = (call for call in earlier if _is_expected_retry(call, arrival))
@@ -104,6 +101,18 @@ def longest_wait(deadlines: Deadlines, *, has_peers: bool) -> float:
     """How long a request may wait for a decision. Its response has not begun, so this must fit a gateway's limits."""
     shortest = _SHORTEST_WAIT_FOR_PEERS_SECONDS if has_peers else _SHORTEST_WAIT_SECONDS
     return max(min(deadlines.keepalive, deadlines.stream_life / 2), shortest)
+
+
+def pause_between_streams(call: Call, policy: Policy, deadlines: Deadlines, now: float) -> float:
+    """How long a client whose stream is ended now is told to wait before it resumes.
+
+    Only that client's return shows that an identical request is a twin. So while the call is young enough to have one,
+    the pause must be shorter than the time for which such a request can wait.
+    """
+    may_have_twin = call.newest.tags and now < call.started_at + policy.rejoin_after_seconds
+    if deadlines.draining or not may_have_twin:
+        return deadlines.reconnect
+    return min(deadlines.reconnect, longest_wait(deadlines, has_peers=False) * _SHARE_OF_WAIT)
 
 
 def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) -> Decision:
@@ -193,5 +202,4 @@ def _may_change(call: Call, arrival: Arrival, view: View, now: float) -> bool:
     # The client of a closed ticket does not come back, but a repeat on another replica may have just joined the call.
     if ticket.closing not in (None, Closing.ROUND):
         return view.expects_news
-    returning = ticket.sent_away and not ticket.replica and now < ticket.left_at + arrival.due_back_after
-    return view.expects_news or (returning and not _is_too_old_for_a_twin(call, arrival, now))
+    return view.expects_news or (ticket.is_returning(now) and not _is_too_old_for_a_twin(call, arrival, now))

@@ -12,6 +12,7 @@ from mcp_task_proxy.core import answers, delivery
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import WITH_PAYLOAD, Call, Closing, Question, Ticket
+from mcp_task_proxy.core.rejoin import pause_between_streams
 from mcp_task_proxy.core.response import Do, Response, Sleep, Step, next_steps
 from mcp_task_proxy.core.shortening import shortened
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
@@ -39,7 +40,18 @@ class _Answer(NamedTuple):
 
 
 class CallResponse(StreamLoop):
-    __slots__ = ("_answer", "_caller", "_events", "_fetch", "_live", "_receipt", "_service", "_share", "_ticket")
+    __slots__ = (
+        "_answer",
+        "_caller",
+        "_events",
+        "_fetch",
+        "_live",
+        "_receipt",
+        "_retry_seconds",
+        "_service",
+        "_share",
+        "_ticket",
+    )
     _stream: Response
 
     def __init__(
@@ -57,6 +69,7 @@ class CallResponse(StreamLoop):
         self._fetch: asyncio.Task[None] | None = None
         self._answer: _Answer | None = None
         self._receipt: Receipt | None = None
+        self._retry_seconds = service.deadlines.reconnect
 
     async def run(self) -> None:
         reply, live = self._reply, self._live
@@ -94,7 +107,8 @@ class CallResponse(StreamLoop):
 
     def _detached(self) -> on.Detached:
         reply, number = self._reply, self._stream.number
-        return on.Detached(self._ticket.id, number, not reply.complete, self._events.progress, reply.survived)
+        progress, retry_seconds = self._events.progress, self._retry_seconds
+        return on.Detached(self._ticket.id, number, not reply.complete, progress, reply.survived, retry_seconds)
 
     def _current_ticket(self) -> Ticket:
         """The ticket as the call's record now has it, or as last seen if the record has dropped it for newer ones."""
@@ -128,7 +142,9 @@ class CallResponse(StreamLoop):
             case Do.SHOW_PROGRESS:
                 await events.report_progress()
             case Do.ROTATE:
-                await reply.event(fields=events.fields(END), last=True)
+                pause = pause_between_streams(self._live.call, response.policy, response.deadlines, reply.clock.now())
+                self._retry_seconds = pause
+                await reply.event(fields=events.fields(END, response.retry_field(pause)), last=True)
             case Do.REDIRECT:
                 await self._redirect()
             case Do.DISMISS:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core import keys
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import TOOL_CALL
 from mcp_task_proxy.core.stream import Stream
@@ -122,6 +123,7 @@ class LegacyUpstream:
         if _is_forbidden(exchange.caller, request):
             words = "tasks/list is not available to a named caller, since it may show the tasks of others"
             return exchange.answer(request.id, jsonrpc.error(METHOD_NOT_FOUND, words))
+        client_messages.lend_credentials(self._context.service, self._context.upstream, exchange.caller, request)
         if not self._is_held(exchange.caller, request):
             return self._relay(exchange, [request], session=session).run("POST", body)
         stream = _stream(exchange, session)
@@ -133,13 +135,14 @@ class LegacyUpstream:
         return await exchange.forward(self._context.legacy, outgoing, ticket)
 
     def _is_held(self, caller: Caller, request: jsonrpc.Request) -> bool:
-        """A client that asks for a task follows it by itself. The proxy steps in to lock, refuse or audit."""
+        """A client that asks for a task follows it by itself. The proxy steps in for a lock, key, refusal or audit."""
         if request.method != TOOL_CALL:
             return False
         tool = text(request.params.get("name")) or ""
         upstream = self._context.upstream
         is_refused = upstream.retired or not caller.may_call(tool)
-        is_watched = upstream.route.policy(tool).takes_lock or self._context.service.repository.settings.audit_file
+        policy, is_audited = upstream.route.policy(tool), self._context.service.repository.settings.audit_file
+        is_watched = policy.takes_lock or policy.replay_seconds or keys.given_by(caller, request.meta) or is_audited
         return not _asks_for_task(request) or is_refused or bool(is_watched)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:

@@ -57,8 +57,7 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
         return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
     if state or "inputResponses" in request.params:  # the client has spent a round on the upstream's own question
         ticket.round = 1
-    if request.method.startswith("tasks/") and (task_id := text(request.params.get("taskId"))):
-        client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, task_id)
+    client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, request)
     takes_tasks = tasks.declares_tasks(capabilities) or request.method.startswith("tasks/")
     if not takes_tasks:
         request.meta[CLIENT_CAPABILITIES_META_KEY] = tasks.with_tasks(capabilities)
@@ -89,7 +88,7 @@ async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, ti
 
     def attach(live: LiveCall, earlier: Ticket) -> Attachment:
         ticket.joined, ticket.round = earlier.joined, earlier.round + 1
-        ticket.tags = service.renewed_tags(live, earlier, caller)
+        ticket.tags, ticket.keys = service.renewed_tags(live, earlier, caller), earlier.keys
         attachment = service.attach(live, ticket, caller, exchange.reply.waker)
         responses = members(request.params.get("inputResponses"))
         for question in live.call.open_questions:

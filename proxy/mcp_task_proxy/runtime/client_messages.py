@@ -142,9 +142,11 @@ async def renew_credentials(service: CallService, caller: Caller) -> None:
             await _present_if_admitted(service, live, caller)
 
 
-def lend_credentials(service: CallService, upstream: Upstream, caller: Caller, task_id: str) -> None:
+def lend_credentials(service: CallService, upstream: Upstream, caller: Caller, request: jsonrpc.Request) -> None:
     """Follow a task with the credentials of its client's own poll. A client that took the handle brings no others."""
-    for live in service.repository.with_handle(task_id):
+    if not request.method.startswith("tasks/"):
+        return
+    for live in service.repository.with_handle(text(request.params.get("taskId")) or ""):
         if live.call.upstream == upstream.id and (live.caller is None or live.refused):
             upstream.in_background(_present_if_admitted(service, live, caller))
 

@@ -44,7 +44,6 @@ async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], A
         return
     handle = ""
     if outgoing.takes_tasks:
-        live.payload = answer.body
         handle, live.http = encode(answer.body).decode(), HttpAnswer(answer.status, answer.headers)
     live.apply(on.TaskCreated(task, bool(live.cookies or live.session_id), handle))
     if over_at_once := endings.after_report(live.call, task, polled=False):
