@@ -132,8 +132,10 @@ def test_a_question_is_declined_for_a_caller_that_cannot_answer(adapter, task_cl
         ('got {"jsonrpc":"2.0","id":$ID,"method":"tools/call"}\n' + ANSWER % "ok", "ok"),
         (ANSWER % "25 \xb0C", "25 \ufffdC"),
         (ANSWER % "\\ud83d", "\ud83d"),
+        (ANSWER.replace('"content"', '"volts":NaN,"content"') % "ok", "ok"),
+        (f"[{ANSWER % 'ok'}]", "ok"),
     ],
-    ids=["lines", "no line break", "our request", "not UTF-8", "half a pair"],
+    ids=["lines", "no line break", "our request", "not UTF-8", "half a pair", "NaN", "batch"],
 )
 def test_stray_output_does_not_cost_the_answer(adapter, task_client, line, words):
     assert task_client(adapter).text("emit", line=line) == words

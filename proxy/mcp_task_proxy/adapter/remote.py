@@ -141,7 +141,8 @@ class _Connection:
             return
         fields = message.model_dump(by_alias=True, mode="json", exclude_unset=True)
         try:
-            self._session.receive(jsonrpc.decode(json.dumps(fields).encode()), post.request_id if post else None)
+            [decoded] = jsonrpc.decode_from_upstream(json.dumps(fields).encode())
+            self._session.receive(decoded, post.request_id if post else None)
         except Malformed as error:
             if "method" not in fields:
                 self._session.fail(fields["id"], InDoubt(f"the server's answer cannot be read: {error}"))

@@ -31,8 +31,8 @@ _LAST_OUTPUT_SECONDS = 0.5
 _EDGE_BYTES = 256
 """How much of each end of an unreadable line is searched for the id of the request that it answers."""
 _LONGEST_ERROR_LINE = 4096
-_MOST_OBJECTS_TRIED = 8
-_OBJECT_START = re.compile(rb'\{\s*"')
+_MOST_STARTS_TRIED = 8
+_MESSAGE_START = re.compile(rb'^\[|\{\s*"')
 _ID = re.compile(rb'"id"\s*:\s*(\d+)')
 _ANSWER = re.compile(rb'"(result|error)"\s*:')
 
@@ -145,12 +145,11 @@ class _Child(asyncio.SubprocessProtocol):
         if is_cut:
             self._give_up_on(line, f"it is larger than the limit of {limits.UPSTREAM_MESSAGE_BYTES // limits.MIB} MiB")
             return
-        if not line.isascii():
-            line = bytearray(line.decode(errors="replace").encode())
-        # Text that was printed with no line break, such as "Erasing...", has the next message on its own line.
-        for start in islice(_OBJECT_START.finditer(line), _MOST_OBJECTS_TRIED):
+        # Text that was printed with no line break, such as "Erasing...", shares its line with the next message.
+        for start in islice(_MESSAGE_START.finditer(line), _MOST_STARTS_TRIED):
             with suppress(Malformed):
-                self._session.receive(jsonrpc.decode(line[start.start() :]))
+                for message in jsonrpc.decode_from_upstream(line[start.start() :]):
+                    self._session.receive(message)
                 _log_text("stdout", line[: start.start()])
                 return
         self._give_up_on(line, "it is not valid JSON-RPC")
