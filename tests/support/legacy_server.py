@@ -6,6 +6,7 @@ from pathlib import Path
 import anyio
 from mcp.server.fastmcp import Context, FastMCP
 from pydantic import BaseModel
+from starlette.responses import JSONResponse
 
 port, framing = sys.argv[1:]
 server = FastMCP("legacy-only", host="127.0.0.1", port=int(port), json_response=framing == "json")
@@ -31,6 +32,12 @@ async def wait_for_file(path: str) -> str:
 async def erase(context: Context) -> str:
     answer = await context.elicit("Erase?", Confirmation)
     return f"The answer was {answer.action}"
+
+
+@server.custom_route("/sessions", ["GET"])
+async def live_sessions(request):
+    transports = server.session_manager._server_instances
+    return JSONResponse([session_id for session_id, transport in transports.items() if not transport.is_terminated])
 
 
 server.run("streamable-http")

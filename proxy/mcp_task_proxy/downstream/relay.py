@@ -29,7 +29,7 @@ from mcp_task_proxy.upstream.failures import (
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import SESSION, Headers
-from mcp_task_proxy.wire.values import Json, Object, canonical, encode, is_array, items, parse_tolerantly, without
+from mcp_task_proxy.wire.values import Json, Object, encode, is_array, items, parse_tolerantly, without
 
 OnResult: TypeAlias = Callable[[jsonrpc.Request, Json, Headers], Awaitable[Object | None]]
 """Sees a result, with its response's headers, before the client does. It may return another in its place."""
@@ -59,7 +59,7 @@ class Relay(StreamLoop):
         self._in_other_session = protocol.get(SESSION) != exchange.protocol.get(SESSION)
         self._on_status = on_status
         self._on_result = on_result
-        self._owed = {canonical(request.id): request for request in requests}
+        self._owed = {jsonrpc.id_text(request.id): request for request in requests}
         self._is_batch = is_batch
         self._unsent: list[Json] = []
         """Answers that wait for the end of a JSON response."""
@@ -130,7 +130,7 @@ class Relay(StreamLoop):
             if self._in_other_session:
                 incoming.headers.pop(SESSION, None)
             self._on_status(incoming.status)
-            await (self._pass_events if incoming.is_stream and incoming.status == 200 else self._pass_body)(incoming)
+            await (self._pass_events if incoming.is_stream else self._pass_body)(incoming)
         finally:
             await incoming.close()
 
@@ -181,14 +181,14 @@ class Relay(StreamLoop):
                 whole = await offload(len(data), parse_tolerantly, data)
                 values, changed = items(whole) or [whole], False
                 for index, value in enumerate(values):
-                    message = jsonrpc.read_message(value)
-                    if isinstance(message, jsonrpc.Response) and canonical(message.id) in self._owed:
+                    message = jsonrpc.read_from_upstream(value)
+                    if isinstance(message, jsonrpc.Response) and jsonrpc.id_text(message.id) in self._owed:
                         if (result := await self._review(message, headers)) is not None:
                             values[index], changed = (
                                 jsonrpc.response(message.id, message.body | {"result": result}),
                                 True,
                             )
-                        del self._owed[canonical(message.id)]
+                        del self._owed[jsonrpc.id_text(message.id)]
                         settled.append(values[index])
                 if changed:
                     data = encode(values if is_array(whole) else values[0])
@@ -197,7 +197,7 @@ class Relay(StreamLoop):
     async def _review(self, response: jsonrpc.Response, headers: Headers) -> Object | None:
         if self._on_result and "result" in response.body:
             with suppress(Malformed):
-                return await self._on_result(self._owed[canonical(response.id)], response.body["result"], headers)
+                return await self._on_result(self._owed[jsonrpc.id_text(response.id)], response.body["result"], headers)
         return None
 
     async def _finish(self) -> None:

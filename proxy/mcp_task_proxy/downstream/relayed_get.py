@@ -155,7 +155,7 @@ class _UpstreamStream(Feed):
         incoming = await upstream.http.open("GET", headers)
         try:
             on_status(incoming.status)
-            if not (incoming.is_stream and incoming.status == 200):
+            if not incoming.is_stream:
                 answer = HttpAnswer(incoming.status, incoming.headers, bytes(await incoming.read()))
                 failure = upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
                 if isinstance(failure, OwnCredentialRefused):

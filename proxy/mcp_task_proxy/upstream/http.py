@@ -36,6 +36,7 @@ Transport: TypeAlias = httpx.AsyncBaseTransport
 
 REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 
+_WITHOUT_CONTENT = (202, 204)
 _REDIRECTS = 5
 _GATEWAY_FAILURES = (502, 503, 504)
 _QUERY_SAFE = punctuation.replace("#", "")
@@ -61,7 +62,7 @@ class Incoming:
         )
         media_type = http_headers.media_type(self.headers.get("content-type", ""))
         self.may_have_result = self.status < 400 and self.status not in REDIRECT_STATUSES
-        self.is_stream = self.may_have_result and media_type == EVENT_STREAM
+        self.is_stream = self.may_have_result and media_type == EVENT_STREAM and self.status not in _WITHOUT_CONTENT
         self.waited: float | None = response.extensions.get("waited")
         """The seconds from the request's last byte to this response's head, if the transport knows them."""
 

@@ -54,16 +54,17 @@ def decode(data: bytes | bytearray) -> Request | Response:
 def decode_from_upstream(data: bytes | bytearray) -> list[Request | Response]:
     """The messages in a server's body or event, which may be a batch, read as tolerantly as the official SDKs do."""
     whole = parse_tolerantly(data)
-    return [read_message(_without_stray_members(members(each))) for each in items(whole) or [whole]]
+    return [read_from_upstream(each) for each in items(whole) or [whole]]
 
 
-def _without_stray_members(fields: Object) -> Object:
-    """Some servers write every member in every message, as in `"method": null` or `"error": ""` beside a result."""
+def read_from_upstream(value: Json) -> Request | Response:
+    """Like `read_message`, but drops what some servers write beside a result, such as `"method": null`."""
+    fields = members(value)
     if is_object(fields.get("result")) or is_object(fields.get("error")):
         fields.pop("method", None)
         if not is_object(fields.get("error")):
             fields.pop("error", None)
-    return fields
+    return read_message(fields)
 
 
 def read_message(value: Json) -> Request | Response:
