@@ -239,10 +239,11 @@ def _step_back(call: Call, _: on.Queued, now: float) -> bool:
 
 
 def _send(call: Call, event: on.Sent, now: float) -> bool | None:
-    if call.phase is Phase.SENDING and (call.wraps_output, call.taskless) == (event.wraps_output, event.taskless):
+    form = (event.wraps_output, event.taskless, event.request_number)
+    if call.phase is Phase.SENDING and (call.wraps_output, call.taskless, call.request_number) == form:
         return None
-    call.wraps_output, call.taskless, call.questions, call.answers = event.wraps_output, event.taskless, [], {}
-    call.resume_from = ""
+    call.wraps_output, call.taskless, call.request_number = form
+    call.questions, call.answers, call.resume_from = [], {}, ""
     return _enter(call, Phase.SENDING, now)
 
 
@@ -303,6 +304,7 @@ def _ask_anew(call: Call, _: on.AnswersLost, __: float) -> bool:
 def _create_task(call: Call, event: on.TaskCreated, now: float) -> bool:
     call.task_id, call.sticky = event.task.id, event.sticky
     call.handle, call.gives_handle = event.handle, bool(event.handle)
+    call.ttl_seconds = event.task.ttl_seconds
     _report(call, on.Reported(event.task), now)
     return _enter(call, Phase.POLLING, now)
 
@@ -333,11 +335,12 @@ def _miss(call: Call, _: on.Missed, now: float) -> bool:
 def _note_failure(call: Call, event: on.PollFailed, now: float) -> bool:
     is_news = call.failure != event.reason
     call.failing_since, call.failure = call.failing_since or now, event.reason
+    call.unread_answer = event.unread_answer or call.unread_answer
     return is_news
 
 
 def _clear_failure(call: Call, _: on.Event, __: float) -> bool:
-    call.failing_since, call.failure = 0, ""
+    call.failing_since, call.failure, call.unread_answer = 0, "", ""
     return True
 
 
@@ -356,7 +359,8 @@ def _end(call: Call, event: on.Ended, now: float) -> bool:
     _clear_failure(call, event, now)
     call.outcome, call.reason = event.outcome, event.reason
     call.detail = DETAILS.get(event.reason, "") if event.reason and not event.detail else event.detail
-    call.is_error, call.result_bytes = event.is_error, event.result_bytes
+    call.is_error, call.result_bytes, call.unread_answer = event.is_error, event.result_bytes, event.unread_answer
+    call.held |= bool(call.unread_answer)  # Even a quick call is stored then, since the operator reads the store.
     call.questions, call.answers = [], {}
     return _enter(call, Phase.FINISHED, now)
 

@@ -54,6 +54,7 @@ class Failure(NamedTuple):
     detail: str
     status: int | None = None
     retry_after: float = 0
+    unread_answer: str = ""
 
 
 class Ending(NamedTuple):
@@ -70,7 +71,7 @@ def after_refusal(refusal: Refused | TooManyRounds) -> on.Ended:
 def after_failure(call: Call, failure: Failure, waited: float) -> on.Ended:
     """The request itself failed, `waited` seconds after it went out."""
     if failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED):
-        return on.Ended(Outcome.UNKNOWN, failure.detail)
+        return on.Ended(Outcome.UNKNOWN, failure.detail, unread_answer=failure.unread_answer)
     # A gateway that inspects responses rejects the answer, with the same statuses, after the tool has run.
     if failure.fate is not Fate.NOT_SENT and call.method == TOOL_CALL and waited > IMMEDIATE_SECONDS:
         late = f"HTTP {failure.status} came back only after {waited:.0f} s"

@@ -133,6 +133,7 @@ class CredentialsRefused(Event, frozen=True):
 
 class PollFailed(Event, frozen=True):
     reason: str
+    unread_answer: str = ""
 
 
 class PollsRecovered(Event, frozen=True):
@@ -149,6 +150,7 @@ class Ended(Event, frozen=True):
     is_error: bool = False
     result_bytes: int = 0
     reason: Reason | None = None
+    unread_answer: str = ""
 
 
 # These events come from the proxy itself.
@@ -159,6 +161,7 @@ class Sent(Event, frozen=True):
 
     wraps_output: bool = False
     taskless: bool = False
+    request_number: int = 0
 
 
 class Queued(Event, frozen=True):

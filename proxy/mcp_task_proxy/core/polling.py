@@ -58,7 +58,7 @@ class Polling:
 
     def after_failure(self, call: Call, failure: Failure, now: float, *, early_polls: bool) -> list[on.Event]:
         if failure.fate is Fate.OVERSIZED:
-            return [on.Ended(Outcome.UNKNOWN, failure.detail)]
+            return [on.Ended(Outcome.UNKNOWN, failure.detail, unread_answer=failure.unread_answer)]
         if failure.fate is Fate.CHALLENGED:
             return self._park()
         if not self.failures:
@@ -70,7 +70,8 @@ class Polling:
         give_up_at = self.failing_since + self.outage_seconds
         self.failures += 1
         self.retry_at = min(now + max(backoff, failure.retry_after), give_up_at)
-        return [on.PollFailed(failure.detail), *([on.ContactLost(failure.detail)] if now >= give_up_at else [])]
+        failed = on.PollFailed(failure.detail, failure.unread_answer)
+        return [failed, *([on.ContactLost(failure.detail)] if now >= give_up_at else [])]
 
     def after_miss(self, call: Call, now: float, *, has_credentials: bool, lacks_session: bool) -> list[on.Event]:
         """The upstream has answered a poll with "no such task"."""
@@ -84,9 +85,9 @@ class Polling:
             return [on.Missed()]
         if now < call.missing_since + max(VANISH_SECONDS, _hint(call)):
             return []
-        return [
-            on.Ended(Outcome.CANCELLED, reason=Reason.FORGOTTEN) if call.cancelled_at else on.Ended(Outcome.VANISHED)
-        ]
+        if call.cancelled_at:
+            return [on.Ended(Outcome.CANCELLED, reason=Reason.FORGOTTEN)]
+        return [on.Ended(Outcome.VANISHED, _cause_of_vanishing(call))]
 
     def after_cancel(self, call: Call, *, knew_task: bool) -> list[on.Event]:
         """The server has answered a cancel. One of its workers may not know the task, so a miss is tried again."""
@@ -103,6 +104,16 @@ class Polling:
 def cancel_reached_server(failure: Failure) -> bool:
     """Whether a cancel that failed counts as sent. The server's own error does, but a gateway's 503 does not."""
     return failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED) and failure.status in _SERVERS_OWN_STATUSES
+
+
+def _cause_of_vanishing(call: Call) -> str:
+    """Name the task's `ttl` if it had run out when the upstream began to deny the task. No other cause can be seen."""
+    if call.ttl_seconds is None or call.missing_since < call.started_at + call.ttl_seconds:
+        return ""
+    return (
+        f"the server gave the task a ttl of only {call.ttl_seconds:g} s, which ran out; "
+        "its operator can raise that, or set use_tasks = false for this tool"
+    )
 
 
 def _hint(call: Call) -> float:

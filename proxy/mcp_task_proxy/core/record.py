@@ -264,6 +264,8 @@ class Call(Struct, omit_defaults=True):
     wraps_output: bool = False
     taskless: bool = False
     """The request was sent in a form that cannot be answered with a task."""
+    request_number: int = 0
+    """The id under which the request went to a legacy upstream. A call of format 2 has 0, and had a string id."""
     resume_from: str = ""
     """An event id of the upstream's stream. If the sender of a taskless call dies, it stands in for a task's id."""
     task_id: str = ""
@@ -276,6 +278,8 @@ class Call(Struct, omit_defaults=True):
     status: str = ""
     message: str = ""
     poll_seconds: float | None = None
+    ttl_seconds: float | None = None
+    """How long the upstream said it would keep the task when it made it, if it set a limit."""
     refused_at: float = 0
     """When the upstream began to refuse the credentials."""
     missing_since: float = 0
@@ -288,6 +292,8 @@ class Call(Struct, omit_defaults=True):
     reason: Reason | None = None
     detail: str = ""
     """Why the call ended or is unreachable, in words for people. No decision reads them."""
+    unread_answer: str = ""
+    """The beginning of an answer that arrived but could not be read. Only the operator is shown it."""
     is_error: bool = False
     """The call completed, and its result has the tool's own `isError`."""
     result_bytes: int = 0

@@ -56,7 +56,7 @@ class CallLink:
         if cookies and not self._newcomer:
             self._live.cookies = (self._live.cookies or {}) | cookies
 
-    def sending(self, *, wraps_output: bool = False, taskless: bool = False) -> None:
+    def sending(self, *, wraps_output: bool = False, taskless: bool = False, request_number: int = 0) -> None:
         call = self.call
         if call.cancelled_at:
             raise Refused("it was cancelled first")
@@ -64,7 +64,7 @@ class CallLink:
             raise Refused("its client had gone before it could be sent")
         self.sent_at = asyncio.get_running_loop().time()
         self._live.times_sent += 1
-        self._live.apply(on.Sent(wraps_output, taskless))
+        self._live.apply(on.Sent(wraps_output, taskless, request_number))
 
     async def notify(self, notification: jsonrpc.Request) -> None:
         live = self._live

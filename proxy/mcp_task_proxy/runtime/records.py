@@ -16,7 +16,7 @@ from mcp_task_proxy.digests import digest
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.store import Entry, Store
-from mcp_task_proxy.wire.values import Object, canonical, members, parse
+from mcp_task_proxy.wire.values import Object, canonical, members, parse_tolerantly
 
 ALL_CALLS = "calls"
 OPEN_CALLS = "calls:open"
@@ -124,7 +124,7 @@ def _fill_in(call: Call) -> None:
 
 
 def read_result(entry: Entry) -> Object:
-    return members(parse(entry.value))
+    return members(parse_tolerantly(entry.value))
 
 
 async def apply_in_store(store: Store, call_id: str, event: on.Event, settings: Settings) -> Call | None:

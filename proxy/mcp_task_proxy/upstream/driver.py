@@ -60,7 +60,7 @@ class Link(Protocol):
 
     def keep_cookies(self, cookies: Headers) -> None: ...
 
-    def sending(self, *, wraps_output: bool = False, taskless: bool = False) -> None:
+    def sending(self, *, wraps_output: bool = False, taskless: bool = False, request_number: int = 0) -> None:
         """A driver calls this just before each time it sends the request. Raises `Refused` if it must not send it."""
 
     async def notify(self, notification: jsonrpc.Request) -> None:

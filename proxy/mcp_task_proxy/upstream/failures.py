@@ -34,7 +34,8 @@ class UpstreamFailure(Exception):
 
     @property
     def facts(self) -> Failure:
-        return Failure(self.fate, str(self), self.answer.status if self.answer else None, self.retry_after)
+        status = self.answer.status if self.answer else None
+        return Failure(self.fate, str(self), status, self.retry_after, self.unread.decode(errors="replace"))
 
     @property
     def retry_after(self) -> float:

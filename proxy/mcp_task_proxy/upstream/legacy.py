@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.duties import PARKED_SECONDS
-from mcp_task_proxy.core.record import TOOL_CALL
+from mcp_task_proxy.core.record import TOOL_CALL, Call
 from mcp_task_proxy.spec import INVALID_PARAMS, METHOD_NOT_FOUND
 from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.tools import TaskSupport, Traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
 from mcp_task_proxy.upstream.failures import UpstreamFailure, reading_answer
-from mcp_task_proxy.upstream.legacy_session import LegacySession, is_session_gone, own_session, request_id
+from mcp_task_proxy.upstream.legacy_session import LegacySession, is_session_gone, new_request_number, own_session
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc, sse, tasks
@@ -93,7 +93,7 @@ class LegacyDriver:
     async def cancel(self, link: Link) -> bool:
         if link.call.taskless:
             if not link.lacks_session:
-                await self._session(link).notify(_CANCELLED, {"requestId": request_id(link.call.id)})
+                await self._session(link).notify(_CANCELLED, {"requestId": _request_id(link.call)})
             return not link.lacks_session
         return await self._in_session(link, partial(_about_task, "tasks/cancel")) is not None
 
@@ -101,10 +101,10 @@ class LegacyDriver:
         return "result" in (await self._session(link).request("ping", {})).body
 
     async def _call(self, link: Link, outgoing: Outgoing, *, make_task: bool) -> Started:
-        request, call_id, is_task = outgoing.request, request_id(link.call.id), make_task or outgoing.takes_tasks
+        request, call_id, is_task = outgoing.request, new_request_number(), make_task or outgoing.takes_tasks
         session = self._session(link, outgoing.headers)
         is_taskless = not (is_task or outgoing.starts_job)
-        link.sending(taskless=is_taskless)
+        link.sending(taskless=is_taskless, request_number=call_id)
         try:
             answer = await session.request(
                 TOOL_CALL,
@@ -182,7 +182,7 @@ class LegacyDriver:
             return Task(call.task_id, "cancelled")
         if call.id not in self._open_streams:
             position, on_message = sse.Position(call.resume_from), partial(_pass_on, link)
-            self._keep_open(link, partial(self._session(link).resume, request_id(call.id), position, on_message))
+            self._keep_open(link, partial(self._session(link).resume, _request_id(call), position, on_message))
         if not (stream := self._open_streams[call.id]).done():
             return working
         return legacy_tasks.with_outcome(working, body) if (body := stream.result()) else None
@@ -202,6 +202,11 @@ class LegacyDriver:
         if link.call.id not in self._open_streams:
             self.upstream.in_background(clean_up())
         self._open_streams[link.call.id] = self.upstream.in_background(answer())
+
+
+def _request_id(call: Call) -> int | str:
+    """The id under which the call's request went upstream. The release that wrote format 2 made it from the call's."""
+    return call.request_number or f"mcp-task-proxy-{call.id}"
 
 
 def _viewer(caller: Caller) -> str:

@@ -24,7 +24,6 @@ from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, LAST_EVENT_ID, SESSION, VERSION, Headers, with_cookies
 from mcp_task_proxy.wire.values import Object, encode, text, without
 
-_ID_PREFIX = "mcp-task-proxy-"
 _LOWEST_ID = 2**30
 _request_counter = count(randbelow(_LOWEST_ID))
 _FIRST_PAUSE_SECONDS = 0.1
@@ -47,10 +46,6 @@ def new_request_number() -> int:
     return _LOWEST_ID + next(_request_counter) % _LOWEST_ID
 
 
-def request_id(name: str) -> str:
-    return _ID_PREFIX + name
-
-
 class LegacySession:
     def __init__(self, upstream: Upstream, headers: Callable[[], Headers], outage_seconds: float = 0) -> None:
         """`headers` is called for each request, since the client may renew its token.
@@ -64,7 +59,7 @@ class LegacySession:
         method: str,
         params: Object,
         *,
-        id: int | str = 0,
+        id: int = 0,
         fields: Object | None = None,
         read_timeout: float | None = READ_TIMEOUT_SECONDS,
         on_message: OnMessage | None = None,
@@ -90,7 +85,8 @@ class LegacySession:
                     if expected.done() or incoming.status == _ACCEPTED:
                         answer = await self._await_on_session_stream(expected, headers, incoming, read_timeout)
                     elif position.event_id and not isinstance(failure, Oversized):
-                        answer = await self.resume(id, position, on_message, incoming.cookies(), read_timeout)
+                        cookies = incoming.cookies()
+                        answer = await self.resume(id, position, on_message, cookies, read_timeout, failure.unread)
                     else:
                         raise
                 finally:
@@ -176,8 +172,9 @@ class LegacySession:
         on_message: OnMessage | None,
         cookies: Headers | None = None,
         read_timeout: float | None = None,
+        unread: bytes = b"",
     ) -> Object:
-        """Fetch the answer from the rest of a request's stream.
+        """Fetch the answer from the rest of a request's stream. `unread` is what could not be read of it so far.
 
         The request has reached the server by now, so every failure is raised as `Unanswered`.
         """
@@ -201,9 +198,10 @@ class LegacySession:
             except Oversized:
                 raise
             except UpstreamFailure as failure:
+                unread = failure.unread or unread
                 if _is_final(failure) or now() >= heard_at + self._outage_seconds:
                     problem = f"the upstream's stream ended early, and resuming it failed: {failure}"
-                    raise Unanswered(problem) from failure
+                    raise Unanswered(problem, unread=unread) from failure
 
     async def _open_stream(self, event_id: str, cookies: Headers, read_timeout: float | None) -> Incoming:
         """GET the stream that follows `event_id` or, if that is empty, the session's own stream."""
