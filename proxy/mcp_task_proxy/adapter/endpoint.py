@@ -25,7 +25,7 @@ from mcp_task_proxy.wire.values import Object, members, text, without
 
 QUICK_SECONDS = 0.2
 """A tool call that takes longer becomes a task. Until it is one, a restart of the proxy loses its result."""
-POLL_MS = 400
+POLL_MS = 300
 """The proxy adds up to a tenth, and so sees a task's end within half a second."""
 
 _SUBSCRIBE_SECONDS = 2

@@ -15,17 +15,15 @@ from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment
 from mcp_task_proxy.spec import (
     CLIENT_CAPABILITIES_META_KEY,
-    HEADER_MISMATCH,
-    INVALID_PARAMS,
     PROTOCOL_VERSION_META_KEY,
-    UNSUPPORTED_PROTOCOL_VERSION,
 )
 from mcp_task_proxy.translate import questions
+from mcp_task_proxy.translate.envelope import envelope_fault
 from mcp_task_proxy.translate.revisions import LEGACY, MODERN
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.wire import headers, jsonrpc, tasks
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.values import Object, detached, is_object, members, text, without
+from mcp_task_proxy.wire.values import detached, is_object, members, text, without
 
 
 def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
@@ -41,7 +39,7 @@ def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
 async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> Responder:
     if exchange.caller.session:  # a modern request has none, whatever its headers say
         exchange = dataclasses.replace(exchange, caller=replace(exchange.caller, session=""))
-    if request.id is not None and (fault := _fault(request, exchange.protocol)):
+    if request.id is not None and (fault := envelope_fault(request, exchange.protocol)):
         return exchange.answer(request.id, fault, status=400)
     if request.id is None and request.method == "notifications/cancelled":
         return exchange.reply.whole(202)  # it cancels by disconnecting; upstream, this id could be another's request
@@ -64,22 +62,6 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
     request.params["_meta"] = request.meta
     mirrored = {name: value for name, value in exchange.protocol.items() if name.startswith(headers.PARAM_PREFIX)}
     return await exchange.forward(exchange.context.modern, Outgoing(request, mirrored, takes_tasks), ticket)
-
-
-def _fault(request: jsonrpc.Request, protocol: Headers) -> Object | None:
-    """The proxy rewrites the routing headers, so it must refuse those that a gateway was misled by."""
-    version = text(request.meta.get(PROTOCOL_VERSION_META_KEY))
-    if version is None or not is_object(request.meta.get(CLIENT_CAPABILITIES_META_KEY)):
-        needed = f"{PROTOCOL_VERSION_META_KEY} and {CLIENT_CAPABILITIES_META_KEY}"
-        return jsonrpc.error(INVALID_PARAMS, f"params._meta must carry {needed}")
-    name = headers.name_of(request.method, request.params)
-    for header, value in ((headers.VERSION, version), (headers.METHOD, request.method), (headers.NAME, name)):
-        if value is not None and (header not in protocol or headers.decode_value(protocol[header]) != value):
-            return jsonrpc.error(HEADER_MISMATCH, f"the {header} header is missing or does not match the body")
-    if version != MODERN.name:
-        versions = {"supported": [MODERN.name], "requested": version}
-        return jsonrpc.error(UNSUPPORTED_PROTOCOL_VERSION, "Unsupported protocol version", versions)
-    return None
 
 
 async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, ticket: Ticket) -> Responder:
