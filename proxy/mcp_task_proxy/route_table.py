@@ -1,5 +1,6 @@
-"""The upstreams that are served. New settings change them without taking a call from its client."""
+"""The upstreams that are served, by path. A reload changes them without cutting off any running call."""
 
+from functools import partial
 from logging import INFO
 from typing import NamedTuple
 
@@ -12,9 +13,12 @@ from mcp_task_proxy.downstream.sessions import Sessions
 from mcp_task_proxy.errors import StartupError, StoreUnavailable
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.metrics import Metrics
+from mcp_task_proxy.runtime.job_ids import end_calls_with_reused_id
 from mcp_task_proxy.runtime.service import CallService
 from mcp_task_proxy.settings import Settings
+from mcp_task_proxy.upstream.driver import Driver
 from mcp_task_proxy.upstream.http import Transport
+from mcp_task_proxy.upstream.jobs import JobDriver
 from mcp_task_proxy.upstream.legacy import LegacyDriver
 from mcp_task_proxy.upstream.modern import ModernDriver
 from mcp_task_proxy.upstream.server import Upstream
@@ -32,7 +36,7 @@ class Plan(NamedTuple):
 
 class _Mount(NamedTuple):
     upstream: Upstream
-    modern: ModernDriver
+    drivers: tuple[Driver, ...]
     legacy: LegacyDriver
     authenticator: Authenticator
     endpoint: Endpoint
@@ -48,11 +52,12 @@ class RouteTable:
         transport: Transport | None,
     ) -> None:
         self._service, self._sessions, self._open_replies = service, sessions, open_replies
+        service.repository.observers.append(partial(end_calls_with_reused_id, service.repository))
         self._metrics, self._transport = metrics, transport
         self._wanted: dict[str, _Mount] = {}
-        """By path, as configured."""
+        """The upstreams that the current settings name, by path."""
         self._served: dict[str, _Mount] = {}
-        """The same, except that an upstream keeps its path for as long as it has calls."""
+        """The upstreams that answer now, by path. One that was removed or replaced stays here while it has calls."""
 
     @property
     def endpoints(self) -> list[tuple[Upstream, Endpoint]]:
@@ -75,7 +80,7 @@ class RouteTable:
             raise StartupError(f"a secret's file changed while it was being read: {error}") from error
 
     def apply(self, plan: Plan) -> None:
-        """An upstream that stays has its new settings at once. Others come and go with `settle`."""
+        """Give the existing upstreams their new settings at once. Adding and removing upstreams is left to `settle`."""
         known = {mount.upstream.id: mount for mount in self._mounts()}
         if not known:  # The process is starting, and the change feed's first read loads the calls.
             self._service.feed.unread.update(upstream.id for upstream in plan.upstreams)
@@ -83,7 +88,8 @@ class RouteTable:
         self._wanted = {}
         for fresh in plan.upstreams:
             mount = self._wanted[fresh.route.path] = known.get(fresh.id) or self._mount(fresh, plan)
-            mount.upstream.route, mount.upstream.http = fresh.route, fresh.http  # requests under way keep the old pool
+            # A request that is under way keeps its connection from the old HTTP client.
+            mount.upstream.route, mount.upstream.http = fresh.route, fresh.http
         for mount in self._mounts():
             route = mount.upstream.route
             mount.upstream.retired = route.path not in self._wanted
@@ -92,7 +98,7 @@ class RouteTable:
         self._register_drivers()
 
     async def load_calls(self) -> None:
-        """Before a new upstream is served: a repeat must find what an earlier process or another replica began."""
+        """Read the stored calls of each new upstream before it is served, so that a repeat of one joins it."""
         for path, mount in self._wanted.items():
             if self._served.get(path) is not mount:
                 try:
@@ -101,7 +107,7 @@ class RouteTable:
                     self._service.feed.unread.add(mount.upstream.id)
 
     def settle(self) -> bool:
-        """Serve what is wanted, as far as the calls allow. Returns whether that changed anything."""
+        """Serve the configured upstreams, and keep an old one only while it has calls. Returns whether any changed."""
         waiting = self.outgoing()
         served = self._wanted | {path: mount for path, mount in self._served.items() if mount.upstream in waiting}
         if served == self._served:
@@ -116,7 +122,7 @@ class RouteTable:
         return True
 
     def outgoing(self) -> dict[Upstream, int]:
-        """The upstreams that are served only for the sake of their calls, and how many each has."""
+        """The upstreams that the settings have dropped but that still have unsettled calls, and how many."""
         calls = self._service.repository.calls.values()
         unwanted = (mount.upstream for path, mount in self._served.items() if self._wanted.get(path) is not mount)
         counts = {
@@ -130,8 +136,13 @@ class RouteTable:
     def _mount(self, upstream: Upstream, plan: Plan) -> _Mount:
         modern, legacy = ModernDriver(upstream), LegacyDriver(upstream, plan.settings.upstream_outage_seconds)
         service, authenticator = self._service, Authenticator(plan.settings, upstream.route, plan.keyring)
-        context = RouteContext(upstream, modern, legacy, service, self._sessions, self._client, self._open_replies)
-        return _Mount(upstream, modern, legacy, authenticator, Endpoint(context, authenticator))
+        jobs = {carrier.name: JobDriver(carrier) for carrier in (modern, legacy)}
+        context = RouteContext(
+            upstream, modern, legacy, jobs, service, self._sessions, self._client, self._open_replies
+        )
+        return _Mount(
+            upstream, (modern, legacy, *jobs.values()), legacy, authenticator, Endpoint(context, authenticator)
+        )
 
     def _client(self, name: str, agent: str, revision: str) -> Client:
         return self._clients(name, agent, revision)
@@ -139,7 +150,5 @@ class RouteTable:
     def _register_drivers(self) -> None:
         self._service.locks.configure([mount.upstream.route for mount in self._mounts()])
         self._service.repository.drivers = {
-            (mount.upstream.id, driver.name): driver
-            for mount in self._mounts()
-            for driver in (mount.modern, mount.legacy)
+            (mount.upstream.id, driver.name): driver for mount in self._mounts() for driver in mount.drivers
         }

@@ -1,17 +1,19 @@
 """One request to an MCP route, and the steps that legacy and modern requests share."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from secrets import token_hex
 from typing import TypeAlias
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from mcp_task_proxy.core import answers, clients
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.clients import Client
-from mcp_task_proxy.core.record import Ticket
+from mcp_task_proxy.core.operation import Operation
+from mcp_task_proxy.core.record import TOOL_CALL, Ticket
 from mcp_task_proxy.core.stream import Stream
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.call_response import CallResponse
@@ -19,7 +21,7 @@ from mcp_task_proxy.downstream.event_ids import EventId
 from mcp_task_proxy.downstream.feeds import Feeds
 from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.downstream.sessions import Sessions
-from mcp_task_proxy.errors import Malformed, Refused, Undecided
+from mcp_task_proxy.errors import Forbidden, Malformed, Refused, Undecided
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment, CallService
 from mcp_task_proxy.settings import Settings
@@ -54,6 +56,8 @@ class RouteContext:
     upstream: Upstream
     modern: Driver
     legacy: LegacyDriver
+    jobs: Mapping[str, Driver]
+    """The drivers of jobs, by the name of the driver that carries their requests."""
     service: CallService
     sessions: Sessions
     clients: Callable[[str, str, str], Client]
@@ -113,6 +117,15 @@ class Exchange:
     async def forward(self, driver: Driver, outgoing: Outgoing, ticket: Ticket) -> Responder:
         """Make a call of the request, or attach it to the one that it repeats or continues."""
         service, reply, revision = self.context.service, self.reply, REVISIONS[ticket.revision]
+        route = self.context.upstream.route
+        if route.jobs and outgoing.request.method == TOOL_CALL:
+            tool = text(outgoing.request.params.get("name")) or ""
+            if tool in route.jobs:  # the upstream has no task to hand over, so every client waits for the result
+                driver, outgoing = self.context.jobs[driver.name], replace(outgoing, takes_tasks=False)
+            elif job := route.job_started_by(tool):
+                forbidden = Forbidden(f"this tool only starts a job; call {job} instead, which waits for its result")
+                service.report_refusal(driver, outgoing, self.caller, str(forbidden), Operation())
+                return self.refuse(outgoing.request, revision, forbidden)
         if (hop := self.protocol.get(HOP_PARAMETER)) is not None:
 
             def follow(live: LiveCall, first: Ticket) -> Attachment:

@@ -8,7 +8,7 @@ that they never wait for large ones, but there are bounds on how many of them pi
 import asyncio
 
 from mcp_task_proxy.budget import Allowance, Share
-from mcp_task_proxy.core.record import WITH_PAYLOAD
+from mcp_task_proxy.core.record import WITH_PAYLOAD, Call
 from mcp_task_proxy.errors import StoreUnavailable, Undecided
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import records
@@ -44,6 +44,11 @@ class _Tally:
 
     def discard(self, live: LiveCall) -> None:
         self.total -= self.sizes.pop(live, 0)
+
+
+def _upstream_keeps(call: Call) -> bool:
+    """A task's result can be fetched again. A job's cannot: reading may drain it, and its id may be used again."""
+    return bool(call.task_id) and not call.is_job
 
 
 class Results:
@@ -126,7 +131,7 @@ class Results:
         """
         call = live.call
         is_unneeded = live.payload_saved and (not live.watchers or live in self._spooled)
-        if live.payload is None or (is_unneeded and (call.task_id or call.settled or call.result_bytes)):
+        if live.payload is None or (is_unneeded and (_upstream_keeps(call) or call.settled or call.result_bytes)):
             self.drop(live)
         elif is_unneeded:
             self._spares.add(live)
@@ -149,7 +154,7 @@ class Results:
         This is called while the store refuses large writes, when those results would otherwise stay in memory.
         """
         for live in list(self._shares) if self._allowance.is_contended else ():
-            if (not live.watchers or live in self._spooled) and (live.call.task_id or live.call.delivered):
+            if (not live.watchers or live in self._spooled) and (_upstream_keeps(live.call) or live.call.delivered):
                 self._buffer.discard(records.result_key(live.call.id))
                 live.payload_saved = None
                 self.drop(live)
@@ -176,7 +181,7 @@ class Results:
         try:
             # After a store failure, a hanging upstream gets little time, since the store may be back before it answers.
             async with asyncio.timeout(_FETCH_SECONDS if trouble and not live.call.result_bytes else POLL_SECONDS):
-                task = await live.driver.watch(CallLink(live)) if live.call.task_id else None
+                task = await live.driver.watch(CallLink(live)) if _upstream_keeps(live.call) else None
             if task and task.body:
                 share.take_over(live.call.result_bytes)
                 return task.body
@@ -185,7 +190,7 @@ class Results:
         call = live.call
         # A peer may still have the only copy of a taskless call's result. A small result is committed together with
         # its record, so it can be missing for that reason only if the peer's writes are not getting through.
-        is_held_up = not call.task_id and (call.result_bytes or call.poller not in self._membership.heard)
+        is_held_up = not _upstream_keeps(call) and (call.result_bytes or call.poller not in self._membership.heard)
         may_be_written = is_held_up or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
         if trouble or (call.poller in self._membership.peers and may_be_written):
             raise Undecided(str(trouble or "another replica has the result"))

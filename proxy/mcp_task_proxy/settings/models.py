@@ -60,7 +60,7 @@ class Conflict(ValueError):
     def __init__(self, key: tuple[str, ...], problem: str) -> None:
         super().__init__(f"{'.'.join(key)}: {problem}")
         self.key = key
-        """The way to it from the table that found the conflict."""
+        """The path to the offending setting, relative to the table whose validator raised this."""
         self.problem = problem
 
 
@@ -101,14 +101,15 @@ class Policy(Table, frozen=True):
 
 
 def _merged(*levels: Policy) -> Policy:
-    """Each level overrides those before it, but only in the fields that it was given."""
+    """Combine the global, upstream and tool levels. A later level overrides only the fields that it sets itself."""
     fields = Policy.model_fields.keys()
     given: dict[str, Any] = {}
     for level in levels:
         if "lock" in level.model_fields_set and not level.lock:  # `lock = []` opts out of a wider `lock_value` too
             given.pop("lock_value", None)
         given |= {name: getattr(level, name) for name in level.model_fields_set & fields}
-    return Policy.model_construct(**given)  # not validated again: a lock may meet another level's "never", and wins
+    # The result is not validated: one level may set a lock and another `record_first = "never"`, and the lock wins.
+    return Policy.model_construct(**given)
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class Route:
     default_policy: Policy
     tool_policies: Mapping[str, Policy] = field(hash=False)
     header_files: dict[str, Path] = field(default_factory=dict, hash=False)
-    """Those of `headers` that came from files."""
+    """For each of `headers` whose value was read from a file, that file."""
     forward_proxy: str | None = field(default=None, repr=False)
     """A URL, which may hold a password, or `env`. None to connect directly."""
     jobs: Mapping[str, JobSettings] = field(default_factory=dict, hash=False)
@@ -186,7 +187,7 @@ class UpstreamSettings(Policy, frozen=True):
 
 
 class ClientSettings(Table, frozen=True):
-    """What a kind of client can do. It beats the built-in table."""
+    """What a kind of client can do. These settings override the built-in table of clients."""
 
     match: Patterns
     """Shell patterns, in any case. One of them must match `clientInfo`'s name or the `User-Agent`."""
@@ -200,7 +201,7 @@ class CallerSettings(Table, frozen=True):
     tokens: Items[Token] = ()
     token_files: Items[TokenFile] = ()
     allow: Grants
-    """Matched as spelled, never folded: to a server, `Read.All` and `read_all` may be different tools."""
+    """These patterns match exactly as spelled, because to a server `Read.All` and `read_all` may be two tools."""
     max_held_calls: Count | None = None
 
     @model_validator(mode="after")
@@ -210,7 +211,7 @@ class CallerSettings(Table, frozen=True):
         return self
 
     def all_tokens(self) -> list[str]:
-        """Its files are read now. Raises `ValueError` if one can no longer be used."""
+        """The caller's `tokens`, and those now in its `token_files`. Raises `ValueError` if a file is unusable."""
         given = [token.get_secret_value() for token in self.tokens]
         return given + [token for file in self.token_files for token in read_tokens(file)]
 
@@ -336,7 +337,7 @@ class Settings(Policy, frozen=True):
         )
 
     def check_servable(self) -> None:
-        """Refuse to serve nothing, or to lend the proxy's own credentials to the whole network."""
+        """Raise `StartupError` if there is no upstream, or if anyone on the network could use one's credentials."""
         if not self.upstream_url and not self.upstreams:
             raise StartupError(
                 "no upstream is configured: pass --upstream URL, set MCP_TASK_PROXY_UPSTREAM_URL, "
