@@ -23,6 +23,8 @@ examples:
       Show a stdio server at http://127.0.0.1:8000/mcp, as one with tasks.
   {_PROGRAM} check --config proxy.toml
       Try the settings, the store and each upstream.
+  {_PROGRAM} check --through https://mcp.example.com/lab/mcp
+      Measure the gateway in front of a running proxy, and print its settings.
   {_PROGRAM} calls list --config proxy.toml --watch
       See what is running.
   {_PROGRAM} dashboard --config proxy.toml
@@ -48,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. Output is redirected, or Python's flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 
@@ -67,6 +70,10 @@ def _run(options: Namespace) -> int:
         from mcp_task_proxy.commands.dashboard import dashboard
 
         return dashboard(load_settings(options.config), options.host, options.port)
+    if options.command == "check" and options.through is not None:
+        from mcp_task_proxy.commands.through import check_through
+
+        return check_through(options.through, options.header, options.wait)
 
     read_settings = partial(
         load_settings,
@@ -169,6 +176,18 @@ def _parser() -> ArgumentParser:
         default=[],
         metavar="'NAME: VALUE'",
         help="a header to send as a client would, such as its credential; may be repeated",
+    )
+    check.add_argument(
+        "--through",
+        metavar="URL",
+        help="instead, measure the gateway at the URL by which clients reach a running proxy",
+    )
+    check.add_argument(
+        "--wait",
+        type=_seconds,
+        default=330,
+        metavar="SECONDS",
+        help="the longest timeout that --through looks for (default: %(default)s)",
     )
 
     in_store = ArgumentParser(add_help=False, parents=[config])

@@ -31,5 +31,7 @@ BATCH_LENGTH = 100
 INPUT_ROUNDS = 100
 RESUMPTIONS = 900
 """The most times that a client is made to resume one call. Python clients overflow their stack at about 960."""
+GATEWAY_PROBE_SECONDS = 3600
+"""The longest stream that `check --through` may ask for."""
 BACKLOG_BYTES = MIB
 """The most that is kept of notifications for a client that is slow or away. The oldest are dropped first."""

@@ -13,6 +13,7 @@ from mcp_task_proxy.downstream import batch, legacy, listening, modern, permissi
 from mcp_task_proxy.downstream.authenticator import Authenticator
 from mcp_task_proxy.downstream.event_ids import EventId
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
+from mcp_task_proxy.downstream.gateway_probe import GatewayProbes
 from mcp_task_proxy.downstream.intake import NO_OLD_TRANSPORT, HttpError, read_body, read_headers, unknown_session
 from mcp_task_proxy.downstream.legacy_upstream import LegacyUpstream, with_session
 from mcp_task_proxy.downstream.reply import Reply
@@ -24,7 +25,7 @@ from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.translate.revisions import LEGACY, REVISIONS
-from mcp_task_proxy.wire import headers, jsonrpc
+from mcp_task_proxy.wire import gateway_probe, headers, jsonrpc
 from mcp_task_proxy.wire.values import Json, is_array, items, members, parse
 
 
@@ -33,6 +34,7 @@ class Endpoint:
         self.feeds = context.feeds
         self._context = context
         self._legacy_upstream = LegacyUpstream(context)
+        self._gateway_probes = GatewayProbes()
         self._authenticator = authenticator
         self._log_refusal = ThrottledLog()
 
@@ -86,6 +88,8 @@ class Endpoint:
             return await self._post_batch(exchange, body, value)
         fields = await offload(len(body), members, value)  # each level is one pass that holds the GIL, so a job apiece
         message = await offload(len(body), jsonrpc.read_message, fields)
+        if jsonrpc.wants_answer(message) and message.method == gateway_probe.METHOD:
+            return await self._gateway_probes.serve(exchange, message)
         if isinstance(message, jsonrpc.Request) and modern.is_modern(message, exchange.protocol):
             return await modern.handle(exchange, message, body)
         request = message if jsonrpc.wants_answer(message) else None

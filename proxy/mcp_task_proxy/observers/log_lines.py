@@ -103,8 +103,9 @@ def _attached(live: LiveCall, event: on.Attached) -> None:
     if event.stream == 1:
         if event.ticket.joined and not event.ticket.round:
             log_call(live, INFO, "rejoined")
-    elif event.after_cut and (limit := live.call.stream_limit):
-        remedy = f"if a gateway caps response time, set max_stream_seconds = {limit:.3g} or less"
+    elif event.after_cut and live.call.stream_limit:
+        # The limit learned from a cut is only a safe lower bound, often far below the gateway's, so it is not advice.
+        remedy = "if a gateway caps response time, `mcp-task-proxy check --through URL` finds max_stream_seconds"
         log_call(live, WARNING, "resumed after a cut", remedy=remedy)
     else:
         log_call(live, INFO, "resumed")

@@ -1,0 +1,30 @@
+"""The messages between `check --through` and a running proxy. They are not MCP, and never reach an upstream."""
+
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+METHOD = "mcp-task-proxy/probe-gateway"
+"""Its parameters are `seconds`, for which the response lasts, and `silent`. Any others only add to its size."""
+TICK_SECONDS = 0.1
+
+
+class InUse(Struct):
+    """The result of a request for no seconds: the running proxy's settings that must fit its gateway."""
+
+    keepalive_seconds: float
+    max_stream_seconds: float | None
+
+
+class Ending(StrEnum):
+    COMPLETE = auto()
+    STOPPING = auto()
+    """The proxy is shutting down, so the stream's length says nothing of the gateway."""
+
+
+class Tick(Struct):
+    """One event of a probe stream. A silent stream has only a first and a last."""
+
+    age: float
+    """The response's age in seconds when the proxy wrote this event."""
+    ending: Ending | None = None
