@@ -170,9 +170,6 @@ class LockKeeper:
             live = self._repository.calls.get(record_id)
             if not (live or record_id in self._others or claim.kind in (Kind.ENDED, Kind.PLACE_KEPT)):
                 self._put(record_id, None)  # the call has expired
-            elif claim.kind is Kind.WAITING:
-                if live and live.call.sender_lost and self._repository.is_saved(live) and speaks_for(live):
-                    live.apply(turns.STOPPED_IN_QUEUE)
             elif has_lapsed(claim, now):
                 if not (live and live.call.may_go_stale):
                     self._forget_other(record_id)

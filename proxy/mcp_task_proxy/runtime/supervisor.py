@@ -8,6 +8,7 @@ from math import inf
 
 from mcp_task_proxy.core import duties, endings
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core.locks.turns import STOPPED_IN_QUEUE
 from mcp_task_proxy.core.record import Phase
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
@@ -43,6 +44,8 @@ class Supervisor:
         self._suspects: dict[tuple[LiveCall, str], float] = {}
         """For each call and the poller that it names: since when that poller has been missing from the peers."""
         # Tasks and timers run in an empty context, so that a call does not keep alive the request that began it.
+        self._unsendable: dict[LiveCall, None] = {}
+        """The queued calls whose request was lost with the replica that had it."""
         self._context = Context()
         self._refreshed_at = clock.now()
         self._stopped = False
@@ -75,6 +78,8 @@ class Supervisor:
             (self.unfinished.add if call.poller == self._replica else self.unfinished.discard)(live)
             if call.poller != self._replica and call.poller not in self._membership.peers:
                 self._suspects.setdefault((live, call.poller), self._clock.now())
+            if call.phase is Phase.QUEUED and call.sender_lost:
+                self._unsendable[live] = None
             if not live.runner and self._polls(live):
                 outage = self._repository.settings.upstream_outage_seconds
                 poller = Poller(live, self._clock, self._replica, outage, self._results.wait_for_store, is_new=is_new)
@@ -177,9 +182,18 @@ class Supervisor:
                 is_kept = self._repository.calls.get(live.call.id) is live
                 if is_kept and live.call.poller == poller and poller not in self._membership.peers:
                     live.apply(on.Adopted(self._replica))
+        self._end_unsendable_calls()
         self._locks.on_heartbeat(self.speaks_for)
         if self._clock.now() > self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = self._clock.now()
             for live in self.unfinished:
                 if live.call.held:
                     self._repository.save(live)
+
+    def _end_unsendable_calls(self) -> None:
+        """End each queued call whose sender is lost, once the store has that mark, which stops a sender that wakes."""
+        for live in list(self._unsendable):
+            if live.call.phase is not Phase.QUEUED:
+                del self._unsendable[live]
+            elif self._repository.is_saved(live) and self.speaks_for(live):
+                live.apply(STOPPED_IN_QUEUE)
