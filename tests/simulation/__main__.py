@@ -3,9 +3,12 @@
 import argparse
 import os
 import sys
+from functools import partial
 from multiprocessing import get_context
 
 from tests.simulation.search import Report, explore
+
+_WORLDS_PER_LINE = 100
 
 
 def main():
@@ -13,17 +16,23 @@ def main():
     parser.add_argument("--calls", type=int, default=10_000, help="stop after the world that brings the count to this")
     parser.add_argument("--seed", type=int, default=0, help="that of the first world; the others count up from it")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many worlds to run at once")
+    parser.add_argument("--keyed", action="store_true", help="only worlds with idempotency keys or replay_seconds")
     options = parser.parse_args()
     total = Report()
-    os.environ["PYTHONHASHSEED"] = "0"  # the order of a set must not change what a seed means
+    os.environ["PYTHONHASHSEED"] = "0"  # The order of a set must not change what a seed means.
     with get_context("spawn").Pool(options.jobs) as pool:
-        for report in pool.imap(explore, range(options.seed, options.seed + options.calls)):
+        for report in pool.imap(
+            partial(explore, keyed=options.keyed), range(options.seed, options.seed + options.calls)
+        ):
             for promise, example in report.examples.items():
                 if promise not in total.examples:
                     print(example, end="\n\n", flush=True)
             if report.broken:
                 print(f"seed {options.seed + total.counts['worlds']} breaks: {dict(report.broken)}", flush=True)
             total.add(report)
+            if total.counts["worlds"] % _WORLDS_PER_LINE == 0:
+                broken = dict(total.broken) or "none"
+                print(f"{total.counts['calls']:,} calls so far. Broken: {broken}", file=sys.stderr, flush=True)
             if total.counts["calls"] >= options.calls:
                 break
     for heading, counts in (

@@ -1,5 +1,6 @@
 """What the callers do. An agent wants one operation, and calls again until it is told how that ended."""
 
+import asyncio
 from math import inf
 
 from tests.simulation.clients import Client, Intent, Request
@@ -14,9 +15,9 @@ _LONG_SECONDS = 60
 
 
 class Agent:
-    def __init__(self, lab, chance, board):
+    def __init__(self, lab, chance, board, user=None):
         self.lab, self.world, self.chance, self.board = lab, lab.world, chance, board
-        self.client = lab.client(chance.choice(NAMES), chance.choice(lab.kinds))
+        self.client = lab.client(user or chance.choice(NAMES), chance.choice(lab.kinds))
         [self.tool] = chance.choices(list(_TOOLS), _TOOLS.values())
         self.intent = Intent(self._plan())
 
@@ -42,13 +43,15 @@ class Agent:
         if self.tool == "quick":
             return Plan(self.one_of(0, 0.05, 0.5))
         plan = Plan(self.chance.uniform(0, self.one_of(3, 3, 7, 7, 12)))
-        if self.chance.random() < 0.02:  # around a client's deadline
+        if self.chance.random() < 0.02:  # The operation ends around the client's deadline.
             plan.seconds = min(self.client.kind.deadline, 30) * self.chance.uniform(0.95, 1.2)
         if self.chance.random() < 0.1:
             plan.status = self.one_of("failed", "cancelled", "forgotten") if TOOLS[self.tool] < inf else "failed"
         plan.forgets_after = self.one_of(*[inf] * 9, 9)
         plan.reports_progress = self.chance.random() < 0.3
         plan.padding = MIB * (self.chance.random() < 0.02 and self.client.kind.largest_event < inf)
+        if self.chance.random() < 0.015:
+            plan.padding, plan.transfer_seconds = plan.padding or MIB // 3, self.one_of(0.5, 3, 8)
         return plan
 
     async def _pursue(self, intent, client):
@@ -120,7 +123,7 @@ async def calls_again_on_purpose(agent):
 
 
 async def calls_twice_at_once(agent):
-    if agent.client.kind.at_deadline is AtDeadline.KEEPS_READING:  # nobody could tell whose retry is whose
+    if agent.client.kind.at_deadline is AtDeadline.KEEPS_READING:  # Nobody could tell its twin from its retry.
         agent.client = agent.lab.client(agent.client.user.name, RESUMING)
     first = agent.start()
     await agent.world.sleep(agent.one_of(0, 0.01, 0.5))
@@ -180,17 +183,49 @@ async def has_an_intruder(agent):
     """Another user, with a token of their own, has seen this one's event ids and perhaps its session id."""
     user, other = agent.chance.sample([each for each in NAMES if each not in ("nobody", *BEHIND_A_GATEWAY)], 2)
     agent.client, intruder = (agent.lab.client(each, agent.client.kind) for each in (user, other))
-    if agent.tool == "flash_if_confirmed":  # until a call starts, its session may use any token that works
-        agent.tool = "flash"
     pursuit = agent.start()
     await intruder.connect()
-    if request := await agent.midway():
+    request = await agent.midway()
+    if request and request.executions:  # Until a call has started, its session may use any token that works.
         stolen = {"mcp-session-id": request.session}
         if request.event_ids:
             intruder.send(None, None, agent.one_of(stolen, {}) | {"last-event-id": request.event_ids[0]})
         if request.session:
             intruder.send(None, {"method": "notifications/cancelled", "params": {"requestId": request.id}}, stolen)
     await pursuit
+
+
+async def shares_its_board(agent):
+    """Several users each want their own image on one board. An operator frees it when a caller is left in doubt."""
+
+    async def take_a_turn(name, delay):
+        colleague = Agent(agent.lab, agent.chance, agent.board, name)
+        colleague.intent.image = f"image of {name}"
+        if colleague.intent.plan.seconds > 3 or agent.chance.random() < 0.5:
+            colleague.tool, colleague.intent.plan = "flash", Plan(agent.chance.uniform(0, 3))
+        await agent.world.sleep(delay)
+        await agent.one_of(waits, waits, waits, waits, is_cut, gives_up_and_repeats)(colleague)
+        if colleague.intent.requests[-1].outcome in ("unknown", "vanished"):
+            await agent.world.sleep(4)
+            await agent.world.operator.release_if_idle(agent.board)
+
+    names = agent.chance.sample(NAMES, agent.one_of(2, 3, 4))
+    await asyncio.gather(*(take_a_turn(name, agent.chance.uniform(0, 2)) for name in names))
+
+
+async def finds_its_board_held(agent):
+    hold = agent.world.spawn(agent.world.operator.hold(agent.board, agent.one_of(1, 4)))
+    await agent.world.sleep(agent.one_of(0, 0.01, 0.5))
+    await agent.start()
+    await hold
+
+
+async def meets_an_impatient_gateway(agent):
+    """A gateway in front of the upstream answers for a tool that is still working. Then a colleague calls."""
+    agent.tool, agent.intent.plan = "slow", Plan(6, gateway_answer=agent.one_of(403, 413, -32001))
+    await agent.start()
+    colleague = agent.lab.client(agent.chance.choice(NAMES), agent.client.kind)
+    await agent.start(Intent(Plan(1), image="another image"), colleague)
 
 
 STORIES = {
@@ -206,5 +241,8 @@ STORIES = {
     has_a_joiner_that_cancels: 1,
     has_a_rival: 4,
     has_an_intruder: 2,
+    shares_its_board: 4,
+    finds_its_board_held: 1,
+    meets_an_impatient_gateway: 1,
 }
 """With how often each is told."""

@@ -248,6 +248,11 @@ class Request:
                 CLIENT_INFO: client.info,
             }
             self._headers = {"mcp-method": "tools/call", "mcp-name": self.tool}
+        key = f"operation {self.intent.requests[0].number}"
+        if self.world.keys == "header":
+            self._headers["idempotency-key"] = key
+        elif self.world.keys:
+            meta["mcp-task-proxy/key"] = key
         if kind.deadline < inf:
             self._deadline = self.world.clock.later(kind.deadline, self._time_out)
         params = {"name": self.tool, "arguments": self.arguments, "_meta": meta} | (continuation or {})
@@ -256,7 +261,7 @@ class Request:
     def _open(self, message, headers, query=""):
         headers = headers | {"mcp-session-id": self.session}
         if stream := self.client.send(self.replica, message, headers, query=query or self.client.query, listener=self):
-            stream.request_id = self.id
+            stream.request_id, stream.transfer_seconds = self.id, self.intent.plan.transfer_seconds
             self.streams.append(stream)
         else:
             self._reconnect(failed=True)

@@ -5,11 +5,12 @@ from math import inf
 
 from msgspec import json
 
-from mcp_task_proxy.downstream.reply import HAS_HUNG_UP
+from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, WATCH_RECEIPT
 
 RUN_NAME = re.compile(rb"run#\d+")
 
 _GATEWAY_CLOSES_SECONDS = 0.002
+_LARGE_BYTES = 256 * 1024
 
 
 class Exchange:
@@ -22,7 +23,7 @@ class Exchange:
             "path": "/mcp",
             "query_string": query.encode(),
             "headers": [(name.encode(), value.encode()) for name, value in headers.items() if value],
-            "state": {HAS_HUNG_UP: lambda: self.closed_at < inf},
+            "state": {HAS_HUNG_UP: lambda: self.closed_at < inf, WATCH_RECEIPT: self._watch_receipt},
         }
         self.session = headers.get("mcp-session-id")
         self.status = None
@@ -39,6 +40,10 @@ class Exchange:
         """When the proxy read the request, and when it had finished with it."""
         self.complete = self.has_event_id = self.is_stream = self.missed_its_answer = False
         self.retry_seconds = None
+        self.transfer_seconds, self.reset_at = 0, inf
+        """How long a large answer takes to reach the client, and when the gateway dropped it on the way."""
+        self._receipt = self._last_byte_leaves_at = None
+        self._is_in_transit = False
         self._clock, self._listener = world.clock, listener
         self._gateway_closes_at = self.opened_at + world.write_timeout
         self._request = {"type": "http.request", "body": json.encode(message) if message else b""}
@@ -48,6 +53,10 @@ class Exchange:
     @property
     def is_open(self):
         return self.left_at == inf
+
+    @property
+    def was_reset(self):
+        return self.reset_at < inf
 
     @property
     def is_rotated(self):
@@ -60,6 +69,8 @@ class Exchange:
     def leave(self, noticed_after=0):
         if self.is_open:
             self.left_at = self._clock.now
+            if self._is_in_transit:
+                self._clock.later(noticed_after, self._reset)
             self._clock.later(noticed_after, self._close) if noticed_after else self._close()
 
     def break_off(self):
@@ -115,11 +126,49 @@ class Exchange:
         if message and "method" not in message:
             self.answers.append((self._clock.now, message))
             self.missed_its_answer = not self.is_open
+        if self.transfer_seconds and len(data) > _LARGE_BYTES and self.is_open:
+            self._carry_slowly(message, event_id, len(data))
+        else:
+            self._hear(message, event_id, len(data))
+
+    def _hear(self, message, event_id, size):
         if self._listener and self.is_open and (message or event_id):
-            self._listener.hear(self, message, event_id, len(data))
+            self._listener.hear(self, message, event_id, size)
+
+    def _carry_slowly(self, *answer):
+        """Socket buffers take the whole answer at once, so the proxy's write ends long before the answer arrives."""
+        now, self._is_in_transit = self._clock.now, True
+        self._last_byte_leaves_at = now + self.transfer_seconds / 2
+        if now + self.transfer_seconds < self._gateway_closes_at:
+            self._clock.later(self.transfer_seconds, self._arrive, *answer)
+        else:
+            self._clock.later(self._gateway_closes_at - now, self._reset)
+
+    def _arrive(self, *answer):
+        if self.is_open:
+            self._is_in_transit = False
+            self._hear(*answer)
+            self._end()
+            self._settle_receipt(None)
+
+    def _reset(self):
+        """The gateway closes with some of the answer unread, which resets the proxy's side of the connection."""
+        if self._is_in_transit:
+            self._is_in_transit = self.complete = False
+            self.missed_its_answer, self.reset_at = True, self._clock.now
+            self._settle_receipt(max(self._clock.now - self._last_byte_leaves_at, 0))
+            self._end()
+
+    def _watch_receipt(self):
+        self._receipt = self.process.loop.create_future()
+        return self._receipt
+
+    def _settle_receipt(self, idle_seconds):
+        if self._receipt and not self._receipt.done():
+            self._receipt.set_result(idle_seconds)
 
     def _end(self):
-        if self.is_open:
+        if self.is_open and not self._is_in_transit:
             self.left_at = self._clock.now
             if self._listener:
                 self._listener.ended(self)

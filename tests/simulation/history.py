@@ -17,6 +17,7 @@ PARKED_SECONDS = 30
 SILENCE = (Fault.PAUSED, Fault.CUT_OFF, Fault.STORE_DOWN)
 NO_WRITES = (*SILENCE, Fault.STORE_FULL, Fault.STORE_UNSURE, Fault.STORE_EMPTIED)
 
+_DELAYS_SENDING = (Fault.PAUSED, Fault.STORE_SLOW, Fault.HANGS)
 _LEASE_SECONDS = 4
 _LONGEST_BACKOFF_SECONDS = 10
 
@@ -40,6 +41,10 @@ def alike(request):
 def runs_of(request):
     """The runs that a request may be waiting for."""
     return [run for each in alike(request) for run in each.executions]
+
+
+def runs_on(requests):
+    return sorted((run for each in requests for run in each.executions), key=lambda run: run.started_at)
 
 
 def twins_of(intent):
@@ -89,7 +94,16 @@ def is_another_caller(earlier, later):
 
 
 def records_first(world):
-    return world.settings.record_first == "always" or bool(world.settings.lock)
+    settings = world.settings
+    return bool(settings.record_first == "always" or settings.lock or settings.replay_seconds or world.keys)
+
+
+def is_in_replay_time(run, request):
+    """Whether a request came within `replay_seconds` of a run's delivery, or before that delivery."""
+    answers = [answer for each in alike(run.request) for answer in each.written_answers]
+    delivered_at = min((each.at for each in answers if each.is_final and each.at > run.started_at), default=inf)
+    seconds = request.world.settings.replay_seconds
+    return bool(seconds) and request.sent_at < delivered_at + seconds
 
 
 def store_failed(process, since, until):
@@ -158,6 +172,26 @@ def could_not_decide(request, stream):
             or upstream_failed(request.world, *period)
         )
     )
+
+
+def could_not_start_at_once(request, since, until):
+    """Whether the process that had a queued request, or its view of its peers, was hindered in a period."""
+    process = request.posts[0].process
+    return (
+        store_failed(process, since, until)
+        or a_peer_was_silent(process, since, until)
+        or request.world.troubles.between(since - 1, until, [Fault.STORE_SLOW])
+        or upstream_failed(request.world, since, until, [Fault.HANGS, Fault.REFUSES, Fault.THROTTLES])
+    )
+
+
+def turn_began_after(run):
+    """A moment before which a run's process cannot have made its last check that the board was free."""
+    world = run.request.world
+    if run.request.tool == "flash_if_confirmed":  # The call keeps its board while the client confirms.
+        return run.request.sent_at
+    delays = world.troubles.between(run.started_at - HANG_SECONDS, run.started_at, _DELAYS_SENDING, run.process)
+    return max(run.request.sent_at, min([run.started_at, *(each.start for each in delays)]) - 0.5)
 
 
 # The upstream

@@ -70,6 +70,8 @@ class LegacyServer(Server):
         if self._offers_tasks and _TASK_SUPPORT.get(tool) == "required" and "task" not in params:
             return self.respond(message, {"error": {"code": -32601, "message": "it needs a task"}}), None
         execution = self._calls[session, message["id"]] = self.start(request, process, has_task="task" in params)
+        if execution.plan.gateway_answer:
+            return await self.give_up_on(message, execution), None
         if not execution.has_task:
             return self._stream_in(session, message, execution, process), None
         await asyncio.sleep(TOOLS[tool])

@@ -1,12 +1,13 @@
 """What must be true of a world's history. Each promise looks at the requests about one board, so all are linear."""
 
+from collections import defaultdict
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
 from tests.simulation import boards, history, truth
 from tests.simulation.agents import MOST_REFUSALS
-from tests.simulation.edges import cancels, doubled, outcomes
+from tests.simulation.edges import cancels, doubled, excuse, outcomes
 from tests.simulation.history import ABANDON_SECONDS, intents_of
 from tests.simulation.troubles import OF_THE_UPSTREAM, Fault
 from tests.simulation.upstream import HANG_SECONDS
@@ -59,28 +60,50 @@ def never_twice(world, requests):
     for request in requests:
         if len(request.executions) > 1:
             yield "doubled", f"{request} was sent twice"
+    keyed = set(_pairs_with_one_key(world, requests))
+    for first, second in sorted(keyed, key=lambda pair: pair[1].started_at):
+        yield "doubled despite a key", f"{second} ran after {first}", excuse(doubled.DESPITE_A_KEY, first, second)
     for intent in intents_of(requests):
         twins = history.twins_of(intent)
         runs = sorted((run for each in twins for run in each.executions), key=lambda run: run.started_at)
         cannot_ask = world.settings.hold == "json" or any(each.refuses_questions for each in intent.requests)
         given_up = sum(cannot_ask and run.plan.asks_after < inf and run.status == "cancelled" for run in runs[:-1])
-        if len(runs) > len(twins) + given_up:  # one twin may have taken the other's run
+        if len(runs) > len(twins) + given_up:  # One twin may have taken the other's run.
             for first, second in pairwise(sorted(intent.executions, key=lambda run: run.started_at)):
                 words = f"{second} ran after {first}"
+                if (first, second) in keyed:
+                    continue
                 if doubled.join_promised_to(second.request):
-                    yield "doubled after a promised join", words, _edge(doubled.AFTER_A_PROMISED_JOIN, first, second)
+                    yield "doubled after a promised join", words, excuse(doubled.AFTER_A_PROMISED_JOIN, first, second)
                 else:
-                    yield "doubled", words, _edge(doubled.BY_DEFAULT, first, second)
+                    yield "doubled", words, excuse(doubled.BY_DEFAULT, first, second)
+
+
+def _pairs_with_one_key(world, requests):
+    """Each two successive runs that an idempotency key, or `replay_seconds`, should have made one."""
+    for intent in intents_of(requests) if world.keys else ():
+        yield from pairwise(history.runs_on(intent.requests))
+    by_caller = defaultdict(list)
+    for each in requests if world.settings.replay_seconds else ():
+        # Where the upstream cannot say who owns a call, another program of the same user is another caller.
+        program = each.client.kind.user_agent if world.legacy else ""
+        by_caller[each.client.user, program, each.intent.image].append(each)
+    for alike in by_caller.values():
+        pairs = pairwise(history.runs_on(alike))
+        yield from ((first, second) for first, second in pairs if history.is_in_replay_time(first, second.request))
 
 
 def never_stale(world, requests):
-    """A call that is made after an outcome arrived does not get that outcome."""
+    """A call that is made after an outcome arrived does not get that outcome, except as a marked replay."""
     for earlier, later in pairwise(intents_of(requests)):
         last, first = earlier.requests[-1], later.requests[0]
         if last.answers and last.answers[0].is_final and last.ended_at <= first.sent_at:
             for request in later.requests:
                 if request.answers and (old := request.answers[0].run_names & last.answers[0].run_names):
-                    yield "stale", f"{request} got {min(old)}", _edge(outcomes.STALE, last.answers[0], later)
+                    replays = first.sent_at < last.ended_at + world.settings.replay_seconds
+                    is_marked = request.answers[0].facts.get("rejoined") or request.outcome == "error"
+                    if not (replays and is_marked):
+                        yield "stale", f"{request} got {min(old)}", excuse(outcomes.STALE, last.answers[0], later)
 
 
 def never_lost(world, requests):
@@ -88,21 +111,32 @@ def never_lost(world, requests):
         for answer in request.answers[:1]:
             is_abandoned = answer.kind == "out_of_contact" and not answer.invites_a_repeat
             is_lost = answer.kind in _NO_OUTCOME or is_abandoned or (answer.kind == "failed" and not answer.run_names)
-            if is_lost and "forgotten" not in truth.statuses_in(world, answer):
-                yield "lost", f"{request} was told {answer.kind}", _edge(outcomes.LOST, request, answer)
+            if answer.kind in _NO_OUTCOME and boards.was_surely_queued(request, answer):
+                words = f"{request} was told {answer.kind}, but had only been queued"
+                yield "lost in the queue", words, excuse(outcomes.LOST_IN_THE_QUEUE, request, answer)
+            elif is_lost and "forgotten" not in truth.statuses_in(world, answer):
+                yield "lost", f"{request} was told {answer.kind}", excuse(outcomes.LOST, request, answer)
             elif not truth.is_true(request, answer):
                 yield "untrue", f"{request} was told {answer.kind}"
     for intent in intents_of(requests):
         if sum(each.outcome == "not_started" for each in intent.requests) >= MOST_REFUSALS:
             last = intent.requests[-1]
-            yield "refused", f"{last} was refused, like those before it", _edge(outcomes.REFUSED, last)
+            yield (
+                "refused",
+                f"{last} was refused, like those before it",
+                excuse((the_board_was_taken, *outcomes.REFUSED), last),
+            )
+
+
+def the_board_was_taken(request):
+    return request.answers[0].blames_the_board and boards.may_be_taken(request, request.answers[0])
 
 
 def never_hung(world, requests):
     for intent in intents_of(requests):
         last = intent.requests[-1]
         if last in world.hung:
-            yield "hung", f"{last} got no outcome", _edge(outcomes.HUNG, last)
+            yield "hung", f"{last} got no outcome", excuse(outcomes.HUNG, last)
         elif (
             last.outcome not in _NO_OUTCOME
             and last.answers
@@ -122,9 +156,9 @@ def cancels_are_true(world, requests):
         last, runs = intent.requests[-1], intent.executions
         for run in runs:
             for at in run.cancels[:1]:
-                is_spare = len(runs) > 1 and last.client.kind.is_modern  # it came back for only one of them
+                is_spare = len(runs) > 1 and last.client.kind.is_modern  # It came back for only one run.
                 if not (is_spare or truth.was_given_up(intent, at)):
-                    yield "cancelled unasked", f"{run} got tasks/cancel", _edge(cancels.CANCELLED_UNASKED, run)
+                    yield "cancelled unasked", f"{run} got tasks/cancel", excuse(cancels.CANCELLED_UNASKED, run)
             for (earlier, sender), (_, next_sender) in pairwise(zip(run.cancels, run.cancellers, strict=True)):
                 if sender is next_sender and not world.troubles.between(earlier, earlier + 0.1, OF_THE_UPSTREAM):
                     yield "cancelled twice", f"{run} got tasks/cancel again from a process that had its answer"
@@ -134,7 +168,7 @@ def cancels_are_true(world, requests):
             )
             is_due = run.has_task and world.settings.on_cancel == "cancel"
             if is_due and not run.cancels and due + 15 < min(run.ended_at, world.settled_at):
-                yield "not cancelled", f"{run} never got tasks/cancel", _edge(cancels.NOT_CANCELLED, run, last)
+                yield "not cancelled", f"{run} never got tasks/cancel", excuse(cancels.NOT_CANCELLED, run, last)
 
 
 def streams_are_well_formed(world, requests):
@@ -162,7 +196,12 @@ _ABOUT_A_BOARD = (
     cancels_are_true,
     streams_are_well_formed,
     boards.locked_runs_never_overlap,
+    boards.a_held_board_is_not_used,
+    boards.a_reserved_board_stays_with_its_caller,
     boards.a_free_board_is_not_refused,
+    boards.first_come_first_served,
+    boards.no_call_waits_for_a_free_board,
+    boards.a_queue_hurries_the_polls,
 )
 
 
@@ -177,7 +216,3 @@ def _calm_from(world, since):
             ),
         ]
     )
-
-
-def _edge(candidates, *case):
-    return next((each.__name__ for each in candidates if each(*case)), "")

@@ -22,7 +22,10 @@ AGENTS = 200
 
 _BUSY_SECONDS = 15
 _FAULTS = (*OF_A_PROCESS * 3, *[Fault.KILLED] * 4, *OF_THE_STORE * 2, *OF_THE_UPSTREAM)
-_RECORDING = ({}, {}, {}, {"record_first": "never"}, {"record_first": "always"}, {"lock": ["board"]})
+_RECORDING = ({}, {}, {}, {"record_first": "never"}, {"record_first": "always"}, *[{"lock": ["board"]}] * 2)
+_KEYED = ({"keys": "header"}, {"keys": "_meta"}, *[{"replay_seconds": 600}] * 2)
+"""No world lasts as long as these keys do."""
+_UNKEYED = (*[{}] * 11, {"replay_seconds": 3})
 _HOLDING = (
     *[{}] * 4,
     *[{"max_stream_seconds": 6}] * 2,
@@ -47,22 +50,35 @@ class Conditions(NamedTuple):
     kinds: list
 
     @classmethod
-    def draw(cls, seed):
+    def draw(cls, seed, *, keyed=False):
+        """A quarter of all worlds have keys or a long `replay_seconds`. If `keyed`, this one has."""
         chance = Random(f"conditions {seed}")
         faults = chance.choices(_FAULTS, k=chance.choice((0, 1, 2, 2, 3, 3, 4, 5)))
-        return cls(_draw_surroundings(chance), faults, chance.sample(UNKNOWN, 2) + chance.sample(KNOWN, 3))
+        kinds = chance.sample(UNKNOWN, 2) + chance.sample(KNOWN, 3)
+        return cls(_draw_surroundings(chance, keyed), faults, kinds)
 
 
-def _draw_surroundings(chance):
+def _draw_surroundings(chance, keyed):
     def one_of(*values):
         return chance.choice(values)
 
     replicas, holding = one_of(1, 2, 3, 3, 3), one_of(*_HOLDING)
     has_gateway = "max_stream_seconds" in holding or one_of(True, False, False, False)
+    keying = one_of(*_KEYED) if keyed else one_of(*_KEYED, *_UNKEYED)
+    recording = one_of(*_RECORDING)
+    if "replay_seconds" in keying and recording == {"record_first": "never"}:  # The settings refuse this pair.
+        recording = {}
+    locking = {
+        "lock_wait_seconds": one_of(0, 8, 40, 40),
+        "lock_reserve_seconds": one_of(0, 0, 3),
+        "lock_expiry_seconds": one_of(None, 15),
+        "lock_after_cancel": one_of("release", "release", "hold"),
+    }
     return {
         "write_timeout": 6 if has_gateway else inf,
         "replicas": replicas,
         "upstream_outage_seconds": 60,  # Whatever waits this long must end before the world does.
+        "drain_seconds": 5,
         "lease": one_of(0, 4) if replicas == 1 else one_of(0, 4, 4, 4, 4),
         "store_latency": one_of(0.001, 0.001, 0.015),
         "skew": one_of(0, 2, 90),
@@ -72,7 +88,9 @@ def _draw_surroundings(chance):
         "client_deadline_seconds": one_of(*[None] * 5, 5),
         **one_of({}, {}, {"rejoin_after_seconds": 4}),
         **holding,
-        **one_of(*_RECORDING),
+        **keying,
+        **recording,
+        **(locking if "lock" in recording else {}),
         "legacy": one_of(None, None, None, None, "with tasks", "with resumable streams", "plain"),
         **one_of(*[{}] * 9, {"on_cancel": "keep"}),
     }
@@ -128,11 +146,11 @@ class Report:
         self.examples = other.examples | self.examples
 
 
-def explore(seed, conditions=None, **work):
+def explore(seed, conditions=None, *, keyed=False, **work):
     """Run one world and judge its history. Without `conditions`, they are drawn from the seed."""
     began, report = process_time(), Report()
     gc.disable()  # Nearly all that a world makes is kept until its end, so collecting earlier only costs time.
-    lab = Lab(seed, conditions or Conditions.draw(seed))
+    lab = Lab(seed, conditions or Conditions.draw(seed, keyed=keyed))
     world = lab.world
     try:
         lab.work(**work)

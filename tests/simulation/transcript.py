@@ -12,6 +12,10 @@ def transcript(world, requests):
         lines += [(at, f"** {user} gets a new token") for at in user.refreshes]
     for request in requests:
         lines += _of_request(request)
+    for board in {each.board for each in requests}:
+        if hold := world.operator.holds.get(board):
+            lines.append((hold.confirmed_at, f"** an operator holds {board}"))
+        lines += [(each.end, f"** an operator releases {board}") for each in world.operator.releases.get(board, ())]
     for run in runs:
         lines += _of_run(run)
     lines += _of_log(world, runs, everything=requests is world.requests)

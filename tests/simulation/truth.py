@@ -27,6 +27,10 @@ def is_true(request, answer):
         case "still_running":
             twin_may_have_the_result = len(history.twins_of(request.intent)) > 1
             return answer.invites_a_repeat or twin_may_have_the_result or _a_repeat_may_miss_the_call(request, answer)
+        case "superseded":
+            return _board_was_used_since(request, answer)
+        case "shortened":
+            return "completed" in statuses and any(each.was_reset for each in history.streams_of(request.intent))
         case "input_unavailable":
             missed_the_withdrawal = request.refuses_questions and _could_not_see_a_withdrawal(request, answer)
             return world.settings.hold == "json" or missed_the_withdrawal
@@ -72,12 +76,46 @@ def _could_not_start(request, answer):
     token_expired_during_a_question = request.tool == "flash_if_confirmed" and history.renewed_token(
         request, history.alike(request)[0].sent_at, answer.at
     )
-    return token_expired_during_a_question or any(
+    if token_expired_during_a_question or _raced_its_own_repeat(request) or _could_not_list_the_tools(request, answer):
+        return True
+    return any(
         history.upstream_failed(request.world, post.opened_at, min(post.handled_at, answer.at), _KEEPS_A_CALL_UNSENT)
         or post.process.stopping_at <= min(post.handled_at, answer.at)
         or history.could_not_decide(request, post)
         for post in posts
         if post in request.posts or post.handled_at > request.sent_at
+    )
+
+
+def _raced_its_own_repeat(request):
+    """An identical request was still being recorded, and this one lost to it, or joined it just as it was given up."""
+
+    def unsent_until(other):
+        return min([other.posts[0].handled_at, *(run.started_at for run in other.executions)])
+
+    others = [each for each in history.alike(request) if each is not request and each.posts]
+    return history.records_first(request.world) and any(
+        each.sent_at < request.ended_at and request.sent_at < unsent_until(each) + 1 for each in others
+    )
+
+
+def _could_not_list_the_tools(request, answer):
+    """A key needs the defaults in the tool's schema, which a process that has ever run the tool has."""
+    world, process = request.world, answer.stream.process
+    has_run_it = any(
+        (run.process, run.tool) == (process, request.tool) and run.started_at < request.sent_at
+        for run in world.upstream.executions.values()
+    )
+    is_keyed = world.keys or world.settings.replay_seconds
+    return is_keyed and not has_run_it and history.upstream_failed(world, request.sent_at - 30, answer.at)
+
+
+def _board_was_used_since(request, answer):
+    """Another call counts from when it took the board, even if it then failed to reach the upstream."""
+    old = [request.world.upstream.executions[each] for each in answer.run_names]
+    others = [each for each in request.world.boards[request.board] if each not in [run.request for run in old]]
+    return old and any(
+        each.sent_at < answer.at and each.ended_at > old[0].ended_at for each in others if each is not request
     )
 
 
@@ -90,6 +128,7 @@ def _could_not_poll(request, answer):
     is_continued = answer.stream is not request.streams[0]
     return (is_continued and history.could_not_decide(request, answer.stream)) or any(
         history.has_new_token(run, answer.at - history.PARKED_SECONDS)
+        or (world.legacy and run.process.stopping_at < answer.at)  # The task's session died with that process.
         or history.was_emptied(request.world, run.ended_at, answer.at)
         for run in history.runs_of(request)
     )

@@ -20,6 +20,7 @@ HANG_SECONDS = 15
 
 SCHEMA = {"type": "object", "properties": {"board": {"type": "string"}, "verify": {"default": True}}}
 _LATENCY = 0.005
+_GATEWAY_SECONDS = 3
 _STATE = "asked"
 NO_SUCH_TASK = {"error": {"code": -32602, "message": "no such task"}}
 
@@ -38,6 +39,10 @@ class Plan:
     reports_progress: bool = False
     """If there is no task."""
     padding: int = 0
+    transfer_seconds: float = 0
+    """How long the padded result takes to cross the link from the gateway to the client."""
+    gateway_answer: int = 0
+    """The HTTP status or JSON-RPC code with which a gateway or a bridge answers for a tool that has no task."""
 
 
 @dataclass(eq=False)
@@ -212,6 +217,14 @@ class Server:
         events = self._events(message, execution, process)
         return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=events)
 
+    async def give_up_on(self, message, execution):
+        """Answer as a gateway or a bridge does that has stopped waiting for a tool."""
+        execution.request.was_unanswered = True
+        await asyncio.sleep(_GATEWAY_SECONDS)
+        if (code := execution.plan.gateway_answer) > 0:
+            return httpx.Response(code)
+        return self.respond(message, {"error": {"code": code, "message": "Request timed out"}})
+
     def respond(self, message, body, headers=()):
         content = httpx.ByteStream(json.encode({"jsonrpc": "2.0", "id": message.get("id")} | body))
         return httpx.Response(200, headers=[(b"content-type", b"application/json"), *headers], stream=content)
@@ -245,6 +258,8 @@ class Server:
             await asyncio.sleep(TOOLS[tool])
             task = {"taskId": execution.name, "status": "working", "pollIntervalMs": execution.poll_interval_ms}
             return self.respond(message, {"result": {"resultType": "task", **task}}), execution
+        if execution.plan.gateway_answer:
+            return await self.give_up_on(message, execution), None
         if execution.plan.reports_progress:
             return self.stream(message, execution, process), None
         while execution.status == "working":

@@ -13,6 +13,7 @@ from mcp_task_proxy.settings import Settings
 from tests.simulation.clients import Client
 from tests.simulation.clock import Clock
 from tests.simulation.legacy_upstream import LegacyServer
+from tests.simulation.operators import Operator
 from tests.simulation.process import Process
 from tests.simulation.store import Database
 from tests.simulation.transcript import transcript
@@ -36,11 +37,13 @@ class World(logging.Handler):
         write_timeout=inf,
         stamps_requests=False,
         legacy=None,
+        keys=None,
         **settings,
     ):
         """`skew` bounds the error of each wall clock. A gateway has the `write_timeout`, and `stamps_requests`.
 
-        A `legacy` upstream is "with tasks", "with resumable streams" or "plain".
+        A `legacy` upstream is "with tasks", "with resumable streams" or "plain". With `keys`, agents send an
+        idempotency key for each operation, in the "header" or in "_meta".
         """
         super().__init__()
         self.settings = Settings(**{"upstream_url": "http://upstream.invalid/mcp"} | settings)
@@ -53,9 +56,10 @@ class World(logging.Handler):
         self.clock = Clock()
         self.troubles = Troubles(self.clock)
         self.database = Database(self.clock, self.troubles, latency=store_latency, lease=lease)
-        self.legacy = legacy
+        self.legacy, self.keys = legacy, keys
         self.upstream = (LegacyServer if legacy else Server)(self, poll_interval_ms)
         self.users = {name: User(self, name) for name in NAMES}
+        self.operator = Operator(self)
         self.settled_at = inf
         self._chance, self._skew = Random(seed), skew
         self._errands = set()

@@ -18,7 +18,13 @@ def the_answer_was_lost_on_the_wire(first, second):
     return any(
         each.stream.missed_its_answer and each.at <= each.stream.closed_at and not each.stream.is_long_dead(each.at)
         for each in history.final_answers(first, until=second.started_at)
+        if not each.stream.was_reset
     )
+
+
+def the_repeat_overtook_the_news_that_a_large_result_was_cut(first, second):
+    streams = [each.stream for each in history.final_answers(first, until=second.started_at) if each.stream.was_reset]
+    return any(second.request.sent_at < known_at(second.process, each.process, each.reset_at) for each in streams)
 
 
 def the_first_request_still_looked_attached(first, second):
@@ -143,6 +149,7 @@ def join_promised_to(repeat):
 
 
 BY_DEFAULT = (
+    the_repeat_overtook_the_news_that_a_large_result_was_cut,
     the_answer_was_lost_on_the_wire,
     the_first_request_still_looked_attached,
     the_news_of_a_timeout_was_held_up,
@@ -156,6 +163,8 @@ BY_DEFAULT = (
     another_agent_with_the_same_credentials_had_joined,
     a_replica_started_without_the_store_and_had_the_wrong_time,
 )
+DESPITE_A_KEY = (the_caller_has_a_new_opaque_token_and_a_new_session,)
+"""A key belongs to its caller. No fault excuses a second run for the same caller."""
 AFTER_A_PROMISED_JOIN = (
     the_caller_has_a_new_opaque_token_and_a_new_session,
     the_first_request_still_looked_attached,

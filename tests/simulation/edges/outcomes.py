@@ -3,7 +3,7 @@
 from itertools import pairwise
 from math import inf
 
-from tests.simulation import boards, history
+from tests.simulation import history
 from tests.simulation.edges.doubled import the_answer_was_lost_on_the_wire
 from tests.simulation.history import alike, runs_of
 from tests.simulation.news import known_at, stored_at
@@ -164,6 +164,7 @@ LOST = (
     the_store_was_emptied_and_nobody_could_write_it_back,
     the_caller_has_a_new_token_and_there_is_no_task_to_try_it_on,
 )
+LOST_IN_THE_QUEUE = (the_store_never_got_the_request_that_is_continued,)
 
 
 # A client waits for ever
@@ -211,11 +212,6 @@ HUNG = (
 # An agent was refused until it gave up
 
 
-def the_board_was_busy_or_in_doubt(request):
-    answer = request.answers[0]
-    return answer.blames_the_board and boards.may_be_taken(request, answer)
-
-
 def the_upstream_cannot_vouch_for_a_new_token(request):
     runs = runs_of(request)
     return history.renewed_token(request, alike(request)[0].sent_at, request.sent_at) and (
@@ -226,7 +222,7 @@ def the_upstream_cannot_vouch_for_a_new_token(request):
     )
 
 
-REFUSED = (the_board_was_busy_or_in_doubt, the_upstream_cannot_vouch_for_a_new_token)
+REFUSED = (the_upstream_cannot_vouch_for_a_new_token,)
 
 
 def _was_recorded_and_never_sent(request):

@@ -1,0 +1,66 @@
+"""Why a call was sent to a board that was busy, held or due to another call."""
+
+from math import inf
+
+from tests.simulation import history
+from tests.simulation.news import known_at
+
+
+def the_lock_was_in_doubt_and_expired(first, second):
+    expiry = first.request.world.settings.lock_expiry_seconds or inf
+    return second.started_at > first.request.sent_at + expiry and _may_be_in_doubt(first, second.started_at)
+
+
+def an_operator_released_a_lock_that_was_in_doubt(first, second):
+    releases = first.request.world.operator.releases.get(first.request.board, ())
+    return any(
+        first.request.sent_at < each.end and each.start < second.started_at and _may_be_in_doubt(first, each.end)
+        for each in releases
+    )
+
+
+def an_operator_released_a_reservation(first, second):
+    releases = first.request.world.operator.releases.get(first.request.board, ())
+    return any(first.ended_at < each.end and each.start < second.started_at for each in releases)
+
+
+def the_store_was_emptied_and_nobody_wrote_the_lock_back(first, second):
+    emptyings = history.was_emptied(first.request.world, first.request.sent_at, second.started_at)
+    return emptyings and known_at(second.process, first.process, first.started_at) > second.started_at
+
+
+OVERLAP = (
+    the_lock_was_in_doubt_and_expired,
+    an_operator_released_a_lock_that_was_in_doubt,
+    an_operator_released_a_reservation,
+    the_store_was_emptied_and_nobody_wrote_the_lock_back,
+)
+
+
+def the_store_was_emptied_and_nobody_wrote_the_hold_back(run, hold):
+    world = run.request.world
+    emptyings = history.was_emptied(world, hold.ordered_at, run.started_at)
+    return any(known_at(run.process, world.operator, hold.confirmed_at) > each.start for each in emptyings)
+
+
+USED_WHILE_HELD = (the_store_was_emptied_and_nobody_wrote_the_hold_back,)
+
+
+def the_waiting_calls_replica_was_silent(waiting, run):
+    """The other replicas took it for dead, or could not hear that its client had come back."""
+    processes = {each.process for each in waiting.streams if each.opened_at < run.started_at}
+    return any(history.store_failed(each, waiting.sent_at, run.started_at) for each in processes)
+
+
+JUMPED = (the_waiting_calls_replica_was_silent,)
+
+
+def _may_be_in_doubt(run, at):
+    """Whether the proxy had lost sight of a run by that time."""
+    return (
+        run.request.was_unanswered
+        or run.hung_up_at < at
+        or run.process.stopping_at < at
+        or history.has_new_token(run, at)
+        or history.store_failed(run.process, run.request.sent_at, at)
+    )
