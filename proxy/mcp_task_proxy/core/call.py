@@ -256,7 +256,7 @@ def _push(call: Call, event: on.Pushed, _: float) -> bool:
     if any(each.key == event.key for each in call.questions):
         return False
     call.asked += 1
-    call.questions.append(Question(call.asked, event.key, event.request, pushed=True))
+    call.questions.append(Question(call.asked, event.key, event.request, pushed=True, relayed=event.relayed))
     return True
 
 

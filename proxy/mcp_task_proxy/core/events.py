@@ -91,6 +91,7 @@ class Pushed(Event, frozen=True):
 
     key: str
     request: Raw
+    relayed: bool = False
 
 
 class Resumable(Event, frozen=True):

@@ -181,6 +181,8 @@ class Question(Struct, omit_defaults=True):
     """The name by which an answer refers to the question. Replicas agree on it, so no answer goes to a wrong one."""
     pushed: bool = False
     """The question is a legacy upstream's own request. It and the client's reply are relayed unchanged."""
+    relayed: bool = False
+    """The question went to the session that made the call on its GET stream, so only other sessions are asked it."""
     answered: bool = False
     settled: bool = False
     """The upstream has the answer, or no longer wants one."""
@@ -453,6 +455,11 @@ class Call(Struct, omit_defaults=True):
         if not lasting:
             return -inf
         return max(self.since, self.delivered_at) + max(lasting) if self.outcome else inf
+
+    def questions_for(self, ticket: Ticket) -> list[Question]:
+        """The open questions that have to reach the ticket's client on the ticket's own response."""
+        has_relayed_ones = ticket.session == self.tickets[0].session
+        return [each for each in self.open_questions if not (each.relayed and has_relayed_ones)]
 
     def gives_handle_to(self, ticket: Ticket) -> bool:
         return self.gives_handle and ticket.takes_tasks

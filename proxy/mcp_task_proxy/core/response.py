@@ -271,7 +271,7 @@ def _catch_up(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...
     if has_moved_up or (call.task_id and response.shown != (call.status, call.message)):
         return (Do.SHOW_PROGRESS,)
     if _must_push_question(call, ticket, response) and not _why_not_ask(call, ticket, response):
-        unseen = [each for each in call.open_questions if each.number > response.asked]
+        unseen = [each for each in call.questions_for(ticket) if each.number > response.asked]
         if unseen:
             # The client's reply may land on another replica, so the question is stored before it is sent.
             return Do.COMMIT, min(unseen, key=lambda each: each.number)
@@ -279,7 +279,8 @@ def _catch_up(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...
 
 
 def _is_to_ask(call: Call, ticket: Ticket) -> bool:
-    return bool(call.questions and call.open_questions) and call.newest.id == ticket.id and not call.cancelled_at
+    has_questions = bool(call.questions and call.questions_for(ticket))
+    return has_questions and call.newest.id == ticket.id and not call.cancelled_at
 
 
 def _must_push_question(call: Call, ticket: Ticket, response: Response) -> bool:
@@ -290,7 +291,7 @@ def _why_not_ask(call: Call, ticket: Ticket, response: Response) -> str:
     """Why the open questions cannot be put to this client, or the empty string if they can."""
     if call.rounds > limits.INPUT_ROUNDS:
         return f"it asked more than the limit of {limits.INPUT_ROUNDS} times"
-    for question in call.open_questions:
+    for question in call.questions_for(ticket):
         if not question.pushed and (needed := questions.ability_needed(question.request)) not in ticket.abilities:
             return f"this client does not support {needed}"
         if response.http.streaming and not response.takes_event(len(question.request)):

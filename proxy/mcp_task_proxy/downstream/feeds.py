@@ -62,6 +62,10 @@ class Feed(ABC):
     def announce_tools_changed(self) -> None:
         """Add a `tools/list_changed` of the proxy's own to what the client has yet to read."""
 
+    def serves_a_call(self) -> bool:
+        """Whether a running call may still get something by this feed, even if the feed's client never returns."""
+        return False
+
     def wake_reader(self) -> None:
         if self.reader:
             self.reader.waker.wake()
@@ -106,7 +110,13 @@ class Feeds:
                 if feed.key is None:
                     self.close(feed)
                 else:
-                    feed.expiry = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.close, feed)
+                    self._linger(feed)
+
+    def _linger(self, feed: Feed) -> None:
+        def expire() -> None:
+            (self._linger if feed.serves_a_call() else self.close)(feed)
+
+        feed.expiry = asyncio.get_running_loop().call_later(_LINGER_SECONDS, expire)
 
     def close(self, feed: Feed) -> None:
         self._open.discard(feed)

@@ -16,7 +16,7 @@ from mcp_task_proxy import limits
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core import keys
 from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.core.record import TOOL_CALL
+from mcp_task_proxy.core.record import TOOL_CALL, Closing
 from mcp_task_proxy.core.stream import Stream
 from mcp_task_proxy.downstream import batch, relayed_get, sessions
 from mcp_task_proxy.downstream.exchange import Exchange, Responder, RouteContext
@@ -163,7 +163,9 @@ class LegacyUpstream:
             return self._relay(exchange).run("POST", body)
         live = max(asking, key=lambda each: each.call.tickets[0].session == name)
         if not live.session_id and live.call.tickets[0].session != name:
-            return self._relay(exchange).run("POST", body)  # only another replica has that id: the request stays open
+            reason = "it asked in an earlier session, whose id this process does not have"
+            live.apply(on.Closed(live.call.newest.id, Closing.UNANSWERABLE, reason))
+            return exchange.reply.whole(_ACCEPTED)
         return self._relay(exchange, answered=(live, key)).run("POST", body)
 
     def _has_running_call(self, name: str) -> bool:

@@ -17,6 +17,7 @@ from mcp_task_proxy.downstream.exchange import Exchange
 from mcp_task_proxy.downstream.feeds import TOOLS_CHANGED, Feed
 from mcp_task_proxy.downstream.reply import relayable
 from mcp_task_proxy.downstream.stream_loop import StreamLoop
+from mcp_task_proxy.downstream.stream_questions import StreamQuestions
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.offload import offload
@@ -61,7 +62,7 @@ class _ClientStream(StreamLoop):
     async def run(self) -> None:
         await self._keep_open()
         # A client that hung up may also be back, but its feed is kept only if a call's answer may yet come on it.
-        if self._reply.gone and self._has_running_call():
+        if self._reply.gone and self._feed.serves_a_call():
             self._keep_feed()
 
     async def _take_turn(self) -> float | None:
@@ -85,10 +86,6 @@ class _ClientStream(StreamLoop):
         else:
             return end_at
         return None
-
-    def _has_running_call(self) -> bool:
-        calls = self._context.service.repository.of_session(self._feed.caller.session)
-        return any(not live.call.outcome for live in calls)
 
     def _keep_feed(self) -> None:
         """Keep the feed for the client's next GET, unless that may reach another process.
@@ -119,6 +116,8 @@ class _UpstreamStream(Feed):
         self._unread_bytes = 0
         self._taken = asyncio.Event()
         self._upstream, self._protocol = exchange.context.upstream, without(exchange.protocol, HOP_PARAMETER)
+        self._repository = exchange.context.service.repository
+        self._questions = StreamQuestions(self._repository, exchange.caller.session)
         self.task = self._upstream.in_background(self._run(on_status))
 
     async def take(self) -> sse.Event:
@@ -129,6 +128,9 @@ class _UpstreamStream(Feed):
         if allows := self.caller.allows_tool:
             return event._replace(data=await offload(len(event.data), only_allowed, event.data, allows))
         return event
+
+    def serves_a_call(self) -> bool:
+        return any(not live.call.outcome for live in self._repository.of_session(self.caller.session))
 
     def announce_tools_changed(self) -> None:
         if self.headers is not None:
@@ -177,6 +179,7 @@ class _UpstreamStream(Feed):
             own = {name: self._protocol[name] for name in (SESSION, VERSION) if name in self._protocol}
             LegacySession(self._upstream, lambda: self.caller.headers | own).answer_ping(ping)
             return
+        self._questions.notice(event.data)
         self._add(event)
         while self._unread_bytes > limits.BACKLOG_BYTES:
             self._taken.clear()

@@ -2,7 +2,8 @@
 
 Each has the tools `flash`, which must run as a task, and `burn_in`, which never does. Both take `board`, `seconds`
 and `size`, and answer "Run N on BOARD" and then `size` bytes of text. Each appends what really ran to a journal.
-FastMCP also has `reflash`, which is `flash` with a polling hint of half a second in place of the default 5 s.
+FastMCP also has `reflash`, which is `flash` with a polling hint of half a second in place of the default 5 s,
+and `erase`, a task that asks two questions.
 """
 
 import json

@@ -50,6 +50,13 @@ async def flash(board: str, seconds: float = 1, size: int = 0) -> str:
     return await operate(board, seconds, size)
 
 
+async def erase(board: str, ctx: fastmcp.Context) -> str:
+    """Erase a board, once its user has agreed twice."""
+    for question in ("Erase it?", "Really?"):
+        await ctx.elicit(question, bool)
+    return await operate(board, 0)
+
+
 def guarded_server(origin):
     """A server with a token endpoint of its own, where any client's name gets it a short-lived JWT."""
     issuer, key = f"http://127.0.0.1:{port}/", secrets.token_hex(32)
@@ -79,5 +86,6 @@ if not fastmcp.__version__.startswith("3."):
 server.tool(flash, task=TaskConfig(mode="required"), output_schema=None)
 prompt = TaskConfig(mode="required", poll_interval=timedelta(seconds=0.5))
 server.tool(flash, name="reflash", task=prompt, output_schema=None)
+server.tool(erase, task=prompt, output_schema=None)
 server.tool(operate, name="burn_in", description="Run a board under load.", output_schema=None)
 server.run("http", host="127.0.0.1", port=int(port), show_banner=False)
