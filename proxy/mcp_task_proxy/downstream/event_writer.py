@@ -80,6 +80,9 @@ class EventWriter:
             params["progressToken"] = Raw(self._ticket.progress_token)
             if self._advance(progress) != progress:
                 params["progress"] = self.progress
+                # A task's age may have been reported far past this value. The total grows to keep the fraction true.
+                if self._live.call.task_id and (total := number(params.pop("total", None))) and progress > 0:
+                    params["total"] = total * self.progress / progress
             message["params"] = params
         await self._send(message)
 
@@ -88,7 +91,11 @@ class EventWriter:
         call, token = self._live.call, self._ticket.progress_token
         self._response.shown = (call.status, call.message)
         place = self._response.shown_place = self._response.place
-        if token and self._reply.streaming and (call.task_id or not self._upstream_reports_progress):
+        # Only a legacy upstream can go on sending progress of its own once there is a task.
+        upstream_keeps_reporting = self._upstream_reports_progress and (
+            not call.task_id or (call.relayed and not call.is_job)
+        )
+        if token and self._reply.streaming and not upstream_keeps_reporting:
             progress = self._advance(round(self._reply.clock.now() - call.started_at, 3) if call.task_id else 0)
             params: Object = {"progressToken": Raw(token), "progress": progress}
             if message := wording.place(place) if place else call.message:
