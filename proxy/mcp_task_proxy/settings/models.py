@@ -72,6 +72,7 @@ class Policy(Table, frozen=True):
     """How calls are held. Set globally, per upstream or per tool."""
 
     hold: Lowered[Literal["sse", "json", "redirect"]] = "sse"
+    use_tasks: bool = True
     early_polls: bool = True
     on_cancel: Lowered[Literal["cancel", "keep"]] = "cancel"
     rejoin: bool = True

@@ -71,7 +71,10 @@ class LegacyDriver:
         if outgoing.takes_tasks or outgoing.starts_job or not outgoing.may_make_task:
             return await self._call(link, outgoing, make_task=False)
         traits = await self.traits(link.call.name, link.caller, outgoing) or ORDINARY
-        make_task = traits.task_support is not TaskSupport.FORBIDDEN
+        prefers_task = self.upstream.route.policy(link.call.name).use_tasks
+        make_task = traits.task_support is TaskSupport.REQUIRED or (
+            traits.task_support is TaskSupport.OPTIONAL and prefers_task
+        )
         started = await self._call(link, outgoing, make_task=make_task)
         if make_task or not _asks_for_task(started.answer):
             return started

@@ -10,6 +10,7 @@ from mcp_task_proxy.spec import (
     CLIENT_CAPABILITIES_META_KEY,
     CLIENT_INFO_META_KEY,
     HEADER_MISMATCH,
+    MISSING_REQUIRED_CLIENT_CAPABILITY,
     PROTOCOL_VERSION_META_KEY,
 )
 from mcp_task_proxy.translate.jobs import with_jobs
@@ -22,7 +23,7 @@ from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.tasks import Task
-from mcp_task_proxy.wire.values import Json, Object, detached, is_null, members, text, without
+from mcp_task_proxy.wire.values import Json, Object, detached, is_null, member, members, text, without
 
 ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
 
@@ -54,8 +55,13 @@ class ModernDriver:
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
         params = _without_tasks(outgoing.request.params) if outgoing.starts_job else outgoing.request.params
+        is_proxys_choice = link.call.method == TOOL_CALL and not (outgoing.takes_tasks or outgoing.starts_job)
+        stays_plain = is_proxys_choice and not self.upstream.route.policy(link.call.name).use_tasks
         for _ in range(limits.INPUT_ROUNDS + 1):
-            answer = await self._request(link, outgoing, params)
+            answer = await self._request(link, outgoing, _without_tasks(params) if stays_plain else params)
+            if stays_plain and _requires_task(answer):
+                stays_plain = False
+                answer = await self._request(link, outgoing, params)
             result = answer.result
             if link.call.method == "tools/list" and result:
                 self._catalog.saw(link.caller.credentials, params, result)
@@ -149,6 +155,13 @@ def _without_tasks(params: Object) -> Object:
     capabilities = members(meta[CLIENT_CAPABILITIES_META_KEY])
     capabilities["extensions"] = without(members(capabilities.get("extensions")), tasks.EXTENSION)
     return params | {"_meta": meta | {CLIENT_CAPABILITIES_META_KEY: capabilities}}
+
+
+def _requires_task(answer: Answer) -> bool:
+    """Whether the server refused to run the tool for a client without tasks. A modern tool's definition cannot say."""
+    required = member(member(answer.body.get("error"), "data"), "requiredCapabilities")
+    is_refusal = (answer.status, answer.error_code) == (400, MISSING_REQUIRED_CLIENT_CAPABILITY)
+    return is_refusal and tasks.declares_tasks(required)
 
 
 def _asks_nothing(result: Object) -> bool:
