@@ -24,7 +24,7 @@ from mcp_task_proxy.settings import HeaderName, HeaderValue, Route, Settings, fo
 from mcp_task_proxy.store import Entry, store_at
 from mcp_task_proxy.translate.jobs import with_jobs
 from mcp_task_proxy.translate.tools import traits
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused, UpstreamFailure
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import each_item, members
@@ -121,7 +121,7 @@ async def _check_upstream(route: Route, client_headers: Headers, settings: Setti
                 return _describe(await probe(upstream, client_headers), route, settings)
         finally:
             await upstream.http.close()
-    except Challenged as challenge:
+    except ClientCredentialRefused as challenge:
         return _explain_challenge(challenge.answer.status, route, bool(client_headers), settings)
     except UpstreamFailure as failure:
         problem, remedy = diagnose(failure, route)

@@ -28,7 +28,7 @@ from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
 from mcp_task_proxy.translate.revisions import REVISIONS, Revision
 from mcp_task_proxy.upstream.driver import Driver, Outgoing
-from mcp_task_proxy.upstream.failures import Challenged
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused
 from mcp_task_proxy.upstream.legacy import LegacyDriver
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
@@ -95,8 +95,8 @@ class Exchange:
     def complain(self, error: Malformed, status: int = 200) -> Responder:
         return self.answer(error.request_id, jsonrpc.error(error.code, f"Bad request: {error}."), status)
 
-    def refuse(self, request: jsonrpc.Request, revision: Revision, why: Refused | Challenged) -> Responder:
-        if isinstance(why, Challenged) and self.reply.takes_status:
+    def refuse(self, request: jsonrpc.Request, revision: Revision, why: Refused | ClientCredentialRefused) -> Responder:
+        if isinstance(why, ClientCredentialRefused) and self.reply.takes_status:
             return self.reply.pass_on(why.answer)
         if HOP_PARAMETER in self.protocol:  # its call has been started
             return self._cannot_continue(request, revision, why)
@@ -135,7 +135,7 @@ class Exchange:
             return await self.carry_on(outgoing.request, revision, lookup, follow, "redirect")
         try:
             return self.respond(await service.submit(driver, outgoing, self.caller, ticket, reply))
-        except (Refused, Challenged) as why:
+        except (Refused, ClientCredentialRefused) as why:
             return self.refuse(outgoing.request, revision, why)
 
     async def carry_on(
@@ -149,7 +149,7 @@ class Exchange:
         """For a request that only continues a call. Whatever happens, it must never go upstream."""
         try:
             found = await lookup
-        except Challenged as challenge:
+        except ClientCredentialRefused as challenge:
             return self.refuse(request, revision, challenge)
         except Undecided as trouble:
             return self._cannot_continue(request, revision, trouble)

@@ -7,7 +7,7 @@ from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.intake import HttpError
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.translate import handshake
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused, UpstreamFailure
 from mcp_task_proxy.wire import gateway_probe, jsonrpc
 from mcp_task_proxy.wire.gateway_probe import Ending, Tick
 from mcp_task_proxy.wire.values import boolean, encode, number
@@ -29,7 +29,7 @@ class GatewayProbes:
             with suppress(UpstreamFailure):
                 try:
                     await exchange.context.upstream.discover(handshake.envelope({}), exchange.caller.headers)
-                except Challenged as refusal:
+                except ClientCredentialRefused as refusal:
                     return exchange.reply.pass_on(refusal.answer)
         if not seconds:
             in_use = gateway_probe.InUse(settings.keepalive_seconds, settings.max_stream_seconds)

@@ -17,7 +17,7 @@ from mcp_task_proxy.errors import StoreUnavailable
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
 from mcp_task_proxy.translate.revisions import LEGACY
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused, UpstreamFailure
 from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.values import Object, encode, member, without
 
@@ -147,7 +147,7 @@ class _SessionFeed(Feed):
                 problem = jsonrpc.error_message(ended.body) if "error" in ended.body else ""
             except UpstreamFailure as failure:
                 problem = str(failure)
-                if isinstance(failure, Challenged) and self.reader:
+                if isinstance(failure, ClientCredentialRefused) and self.reader:
                     self.refused = True
                     self.wake_reader()
             if problem and not warned:

@@ -13,7 +13,7 @@ from mcp_task_proxy.errors import StoreUnavailable, Undecided
 from mcp_task_proxy.runtime.access_checks import challenge_if_refused
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, MODERN
-from mcp_task_proxy.upstream.failures import Challenged
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused
 from mcp_task_proxy.wire import headers, jsonrpc, sse
 
 _PAUSE_SECONDS = 0.5
@@ -31,7 +31,7 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
                 raise unknown_session()
         if found:
             await _challenge_once(found[0], caller)
-    except Challenged as challenge:
+    except ClientCredentialRefused as challenge:
         if live := service.repository.calls.get(last.call):
             live.apply(on.ResumeUnauthorized(last.ticket))
             await service.repository.committed(live)

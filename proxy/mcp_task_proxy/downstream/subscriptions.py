@@ -16,7 +16,7 @@ from mcp_task_proxy.downstream.stream_loop import StreamLoop
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.spec import CLIENT_INFO_META_KEY
 from mcp_task_proxy.translate.revisions import MODERN
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused, UpstreamFailure
 from mcp_task_proxy.upstream.modern import ENVELOPE
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.wire import jsonrpc, sse
@@ -138,7 +138,7 @@ class _SubscriptionStream(StreamLoop):
 
     async def _pass_on_ending(self) -> None:
         reply, feed, answer = self._reply, self._feed, self._feed.answer
-        if isinstance(feed.failure, Challenged) and reply.takes_status:
+        if isinstance(feed.failure, ClientCredentialRefused) and reply.takes_status:
             await reply.pass_on(feed.failure.answer)
             return
         body = answer.body if answer else answers.unknown(LISTEN, MODERN, str(feed.failure))

@@ -8,7 +8,7 @@ from mcp_task_proxy.core.access import Access, Caller, Finding, Inquiry
 from mcp_task_proxy.core.record import Phase, Ticket
 from mcp_task_proxy.runtime.link import CallLink
 from mcp_task_proxy.runtime.live import LiveCall
-from mcp_task_proxy.upstream.failures import Challenged, UpstreamFailure
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused, UpstreamFailure
 
 _ASK_SECONDS = 5
 
@@ -24,7 +24,7 @@ async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, 
     try:
         async with asyncio.timeout(_ASK_SECONDS):
             finding = await _inquire(live, caller, inquiry)
-    except Challenged as challenge:
+    except ClientCredentialRefused as challenge:
         if challenge.answer.status == 401 and inquiry.passes_challenge:
             raise
         finding = Finding.FORBIDDEN
@@ -42,7 +42,7 @@ async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
             return Finding.ACCEPTED
     if inquiry.verdict(Finding.NO_SUCH_TASK) is Access.UNSURE and not live.missed:
         # The upstream may simply have forgotten the task, so it is asked again with the call's own credentials.
-        with suppress(Challenged):
+        with suppress(ClientCredentialRefused):
             if await live.driver.watch(CallLink(live)):
                 return Finding.FORBIDDEN
     return Finding.NO_SUCH_TASK
@@ -56,5 +56,5 @@ async def challenge_if_refused(live: LiveCall, caller: Caller) -> None:
         async with asyncio.timeout(_ASK_SECONDS):
             await live.driver.watch(CallLink(live, caller))
     except (UpstreamFailure, TimeoutError) as failure:
-        if isinstance(failure, Challenged) and failure.answer.status == 401:
+        if isinstance(failure, ClientCredentialRefused) and failure.answer.status == 401:
             raise

@@ -25,7 +25,7 @@ from mcp_task_proxy.runtime.submission import Submission
 from mcp_task_proxy.runtime.supervisor import Supervisor
 from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.store import Store
-from mcp_task_proxy.upstream.failures import Challenged
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused
 
 _LOOK_SECONDS = 0.05
 _NO_OPERATION = Operation()
@@ -58,7 +58,7 @@ class Admission:
         self._slow_tools, self._supervisor, self._deadlines, self._clock = slow_tools, supervisor, deadlines, clock
 
     async def call_for(self, submission: Submission, ticket: Ticket, reply: PendingReply) -> LiveCall:
-        """The call that the ticket joins, or one started for it. Raises `Refused` or `Challenged`.
+        """The call that the ticket joins, or one started for it. Raises `Refused` or `ClientCredentialRefused`.
 
         Attach the ticket before the next `await`, so that a parallel request with the same key finds the call.
         """
@@ -72,7 +72,7 @@ class Admission:
             admission.check_allowed(submission.caller, submission.name)
             ticket.keys = keys.of_request(given_keys, asked, submission.caller, submission.policy, ticket)
             return await self._call_for_tool(submission, asked, ticket, reply, refusal)
-        except (Refused, Challenged) as why:
+        except (Refused, ClientCredentialRefused) as why:
             self.report_refusal(submission, str(why), asked)
             raise
 

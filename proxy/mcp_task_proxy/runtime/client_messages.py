@@ -12,7 +12,7 @@ from mcp_task_proxy.runtime.access_checks import admit
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import CallService
 from mcp_task_proxy.runtime.waker import Waker
-from mcp_task_proxy.upstream.failures import Challenged
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.values import Object, detached, text
@@ -45,7 +45,7 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
         live, ticket = repository.calls[found[0].id], found[1]
         try:
             access = await admit(live, caller)
-        except Challenged:
+        except ClientCredentialRefused:
             return True
         if closing := wanted.closing(live.call, ticket, access):
             live.apply(on.Closed(ticket.id, closing, alive=service.membership.alive))
@@ -105,8 +105,8 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
             if not (known and known.call.ticket(ticket_id)):
                 return service.clock.now() > unknown_until
             found = await service.authorize(upstream, call_id, ticket_id, caller, service.clock.now())
-        except (Undecided, Challenged) as trouble:
-            return isinstance(trouble, Challenged)
+        except (Undecided, ClientCredentialRefused) as trouble:
+            return isinstance(trouble, ClientCredentialRefused)
         if not found:
             return True
         live = found[0]
@@ -152,6 +152,6 @@ def lend_credentials(service: CallService, upstream: Upstream, caller: Caller, r
 
 
 async def _present_if_admitted(service: CallService, live: LiveCall, caller: Caller) -> None:
-    with suppress(Challenged):
+    with suppress(ClientCredentialRefused):
         if await admit(live, caller) is Access.GRANTED:
             service.present(live, caller)

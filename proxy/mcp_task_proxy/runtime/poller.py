@@ -11,7 +11,7 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.link import CallLink, answers_by_key
 from mcp_task_proxy.runtime.live import LiveCall
-from mcp_task_proxy.upstream.failures import Challenged, Unanswered, UpstreamFailure
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused, Unanswered, UpstreamFailure
 
 POLL_SECONDS = 60
 """The longest that one poll may take in all, even if its answer keeps trickling in."""
@@ -73,7 +73,7 @@ class Poller:
         has_fresh_credentials = live.caller is not caller
         if failure is None:
             self._apply(self._polling.after_success(live.call))
-        elif not (isinstance(failure, Challenged) and has_fresh_credentials):
+        elif not (isinstance(failure, ClientCredentialRefused) and has_fresh_credentials):
             now = self._clock.now()
             self._apply(self._polling.after_failure(live.call, failure.facts, now, early_polls=self._early_polls))
 
