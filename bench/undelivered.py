@@ -16,6 +16,7 @@ _BUDGET_MIB = 64
 _RESULT_BYTES = 240_000
 _CALLS_A_SECOND = 200
 _TASKLESS_SECONDS = 5
+_COLLECTORS = 10
 _KINDS = {
     "tasks that end together": (TASK_TOOL, {"hint": 1}),
     "calls with no task": (QUICK_TOOL, {"seconds": _TASKLESS_SECONDS}),
@@ -46,12 +47,16 @@ async def _leave_results(folder: Path, store: str, count: int, tool: str, argume
         await upstream.control("finish")
         while await _undelivered(proxy) < count:
             await asyncio.sleep(0.2)
-        for call in calls:
-            await call.resume()
-            await call.check()
-            call.client.close()
+        await asyncio.gather(*(_collect(calls[start::_COLLECTORS]) for start in range(_COLLECTORS)))
         await upstream.check_ran_once([call.key for call in calls])
         return proxy.peak_memory() - idle
+
+
+async def _collect(calls: list[Call]) -> None:
+    for call in calls:
+        await call.resume()
+        await call.check()
+        call.client.close()
 
 
 async def _undelivered(proxy: Proxy) -> float:

@@ -48,7 +48,6 @@ class Proxy:
         self.settings = settings
         self._metrics = metrics = Metrics(Outcome)
         self._service = service = CallService(settings, self.store)
-        self.budget = service.budget
         self._sessions = Sessions(settings.max_sessions, service)
         self._open_replies: dict[Reply, None] = {}
         self._routes = routes = RouteTable(service, self._sessions, self._open_replies, metrics, transport)

@@ -84,9 +84,6 @@ class Allowance:
                 turn.set_result(None)
 
 
-Pool = Allowance
-
-
 class Share:
     """Room for one message. It begins empty, and can be used again once it is released."""
 

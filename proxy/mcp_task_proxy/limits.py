@@ -13,8 +13,6 @@ SLOWEST_BYTES_PER_SECOND = 500
 """A body must keep up this rate, so that a trickle cannot hold a connection."""
 STALLED_READER_SECONDS: float = 60
 """How long a client may take no bytes of a response before its connection is dropped."""
-STALLED_READER_HASTE = 6
-"""While other results wait for memory, a client that has stopped reading is dropped this many times sooner."""
 SPOOL_BYTES = 2048 * MIB
 """The most that is kept in temporary files, of messages that slow clients are sending or reading."""
 REQUEST_BYTES = 32 * MIB

@@ -14,6 +14,7 @@ from secrets import token_hex
 from tempfile import TemporaryDirectory
 
 import httpx
+import psutil
 
 from tests.support import ROOT, free_port, wait_until
 from tests.support.environment import LOOPBACK
@@ -21,7 +22,7 @@ from tests.support.processes import START_SECONDS, Process
 from tests.support.raw_client import RawClient
 
 IMAGES = {"proxy": "mcp-task-proxy", "lab": "mcp-task-proxy-lab"}
-USABLE_FOLDERS = "import os, tempfile; print(os.getuid(), os.stat('/data').st_uid, tempfile.gettempdir())"
+USER_AND_FOLDERS = "import os, tempfile; print(os.getuid(), os.stat('/data').st_uid, tempfile.gettempdir())"
 
 
 def output(*command):
@@ -92,7 +93,11 @@ class Buildah:
         return self._config("proxy")["Healthcheck"]["Test"][1:]
 
     def stop_proxy(self, process):
-        return process.stop()
+        """Buildah answers a signal with SIGKILL, so SIGTERM goes straight to the container's first process."""
+        inside = psutil.Process(process.pid).children(recursive=True)
+        (first,) = (each for each in inside if each.name() == "mcp-task-proxy")
+        first.terminate()
+        return process.wait()
 
     def _config(self, target):
         return json.loads(output("buildah", "inspect", "--type", "image", IMAGES[target]))["Docker"]["config"]
@@ -137,7 +142,7 @@ def check(engine, folder, cleanup):
 
     engine.in_proxy(*engine.health_check())
     print(engine.in_proxy("mcp-task-proxy", "check"))
-    assert engine.in_proxy("python", "-c", USABLE_FOLDERS) == "10001 10001 /data"
+    assert engine.in_proxy("python", "-c", USER_AND_FOLDERS) == "10001 10001 /data"
 
     client = cleanup.enter_context(closing(RawClient(f"{origin}/mcp")))
     client.initialize()

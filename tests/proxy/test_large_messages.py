@@ -1,13 +1,16 @@
 """Large requests and results take turns at the memory budget. None is lost, and small ones never wait."""
 
+import io
 import json
 import socket
+import tempfile
 from contextlib import closing
+from http.client import HTTPResponse
 
 import pytest
 
+from mcp_task_proxy import spool
 from mcp_task_proxy.wire.values import MOST_OPENED
-from tests.proxy.test_connections import PreparedProxy
 from tests.proxy.test_storage import locked
 from tests.support import text_result, wait_until
 from tests.support.calls import (
@@ -19,7 +22,7 @@ from tests.support.calls import (
     wait_for_ending,
     wait_for_keepalives,
 )
-from tests.support.environment import LOOPBACK
+from tests.support.environment import LOOPBACK, PATIENCE
 
 LARGE = "x" * 300_000
 BEYOND_SOCKET_BUFFERS = "x" * 12_000_000
@@ -71,27 +74,67 @@ def test_large_notifications_do_not_pile_up_for_an_upstream_that_hangs(upstream,
     assert len(upstream.received("notifications/odd")) == 2
 
 
-def call_and_never_read(proxy, like, board):
+def call_and_never_read(proxy, like, board, last_bytes_withheld=0):
     sent = like.response.request
     body = sent.content.replace(b"first", board)
     head = "".join(f"{name}: {value}\r\n" for name, value in sent.headers.items())
-    connection = socket.create_connection((LOOPBACK, proxy.port))
-    connection.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body)
+    connection = socket.create_connection((LOOPBACK, proxy.port), timeout=PATIENCE)
+    connection.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n".encode() + body[: len(body) - last_bytes_withheld])
     return closing(connection)
 
 
-def test_a_reader_that_has_stopped_is_dropped_early_for_a_result_that_waits(upstream, launch, connect):
-    hasty = "limits.REQUEST_SECONDS, limits.STALLED_READER_HASTE = 1, 1000"
-    proxy = launch(PreparedProxy, hasty, upstream_url=upstream.url, max_buffered_mib=1).wait_until_ready()
-    call, task = start_flash(connect(proxy), upstream, {"board": "first"})
-    with call_and_never_read(proxy, call, b"other"):
-        upstream.wait_for_task(1).complete(BEYOND_SOCKET_BUFFERS)
+def read_response(connection):
+    with closing(HTTPResponse(connection)) as response:
+        response.begin()
+        return response.read().decode()
+
+
+@pytest.mark.parametrize("has_task", [True, False])
+def test_a_reader_that_has_paused_holds_up_nobody_and_then_gets_its_result(upstream, proxy, client, has_task):
+    other, other_task = start_flash(client, upstream, {"board": "first"})
+    if not has_task:
+        upstream.tool("flash", lambda request: BEYOND_SOCKET_BUFFERS)
+    with call_and_never_read(proxy, other, b"other") as paused:
+        if has_task:
+            upstream.wait_for_task(1).complete(BEYOND_SOCKET_BUFFERS)
         wait_for_ending(proxy)
-        task.complete(LARGE)
-        assert call.text() == LARGE
+        other_task.complete(LARGE)
+        assert other.text() == LARGE
+        assert f'"{BEYOND_SOCKET_BUFFERS}"' in read_response(paused)
 
 
-def test_a_reader_that_has_stopped_holds_up_only_large_results_and_keeps_its_own(upstream, proxy, client):
+def test_a_sender_that_has_paused_holds_up_nobody_and_its_request_arrives_whole(upstream, proxy, client):
+    image = "".join(map(str, range(1_500_000)))
+    first = client.call("echo", {"board": "first", "image": image})
+    first.result()
+    with call_and_never_read(proxy, first, b"other", last_bytes_withheld=1) as paused:
+        assert client.call("echo", {"image": LARGE}).text() == "echo"
+        paused.sendall(b"}")
+        assert '"echo"' in read_response(paused)
+    assert upstream.calls[-1].arguments == {"board": "other", "image": image}
+
+
+@pytest.fixture(params=["no folder", "it fills up"])
+def failing_temporary_files(request, monkeypatch, tmp_path):
+    class SmallDisk(io.FileIO):
+        def write(self, data):
+            return super().write(data[: max(1_000_000 - self.tell(), 0)])
+
+    if request.param == "no folder":
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    else:
+        monkeypatch.setattr(spool, "TemporaryFile", lambda **_: SmallDisk(tmp_path / "spool", "w+"))
+
+
+def test_a_large_request_arrives_whole_without_temporary_files(upstream, client, failing_temporary_files):
+    image = "".join(map(str, range(500_000)))
+    assert client.call("echo", {"image": image}).text() == "echo"
+    assert upstream.calls[-1].arguments == {"image": image}
+
+
+def test_without_temporary_files_a_stopped_reader_holds_up_only_large_results(
+    upstream, proxy, client, failing_temporary_files
+):
     other, other_task = start_flash(client, upstream, {"board": "first"})
     with call_and_never_read(proxy, other, b"other"):
         upstream.wait_for_task(1).complete(BEYOND_SOCKET_BUFFERS)

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import socket
 from collections.abc import Callable
-from functools import partial
 from logging import INFO
 from types import FrameType
 
@@ -39,8 +38,7 @@ def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> i
 
 
 async def _run(proxy: Proxy, reread: Callable[[], Settings], listener: socket.socket) -> None:
-    connection = partial(Connection, proxy.budget.results)
-    config = server_config(proxy.app, http=connection, backlog=BACKLOG, timeout_keep_alive=_IDLE_CONNECTION_SECONDS)
+    config = server_config(proxy.app, http=Connection, backlog=BACKLOG, timeout_keep_alive=_IDLE_CONNECTION_SECONDS)
     asyncio.get_running_loop().set_exception_handler(report_loop_error)
     announce = _Announcer(proxy, listener)
     reloader = Reloader(proxy, reread, on_change=announce)

@@ -8,6 +8,7 @@ from typing import Any
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
 from mcp_task_proxy.downstream.reply import Receipt, Reply
 from mcp_task_proxy.errors import Malformed
+from mcp_task_proxy.spool import Spool
 from mcp_task_proxy.translate.revisions import Revision
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
@@ -114,13 +115,13 @@ class _Part(Reply):
     async def begin(self, *, stream: bool, headers: Headers | None = None) -> None:
         self.started, self.streaming = True, self._shared.reply.streaming
 
-    async def write(self, *pieces: bytes | bytearray, last: bool = False, is_answer: bool = False) -> None:
+    async def write(self, *pieces: bytes | bytearray | Spool, last: bool = False, is_answer: bool = False) -> None:
         async with self._shared.turn:
             await self._shared.reply.write(*pieces, is_answer=last)
         self._wrote(last=last)
 
     async def finish_encoded(
-        self, data: bytes, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
+        self, data: bytes | Spool, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
     ) -> None:
         shared = self._shared
         if shared.reply.streaming:

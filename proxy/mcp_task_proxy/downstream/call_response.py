@@ -24,9 +24,10 @@ from mcp_task_proxy.errors import Undecided
 from mcp_task_proxy.offload import offload
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.service import Attachment, CallService
+from mcp_task_proxy.spool import Spool
 from mcp_task_proxy.translate.revisions import REVISIONS
 from mcp_task_proxy.translate.visible_tools import only_allowed
-from mcp_task_proxy.wire import headers, jsonrpc
+from mcp_task_proxy.wire import headers, jsonrpc, sse
 from mcp_task_proxy.wire.values import Object, encode, without
 
 _MEMORY_CHECK_SECONDS = 0.1
@@ -35,7 +36,7 @@ _MEMORY_CHECK_SECONDS = 0.1
 class _Answer(NamedTuple):
     """A JSON-RPC response, and the record that it was made from. A merge may replace the call's record meanwhile."""
 
-    data: bytes
+    data: bytes | Spool
     call: Call
 
 
@@ -65,7 +66,7 @@ class CallResponse(StreamLoop):
         super().__init__(reply, response)
         self._service, self._caller, self._live, self._ticket = service, caller, live, ticket
         self._events = EventWriter(reply, live, ticket, response, resumed)
-        self._share = service.results.pool.share()
+        self._share = service.budget.results.share()
         self._fetch: asyncio.Task[None] | None = None
         self._answer: _Answer | None = None
         self._receipt: Receipt | None = None
@@ -198,8 +199,24 @@ class CallResponse(StreamLoop):
             await self._prepare(call, payload)
 
     async def _prepare(self, call: Call, payload: Object | None) -> None:
-        self._answer = _Answer(await offload(call.result_bytes, self._spell, call, payload), call)
+        data = await offload(call.result_bytes, self._spell, call, payload)
+        self._answer = _Answer(data, call)
+        if len(data) > limits.SMALL_BYTES and self._service.budget.results.is_short():
+            await self._move_to_spool(data, call)
         self._stream.fetched(len(self._answer.data))
+
+    async def _move_to_spool(self, data: bytes, call: Call) -> None:
+        """Free the memory of a large answer, which its client may take long to read, if a file can take it."""
+        spool = Spool(self._service.budget.spool)
+        self._answer = _Answer(spool, call)  # From here on `_drop_answer` closes the file, even if we are cancelled.
+        if await spool.append(sse.one_line(data)):
+            # A result can leave memory only once it is stored, and a quick call's is stored only if the call is held.
+            self._live.apply(on.Held())
+            self._service.results.spooled(self._live)
+            self._share.release()
+        else:
+            spool.close()
+            self._answer = _Answer(data, call)
 
     def _spell(self, call: Call, payload: Object | None) -> bytes:
         if payload and call.is_shortened:
@@ -211,6 +228,8 @@ class CallResponse(StreamLoop):
     def _drop_answer(self) -> None:
         if self._fetch:
             self._fetch.cancel()
+        if self._answer and isinstance(self._answer.data, Spool):
+            self._answer.data.close()
         self._answer = self._fetch = None
         self._share.release()
 
@@ -237,7 +256,7 @@ class CallResponse(StreamLoop):
         elif is_watched and not reply.complete:
             self._report_cut()
 
-    async def _finish(self, data: bytes, status: int = 200, passed_on: headers.Headers | None = None) -> None:
+    async def _finish(self, data: bytes | Spool, status: int = 200, passed_on: headers.Headers | None = None) -> None:
         await self._reply.finish_encoded(data, fields=self._events.fields(DONE), status=status, headers=passed_on)
         if len(data) > limits.MIB and self._reply.streaming:
             self._live.apply(on.LargeEventSent(len(data)))
@@ -253,7 +272,7 @@ class CallResponse(StreamLoop):
         receipt.add_done_callback(lambda _: reply.waker.wake())
         while not receipt.done():
             now, until = reply.clock.now(), delivery.watch_until(self._stream)
-            if now >= until or (holds_memory and self._service.results.pool.is_contended):
+            if now >= until or (holds_memory and self._service.budget.results.is_contended):
                 return
             await reply.wait(min(until, now + _MEMORY_CHECK_SECONDS if holds_memory else inf))
         idle_seconds = receipt.result()

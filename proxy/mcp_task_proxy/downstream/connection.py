@@ -12,13 +12,12 @@ import socket
 from contextlib import suppress
 from logging import INFO, WARNING
 from math import inf
-from typing import Any, cast
+from typing import cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.budget import Pool
 from mcp_task_proxy.downstream import tcp
 from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, WATCH_RECEIPT, Receipt
 from mcp_task_proxy.errors import OverLimit
@@ -60,14 +59,9 @@ class Connection(HttpToolsProtocol):
         "_readable",
         "_receipt",
         "_refused",
-        "_results",
         "_timer",
         "_write_wait",
     )
-
-    def __init__(self, results: Pool, **options: Any) -> None:
-        super().__init__(**options)
-        self._results = results
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -278,7 +272,7 @@ class Connection(HttpToolsProtocol):
             else:
                 self.transport.close()
         if self._write_wait is not None:
-            self._write_wait -= seconds * (limits.STALLED_READER_HASTE if self._results.is_contended else 1)
+            self._write_wait -= seconds
             if self._write_wait > 0:
                 self._schedule_check()
             else:

@@ -67,7 +67,9 @@ class Endpoint:
         exchange = Exchange(self._context, reply, *identified)
         if http.method not in ("POST", "GET", "DELETE"):
             raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
-        body = await read_body(http, received, share) if http.method == "POST" else b""
+        body = (
+            await read_body(http, received, share, self._context.service.budget.spool) if http.method == "POST" else b""
+        )
         reply.watch(http.receive, http.scope.get("state"))
         body = await permissions.screen(exchange, body)
         if http.method == "POST":

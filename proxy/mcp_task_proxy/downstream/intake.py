@@ -1,11 +1,12 @@
 """Reading a client's HTTP request, and turning away one that is not MCP."""
 
-from io import BytesIO
+from contextlib import closing
 
 from starlette.requests import ClientDisconnect, Request
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.budget import Share
+from mcp_task_proxy.budget import Allowance, Share
+from mcp_task_proxy.spool import ArrivingMessage
 from mcp_task_proxy.wire import headers
 from mcp_task_proxy.wire.headers import Headers
 
@@ -34,20 +35,19 @@ def read_headers(http: Request) -> Headers:
     return received
 
 
-async def read_body(http: Request, received: Headers, share: Share) -> bytes:
+async def read_body(http: Request, received: Headers, share: Share, disk: Allowance) -> bytes:
     """Room is taken for what arrives and not for what is announced, so that a slow sender holds little."""
     _check_size(int(received.get("content-length", 0)))
     plain = received.get("content-encoding", "identity").lower() == "identity"
     if not plain or headers.media_type(received.get("content-type", headers.JSON)) != headers.JSON:
         raise HttpError(415, f"Send the body as {headers.JSON}, uncompressed.")
-    body = BytesIO()  # its value is not a copy
-    while (message := await http.receive())["type"] == "http.request":
-        chunk: bytes = message.get("body", b"")
-        _check_size(size := body.tell() + len(chunk))
-        await share.cover(size)
-        body.write(chunk)
-        if not message.get("more_body"):
-            return body.getvalue()
+    with closing(ArrivingMessage(share, disk)) as body:
+        while (message := await http.receive())["type"] == "http.request":
+            chunk: bytes = message.get("body", b"")
+            _check_size(body.size + len(chunk))
+            await body.add(chunk)
+            if not message.get("more_body"):
+                return await body.whole()
     raise ClientDisconnect
 
 

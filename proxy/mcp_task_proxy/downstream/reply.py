@@ -8,6 +8,7 @@ from starlette.types import Receive, Send
 
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.waker import Waker
+from mcp_task_proxy.spool import Spool
 from mcp_task_proxy.upstream.failures import HttpAnswer
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import sse
@@ -94,7 +95,7 @@ class Reply:
         if self._watcher and not self.complete:
             self._watcher.cancel()
 
-    async def whole(self, status: int, body: bytes = b"", headers: Headers | None = None) -> None:
+    async def whole(self, status: int, body: bytes | Spool = b"", headers: Headers | None = None) -> None:
         length = {} if status == 204 else {"content-length": str(len(body))}
         await self._start(status, (headers or {}) | length)
         await self.write(body, last=True)
@@ -116,8 +117,13 @@ class Reply:
         else:
             await self.write(sse.KEEPALIVE if self.streaming else b" ")
 
-    async def event(self, data: bytes | bytearray = b"", fields: bytes = b"", *, last: bool = False) -> None:
-        await self.write(*sse.frame(sse.Event(data, fields)), last=last)
+    async def event(self, data: bytes | bytearray | Spool = b"", fields: bytes = b"", *, last: bool = False) -> None:
+        if isinstance(data, Spool):
+            # A spool holds JSON on one line, which is framed as any other JSON is.
+            before, _, after = sse.frame(sse.Event(b"{}", fields))
+            await self.write(before, data, after, last=last)
+        else:
+            await self.write(*sse.frame(sse.Event(data, fields)), last=last)
 
     def finish(
         self, message: Json, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
@@ -125,7 +131,7 @@ class Reply:
         return self.finish_encoded(encode(message), fields=fields, status=status, headers=headers)
 
     async def finish_encoded(
-        self, data: bytes, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
+        self, data: bytes | Spool, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
     ) -> None:
         """Send the answer in whichever form the response has taken."""
         if not self.started and (self.accepts.json or status != 200):
@@ -135,18 +141,19 @@ class Reply:
             await self.begin(stream=True, headers=headers)
         await (self.event(data, fields, last=True) if self.streaming else self.write(data, last=True))
 
-    async def write(self, *pieces: bytes | bytearray, last: bool = False, is_answer: bool = False) -> None:
+    async def write(self, *pieces: bytes | bytearray | Spool, last: bool = False, is_answer: bool = False) -> None:
         """Write to the body. For the `last` write, or one that `is_answer`, `gone` is brought up to date first."""
         self.writes_under_way += 1
         if sum(map(len, pieces)) <= _SLICE_BYTES:
-            rest = b"".join(pieces)
+            rest = b"".join([piece[:] for piece in pieces])
         else:
             # The last byte waits until `gone` has been checked. Otherwise a client that had read everything and then
             # hung up would seem to have left early.
             rest = bytes(pieces[-1][-1:])
-            for piece in (*pieces[:-1], memoryview(pieces[-1])[:-1]):
-                for start in range(0, len(piece), _SLICE_BYTES):
-                    await self._body(bytes(piece[start : start + _SLICE_BYTES]), more=True)
+            for number, piece in enumerate(pieces, 1):
+                end = len(piece) - 1 if number == len(pieces) else len(piece)
+                for start in range(0, end, _SLICE_BYTES):
+                    await self._body(bytes(piece[start : min(start + _SLICE_BYTES, end)]), more=True)
                     await asyncio.sleep(0)
         if last or is_answer:
             if self._has_body:

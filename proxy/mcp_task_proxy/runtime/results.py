@@ -53,7 +53,7 @@ def _upstream_keeps(call: Call) -> bool:
 
 class Results:
     def __init__(self, buffer: WriteBuffer, membership: Membership, allowance: Allowance, clock: Clock) -> None:
-        self.pool = self._allowance = allowance
+        self._allowance = allowance
         self._most_small_bytes = allowance.capacity // 2
         self._buffer, self._membership, self._clock = buffer, membership, clock
         self._shares: dict[LiveCall, Share] = {}

@@ -18,11 +18,14 @@ class Event(NamedTuple):
 
 def frame(event: Event) -> tuple[bytes, bytes | bytearray, bytes]:
     """An event in three pieces, so that a large one is not copied. Its data is JSON, or empty."""
-    data = event.data
-    if b"\n" in data or b"\r" in data:  # In JSON a line break can only be spacing, so it is safe to drop.
-        data = data.translate(None, b"\r\n")
+    data = one_line(event.data)
     named = not data or b"event:" in event.fields  # Some clients drop a message that has no event name.
     return event.fields + (b"data: " if named else b"event: message\ndata: "), data, b"\n\n"
+
+
+def one_line(data: bytes | bytearray) -> bytes | bytearray:
+    """JSON without its line breaks, which can only be spacing, and which an event's data must not have."""
+    return data.translate(None, b"\r\n") if b"\n" in data or b"\r" in data else data
 
 
 def fields(event_id: str | None, retry_seconds: float | None = None) -> bytes:

@@ -1,0 +1,86 @@
+"""Temporary files for large messages, so that clients on slow links do not hold the memory that others wait for.
+
+A spool is only ever an improvement. Where no file can be written, the message stays in memory under its share.
+"""
+
+import errno
+import os
+from io import BytesIO
+from logging import WARNING
+from tempfile import TemporaryFile
+from typing import IO
+
+from anyio import to_thread
+
+from mcp_task_proxy.budget import Allowance, Share
+from mcp_task_proxy.limits import SMALL_BYTES
+from mcp_task_proxy.logs import ThrottledLog
+
+_log_failure = ThrottledLog(lines=1)
+
+
+class Spool:
+    """A file with no name, which only this process can read, and which goes when it is closed or the process dies."""
+
+    def __init__(self, disk: Allowance) -> None:
+        self._share = disk.share()
+        self._file: IO[bytes] | None = None
+        self._size = 0
+
+    async def append(self, data: bytes | bytearray) -> bool:
+        """Returns False, and leaves the contents as they were, if the file cannot take the data."""
+        try:
+            if not self._share.try_cover(self._size + len(data)):
+                raise OSError(errno.EDQUOT, "the proxy's limit on temporary files is reached")
+            self._file = self._file or TemporaryFile(buffering=0)  # noqa: SIM115
+            if await to_thread.run_sync(self._file.write, data) != len(data):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError as error:
+            _log_failure(WARNING, "cannot write a temporary file, so a large message stays in memory", reason=error)
+            return False
+        self._size += len(data)
+        return True
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop, _ = part.indices(self._size)
+        return os.pread(self._file.fileno(), stop - start, start) if self._file else b""
+
+    def close(self) -> None:
+        self._share.release()
+        if self._file:
+            self._file.close()
+
+
+class ArrivingMessage:
+    """Collects a message that arrives at a client's pace: in memory, or in a spool once memory is short."""
+
+    def __init__(self, share: Share, disk: Allowance) -> None:
+        self.size = 0
+        self._share, self._spool = share, Spool(disk)
+        self._memory = BytesIO()
+        self._can_spool = True
+
+    async def add(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        is_short = self.size > SMALL_BYTES and self._share.allowance.is_short(self.size - self._share.size)
+        if self._can_spool and (is_short or len(self._spool)):
+            self._memory.write(chunk)
+            if await self._spool.append(self._memory.getvalue()):
+                self._memory = BytesIO()
+                self._share.release()
+                return
+            self._can_spool, chunk = False, b""
+        await self._share.cover(self.size)
+        self._memory.write(chunk)
+
+    async def whole(self) -> bytes:
+        """The message, under its share of memory, for which this may wait."""
+        await self._share.cover(self.size)
+        start = await to_thread.run_sync(self._spool.__getitem__, slice(None)) if len(self._spool) else b""
+        return start + self._memory.getvalue()  # Neither is copied while the other is empty.
+
+    def close(self) -> None:
+        self._spool.close()
