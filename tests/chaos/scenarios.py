@@ -104,13 +104,16 @@ class Run:
     def _queue_summary(self):
         gaps = list(self._handovers())
         calm = [seconds for _, _, seconds, is_calm in gaps if is_calm]
-        tools = Counter(call.params["name"] for call in self.lab.calls if "image" in call.arguments)
         return (
-            f": {_counted(tools)}\n"
+            f": {_counted(self._starts())}\n"
             f"  {len(gaps)} times a board was free while an agent waited: for {median(calm):.2f} s in the median and"
             f" {max(calm):.2f} s at most of the {len(calm)} with no fault near,"
             f" and otherwise for {max(seconds for _, _, seconds, _ in gaps):.1f} s at most outside the faults"
         )
+
+    def _starts(self):
+        """How many flashes each of the lab's tools began. Each way into the lab has a tool of its own."""
+        return Counter(call.params["name"] for call in self.lab.calls if "image" in call.arguments)
 
     def _handovers(self):
         """Each time that a board was free while an agent's request for it was open, less the time of any fault."""
@@ -128,6 +131,8 @@ class Run:
         if self.scenario.boards:
             yield from self.lab.overlaps
             yield from (f"{each.arguments['board']} stayed locked" for each in self.last if each.ending != "completed")
+        if len(self._starts()) < len(self.scenario.ways):
+            yield f"not every kind of upstream was used: {_counted(self._starts())}"
         for board, since, seconds, is_calm in self._handovers() if self.scenario.ways else ():
             if seconds > (HANDOVER_SECONDS if is_calm else RECOVERY_SECONDS):
                 yield f"{board} was free for {seconds:.1f} s from {since:.1f} s, while an agent waited"

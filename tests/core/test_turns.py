@@ -5,7 +5,7 @@ from math import inf
 import pytest
 from msgspec import Raw, json
 
-from mcp_task_proxy.core import duties
+from mcp_task_proxy.core import duties, endings
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.call import apply
@@ -235,6 +235,12 @@ def test_a_sender_that_was_taken_for_dead_in_the_queue_does_not_send():
     lab.then("call", turns.confirm(lab.calls["call"], lab.table, lab.now))
     lab.then("call", lab.turn("call"))
     assert (lab.calls["call"].outcome, lab.calls["call"].keeps_place) == (Outcome.NOT_STARTED, True)
+
+
+def test_a_queued_call_never_ends_as_unknown():
+    lab = busy("b")
+    lab.then("b", endings.CRASHED)
+    assert (lab.calls["b"].outcome, lab.calls["b"].holds_lock) == (Outcome.NOT_STARTED, False)
 
 
 def test_without_the_store_a_call_waits_its_time_and_is_then_refused():

@@ -357,7 +357,8 @@ def _lose_contact(call: Call, event: on.ContactLost, now: float) -> bool:
 
 def _end(call: Call, event: on.Ended, now: float) -> bool:
     _clear_failure(call, event, now)
-    call.outcome, call.reason = event.outcome, event.reason
+    # Whatever ends a queued call, even a bug in the proxy, its request has not gone out.
+    call.outcome, call.reason = Outcome.NOT_STARTED if call.phase is Phase.QUEUED else event.outcome, event.reason
     call.detail = DETAILS.get(event.reason, "") if event.reason and not event.detail else event.detail
     call.is_error, call.result_bytes, call.unread_answer = event.is_error, event.result_bytes, event.unread_answer
     call.held |= bool(call.unread_answer)  # Even a quick call is stored then, since the operator reads the store.

@@ -40,6 +40,7 @@ async def left_behind(store: Store, routes: Sequence[Route]) -> list[LeftBehind]
     own = {key for upstream_id in served for key in await store.find(records.unsettled_tag(upstream_id))}
     keys = [key for key in await store.latest(records.ALL_CALLS, len(own) + _MOST_READ) if key not in own]
     found: dict[tuple[str, str, str], list[Call]] = defaultdict(list)
+    findable = set(map(records.call_id_of, await store.find(records.LOCKS)))
     for entry in await store.read(keys):
         call = records.read_call(entry)
         if call and call.upstream not in served and not call.settled and call.poller not in alive:
@@ -49,5 +50,8 @@ async def left_behind(store: Store, routes: Sequence[Route]) -> list[LeftBehind]
         in_group = (route for route in routes if route.lock_group and route.lock_group == calls[0].locking.group)
         successor = scopes.route(upstream_id, name, url) or next(in_group, None)
         locks = sum(call.holds_lock for call in calls)
+        # A lock of store format 2 is found only by its own upstream, until that has written it again.
+        if any(call.holds_lock and call.id not in findable for call in calls):
+            successor = None
         left.append(LeftBehind(name, url, len(calls), locks, successor.name if successor else ""))
     return left
