@@ -122,10 +122,13 @@ def test_an_http_and_sse_url_leads_to_adapt(check, upstream):
     assert_says(check(upstream_url=f"{upstream.origin}/sse?key=hunter2"), 1, f"adapt --url {upstream.origin}/sse`")
 
 
-def test_a_server_with_one_session_in_all_is_recognized(check, running):
+@pytest.mark.parametrize(("status", "words"), [(400, "Server already initialized"), (404, "Session not found")])
+def test_a_server_with_one_session_in_all_is_recognized(check, running, status, words):
+    def refuse(request):
+        request.send({"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": words}}, status=status)
+
     upstream = running(LegacyTaskServer())
-    refusal = (-32600, "Invalid Request: Server already initialized")
-    upstream.intercept("initialize", upstream.dispatch, *[lambda request: request.error(*refusal, status=400)] * 2)
+    upstream.intercept("initialize", upstream.dispatch, refuse, refuse)
 
     assert_says(check(upstream_url=upstream.url), 0, "note", "this check has used that up", "Restart the server")
     assert_says(check(upstream_url=upstream.url), 1, "only one session in all, and that has been used", "adapt --url")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mcp_task_proxy.logs import printable
 
-_LONGEST_LINE = 500
+_LONGEST_LINE = 4000
 
 
 class Verdict(StrEnum):

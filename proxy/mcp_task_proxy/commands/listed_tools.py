@@ -7,7 +7,7 @@ from mcp_task_proxy.translate.defaults import resolved
 from mcp_task_proxy.translate.tools import TaskSupport
 from mcp_task_proxy.wire.values import Object, boolean, items, member, members, text
 
-_MOST_NAMES = 15
+_MOST_NAMES = 100
 
 
 class Tool(NamedTuple):

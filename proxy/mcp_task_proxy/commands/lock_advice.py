@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mcp_task_proxy.commands.diagnosis import adapt_command, setting
+from mcp_task_proxy.commands.diagnosis import adapt_command
 from mcp_task_proxy.commands.listed_tools import Tool, name_list
 from mcp_task_proxy.commands.probe import Profile
 from mcp_task_proxy.settings import Route
@@ -36,7 +36,7 @@ class LockAdvice:
             yield "Give each its own lock, or a lock_value. If it touches no board, say so with lock = []."
         if readers := [tool for tool in self._locking if tool.is_read_only]:
             yield f"These tools are read-only but take a lock, so they cannot read a busy board: {name_list(readers)}."
-            yield f"If one may, set {setting(route, f'tools.{readers[0].name}.lock')} = []."
+            yield "If one may, set lock = [] for it, under upstreams.<name>.tools.<tool>."
         if blocking := [tool for tool in self._locking if not self._survives_restart(tool, profile)]:
             yield f"These tools take a lock but have no task: {name_list(blocking)}."
             yield "If the proxy restarts during one, its result is lost, and its board waits for an operator."

@@ -18,7 +18,8 @@ from mcp_task_proxy.wire import jsonrpc, tasks
 from mcp_task_proxy.wire.headers import SESSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, items, members, text
 
-_ALREADY_INITIALIZED = re.compile(r"already initiali[sz]ed", re.IGNORECASE)
+_SESSION_TAKEN = re.compile(r"already initiali[sz]ed|session not found", re.IGNORECASE)
+"""What a server with one session in all says to a later `initialize`: while that session lives, and after it."""
 _CLIENT_INFO = OWN_INFO | {"name": "mcp-task-proxy check"}
 
 
@@ -44,6 +45,10 @@ async def probe(upstream: Upstream, headers: Headers) -> Profile:
     """Find out the upstream's era, tasks and tools. Raises `UpstreamFailure` or `Declined`."""
     try:
         return await _probe(upstream, headers)
+    except Rejected as rejection:
+        if _SESSION_TAKEN.search(rejection.answer.body.decode(errors="replace")):
+            raise SessionTaken from rejection
+        raise
     except Malformed as error:
         raise Declined(str(error)) from error
 
@@ -75,7 +80,7 @@ async def _probe(upstream: Upstream, headers: Headers) -> Profile:
 
 async def _probe_legacy(upstream: Upstream, headers: Headers) -> Profile:
     async with own_session(upstream, headers, read_timeout=None) as (session, answer):
-        if "error" in answer.body and _ALREADY_INITIALIZED.search(jsonrpc.error_message(answer.body)):
+        if "error" in answer.body and _SESSION_TAKEN.search(jsonrpc.error_message(answer.body)):
             raise SessionTaken
         result = _result("initialize", answer.body)
         capabilities = result.get("capabilities")

@@ -30,6 +30,7 @@ from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.spec import CLIENT_INFO_META_KEY, METHOD_NOT_FOUND
 from mcp_task_proxy.translate import legacy_tasks
+from mcp_task_proxy.translate.jobs import with_jobs
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.legacy_session import LegacySession
@@ -143,7 +144,8 @@ class LegacyUpstream:
         is_refused = upstream.retired or not caller.may_call(tool)
         policy, is_audited = upstream.route.policy(tool), self._context.service.repository.settings.audit_file
         is_watched = policy.takes_lock or policy.replay_seconds or keys.given_by(caller, request.meta) or is_audited
-        return not _asks_for_task(request) or is_refused or bool(is_watched)
+        is_job = tool in upstream.route.jobs or upstream.route.job_started_by(tool) is not None
+        return not _asks_for_task(request) or is_job or is_refused or bool(is_watched)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
         """Relaying one that is not found yet does no harm: upstream, a held call has an id of the proxy's."""
@@ -261,6 +263,9 @@ class LegacyUpstream:
             await self._record(exchange, request.params, members(result), headers.get(SESSION, ""), in_doubt=in_doubt)
         elif request.method == "tools/list":
             self._context.legacy.saw_tools(exchange.caller, request.params, page := members(result))
+            if (route := self._context.upstream.route).jobs:
+                page = with_jobs(page, route)
+                return legacy_tasks.without_required(page) or page
             return legacy_tasks.without_required(page)
         return None
 
