@@ -46,7 +46,7 @@ everything := @modelcontextprotocol/server-everything@2026.8.31
 PYTHON_STAMPS := $(PYTHON_ENVIRONMENTS:%=.clients/%/.ready)
 NODE_STAMPS := $(NODE_ENVIRONMENTS:%=.clients/%/.ready)
 
-.PHONY: demo test test-e2e test-all lint clients matrix simulate coverage chaos bench soak
+.PHONY: demo test test-e2e test-all lint clients matrix simulate coverage chaos bench soak image
 .SECONDARY:
 
 demo: .venv/.demo
@@ -86,6 +86,9 @@ bench: .venv/.bench .clients/mcp-proxy/.ready
 
 soak: .venv/.bench
 	$(BIN)/python -m bench.soak --store sqlite redis $(ARGS)
+
+image: .venv/.dev
+	$(BIN)/python -m tests.packaging.image $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
