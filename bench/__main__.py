@@ -2,7 +2,22 @@
 
 from argparse import Namespace
 
-from bench import adapt, flood, heads, held, large, neighbour, queued, quick, reload, replicas, slow, twins, undelivered
+from bench import (
+    adapt,
+    flood,
+    heads,
+    held,
+    history,
+    large,
+    neighbour,
+    queued,
+    quick,
+    reload,
+    replicas,
+    slow,
+    twins,
+    undelivered,
+)
 from bench.program import PAGE, Program, argument_parser, program
 from bench.servers import NGINX, STORES
 
@@ -19,6 +34,7 @@ PARTS = [
     "replicas",
     "twins",
     "queue",
+    "history",
     "adapt",
 ]
 RELEASED = "2470b66"
@@ -44,7 +60,7 @@ def _options() -> Namespace:
     add("--at-once", type=int, default=50, help="quick and flood: calls at once")
     add("--rounds", type=int, default=5, help="quick: rounds, after one to warm up")
     add("--seconds", type=float, default=1.5, help="quick: each server's turn in a round")
-    add("--window", type=float, default=held.KEEPALIVE_SECONDS, help="held: seconds in each window; replicas: half")
+    add("--window", type=float, default=held.KEEPALIVE_SECONDS, help="held, history: seconds; replicas: half")
     add("--baseline", default=RELEASED, help="held: the commit to compare with")
     add("--scale", type=float, default=1, help="large, flood and slow: a factor on the size of each message")
     add("--budget", type=int, default=256, help="flood: max_buffered_mib")
@@ -56,6 +72,7 @@ def _options() -> Namespace:
     add("--twins", type=int, default=1000, help="twins: identical calls")
     add("--running", type=int, default=1000, help="adapt: calls running at once")
     add("--queued", type=int, default=1000, help="queue: calls for one board")
+    add("--finished", type=int, default=100_000, help="history: finished calls in the store")
     return parser.parse_args()
 
 
@@ -92,6 +109,9 @@ def _run(bench: Program, name: str, options: Namespace) -> None:
         case "queue":
             for store in options.store:
                 bench.run(f"{name} on {store}", queued.measure(folder, store, options.queued))
+        case "history":
+            for store in options.store:
+                bench.run(f"{name} on {store}", history.measure(folder, store, options.finished, options.window))
         case "twins":
             for store in options.store:
                 bench.run(f"{name} on {store}", twins.measure(folder, store, options.twins))

@@ -37,6 +37,7 @@ GROWTH_ALLOWED = Sample(memory=1.03, descriptors=1.1, store=1.1)
 
 async def measure(folder: Path, store: str, seconds: float, rate: float) -> list[Row]:
     settings = {"retention_seconds": RETENTION_SECONDS, "max_sessions": ceil(rate * SESSION_SECONDS)}
+    settings["keep_undelivered_seconds"] = RETENTION_SECONDS
     async with proxied(folder, store, **settings) as (proxy, upstream):
         visits = Visits(proxy, upstream)
         proxy.announce(f"soak: {seconds:g} s")

@@ -149,12 +149,12 @@ def test_a_lock_is_released_from_a_phone_once_confirmed(page, client, upstream):
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
     rows(page).click()
-    button(page, "Release lock…").click()
-    button(page, "Keep the lock").click()
+    button(page, "Release…").click()
+    button(page, "Leave it").click()
     assert client.call("echo", board).result()["_meta"][OWN_META]["outcome"] == "not_started"
-    button(page, "Release lock…").click()
-    expect(button(page, "Release lock")).to_be_in_viewport(ratio=1)
-    button(page, "Release lock").click()
+    button(page, "Release…").click()
+    expect(button(page, "Release")).to_be_in_viewport(ratio=1)
+    button(page, "Release").click()
     expect(page.get_by_role("dialog")).to_contain_text("Released")
     assert client.call("echo", board).text() == "echo"
 

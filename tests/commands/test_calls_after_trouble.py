@@ -118,6 +118,19 @@ def test_a_call_that_expires_out_of_contact_stays_as_unknown(calls, start_lab, u
     assert "already ended (unknown)" in calls("cancel", call["callId"]).text
 
 
+def test_a_release_frees_the_quota_that_a_stalled_call_fills(calls, start_lab, upstream, connect):
+    token = "a-long-and-secret-token"
+    callers = {"ci": {"tokens": [token], "allow": ["default"], "max_held_calls": 1}}
+    client = connect(start_lab(callers=callers, upstream_outage_seconds=0.2), token=token)
+    _, task = start_flash(client, upstream)
+    upstream.methods["tasks/get"] = lambda request: request.respond(503)
+    calls.wait_for(state="unreachable")
+    assert client.call("echo").result()["isError"]
+    output = calls("release", task.id)
+    assert output.status == 0 and "no longer counts towards" in output.text
+    wait_until(lambda: client.call("echo").text() == "echo", "the quota to be free", interval=0.1)
+
+
 @both_stores
 def test_the_list_is_filtered_among_old_calls_too(calls, start_lab, upstream, connect, store_url):
     proxy = start_lab()

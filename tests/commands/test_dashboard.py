@@ -10,7 +10,8 @@ import pytest
 
 from mcp_task_proxy.cli import main
 from tests.support import ROOT, wait_until
-from tests.support.dashboard import Dashboard
+from tests.support.calls import start_flash
+from tests.support.dashboard import Dashboard, multiply_call
 
 LOCKED = {"lock": ["board"], "show_arguments": ["board"]}
 
@@ -38,7 +39,7 @@ def test_nothing_is_shown_or_done_without_the_token_of_this_start(dashboard, cli
     reads = ["/api/calls", call, f"{call}/parts", f"{call}/result"]
     wrong = [f"Bearer {earlier}", f"Bearer {token[:-1]}", "Bearer é".encode()]
 
-    for path in [*reads, f"{call}/cancel", f"{call}/release"]:
+    for path in [*reads, f"{call}/cancel", f"{call}/release", "/api/locks/hold", "/api/locks/release"]:
         for headers in [{}, {"cookie": f"token={token}"}, *({"authorization": each} for each in wrong)]:
             response = dashboard.request(path, "GET" if path in reads else "POST", headers, token=token)
             assert response.status_code == 401 and list(response.json()) == ["message"]
@@ -149,6 +150,42 @@ def test_an_action_that_cannot_be_done_says_why(dashboard, client, upstream):
     dashboard.wait_for(state="completed")
     assert re.match("409 .*already ended", refusal(f"{path}/cancel"))
     assert re.match("404 .*not in the store", refusal("/api/calls/nothing/cancel"))
+
+
+def test_a_search_of_old_calls_follows_those_that_end_later(dashboard, proxy, client, upstream):
+    def tools(**query):
+        return [call["tool"] for call in dashboard.calls(search="board=7", **query)]
+
+    call, task = start_flash(client, upstream, {"board": 0})
+    task.complete()
+    call.result()
+    call_id = dashboard.wait_for(delivered=True)["callId"]
+    call, task = start_flash(client, upstream, {"board": 7})
+    multiply_call(proxy.settings["store_url"], call_id, 600)
+    wait_until(lambda: (tools(), tools(state="running")) == (["flash", "tool-7"], ["flash"]), "the search")
+
+    task.complete()
+    call.result()
+    wait_until(lambda: tools(state="running") == [], "the call to leave the running ones")
+    assert sorted(tools()) == ["flash", "tool-7"]
+    multiply_call(proxy.settings["store_url"], call_id, 600)
+    wait_until(lambda: len(tools()) == 3, "a call among many new ones to be found", interval=0.1)
+
+
+def test_a_lock_is_released_only_as_the_operator_saw_it(start_dashboard, proxy, client, upstream):
+    dashboard = start_dashboard(proxy, upstream_url=upstream.url, lock="board")
+    start_flash(client, upstream, {"board": 7})
+    (lock,) = wait_until(lambda: dashboard.request("/api/calls", view="locks").json()["locks"], "the lock")
+    seen = {name: lock[name] for name in ("id", "upstream", "state", "callId")}
+
+    for order, refusal in [
+        (seen | {"force": True, "callId": "another"}, "409 The lock has changed"),
+        (seen | {"force": False}, "409 .*still running"),
+        (seen, "400 .*force"),
+    ]:
+        response = dashboard.request("/api/locks/release", "POST", body=order)
+        assert re.match(refusal, f"{response.status_code} {response.json()['message']}")
+    assert client.call("echo", {"board": 7}).result()["isError"]
 
 
 def test_a_cancel_is_audited_without_the_token(start_dashboard, proxy, client, tmp_path):

@@ -39,10 +39,10 @@ class Dashboard(Process):
     def token(self):
         return self.url.partition("#token=")[2]
 
-    def request(self, path, method="GET", headers=None, **params):
+    def request(self, path, method="GET", headers=None, body=None, **params):
         headers = {"authorization": f"Bearer {self.token}"} if headers is None else headers
         options = {"headers": headers, "params": params, "trust_env": False, "verify": False, "timeout": PATIENCE}
-        return httpx.request(method, self.origin + path, **options)
+        return httpx.request(method, self.origin + path, json=body, **options)
 
     def calls(self, **query):
         return self.request("/api/calls", **query).raise_for_status().json()["calls"]

@@ -90,7 +90,7 @@ class StoredCalls:
     async def release(self, call: Summary) -> Summary:
         if call.lock == "released":
             return call
-        if not call.lock:
+        if not (call.lock or call.fills_quota):
             raise Refused("The call holds no lock, so there was nothing to release.")
         if not call.releasable:
             raise Refused(

@@ -1,6 +1,7 @@
 """The facts about a call that an operator is shown."""
 
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import Literal
 
 import msgspec
@@ -45,6 +46,8 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
     cancelled_by: str
     failing_since: datetime | None
     failure: str
+    unread_answer: str
+    """The start of an answer from the upstream that the proxy could not make sense of."""
     in_doubt: bool
     """The call has ended, and nothing shows that its operation has stopped."""
     expired: bool
@@ -52,6 +55,10 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     # The fields from here on are not part of the JSON that `calls` prints.
     undelivered: bool
+    shortened: bool
+    """The result could not get through to the client, which was given only its beginning."""
+    fills_quota: bool
+    """The call counts towards its caller's `max_held_calls`, and only an operator's release can change that."""
     stored_until: float
 
     def fields(self) -> Object:
@@ -73,11 +80,11 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def client(self) -> str:
+        if self.undelivered:
+            return UNDELIVERED
         if self.delivered:
             return "answered"
-        if self.attached:
-            return "attached"
-        return UNDELIVERED if self.undelivered else "detached"
+        return "attached" if self.attached else "detached"
 
     @property
     def argument_texts(self) -> list[str]:
@@ -92,8 +99,8 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def releasable(self) -> bool:
-        """Whether an operator may free the lock. While a proxy follows the task, that would cause an overlap."""
-        return self.lock == "held" and (self.stalled or bool(self.ended_at))
+        """Whether an operator may free the lock or the quota. While a task is followed, that would cause an overlap."""
+        return self.fills_quota or (self.lock == "held" and (self.stalled or bool(self.ended_at)))
 
     @property
     def needs_attention(self) -> bool:
@@ -122,7 +129,7 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
         return groups.index(True), -self.started_at.timestamp(), self.call_id
 
 
-_PRINTED_FIELDS = [each for each in msgspec.structs.fields(Summary) if each.name not in ("undelivered", "stored_until")]
+_PRINTED_FIELDS = list(takewhile(lambda field: field.name != "undelivered", msgspec.structs.fields(Summary)))
 
 
 def value_text(value: msgspec.Raw) -> str:
@@ -138,7 +145,7 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
     else:
         state = _state(call, alive)
     attached = call.is_attached_at(alive) and not expired_at
-    is_failing = bool(call.failing_since) and not ended_at and state not in (ORPHANED, Phase.PARKED)
+    is_failing = bool(call.failing_since) and not ended_at and state != ORPHANED
     return Summary(
         call_id=call.id,
         task_id=call.task_id,
@@ -158,13 +165,16 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
         upstream=call.route,
         caller=call.who,
         arguments=call.arguments,
-        lock="held" if call.holds_lock else "released" if call.released else "",
+        lock="held" if call.holds_lock else "released" if call.released and call.lock else "",
         cancelled_by=_canceller(call),
         failing_since=moment(call.failing_since) if is_failing else None,
         failure=call.failure if is_failing else "",
+        unread_answer=call.unread_answer,
         in_doubt=call.in_doubt or state == Outcome.UNKNOWN,
         expired=bool(expired_at),
-        undelivered=call.undelivered and not attached,
+        undelivered=call.is_shortened or (call.undelivered and not attached),
+        shortened=call.is_shortened,
+        fills_quota=bool(call.caller) and call.is_stalled and call.counts_for_quota and not expired_at,
         stored_until=stored_until,
     )
 

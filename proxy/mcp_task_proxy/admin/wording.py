@@ -61,12 +61,14 @@ def status(call: Summary) -> str:
 
 def advice(call: Summary) -> str:
     """What the call's state means for someone who is deciding whether to touch the hardware."""
+    missed = "was given only the beginning of the result" if call.shortened else "has not been told the outcome"
     sentences = (
         _MEANINGS.get(call.label),
         cancel_fate(call),
-        call.undelivered and "Its client has not been told the outcome. Reading it here does not count as delivery.",
+        call.undelivered and f"Its client {missed}. Reading it here does not count as delivery.",
         call.expired and "The call has expired, so a repeat would run the tool again.",
-        call.releasable and "Its lock keeps other calls out until you release it.",
+        call.releasable and call.lock == "held" and "Its lock keeps other calls out until you release it.",
+        call.fills_quota and "It counts towards any quota of its caller's until you release it.",
     )
     return " ".join(each for each in sentences if each)
 

@@ -76,12 +76,15 @@ def details(call: Summary, payload: Object) -> str:
         "started": f"{wording.utc(call.started_at)}, {wording.age(call.started_at)} ago",
         "took": call.ended_at and str(call.ended_at - call.started_at),
         "client": call.client,
-        "lock": f"held until: calls release {call.call_id}" if call.releasable else call.lock,
+        "lock": f"held until: calls release {call.call_id}" if call.releasable and call.lock else call.lock,
         "note": wording.advice(call),
     }
     lines = [f"{name:10}{fact}" for name, fact in facts.items() if fact]
-    for part in results.parts(payload):
-        lines += ["", *_words(part).expandtabs().splitlines()]
+    texts = [_words(part) for part in results.parts(payload)]
+    if call.unread_answer:
+        texts.append(f"The upstream's answer, which the proxy could not read:\n{call.unread_answer}")
+    for text in texts:
+        lines += ["", *text.expandtabs().splitlines()]
     return "\n".join(map(printable, lines))
 
 

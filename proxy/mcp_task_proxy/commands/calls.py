@@ -110,11 +110,18 @@ def cancel(settings: Settings, wanted: str, *, as_json: bool, wait: float) -> in
 
 
 def release(settings: Settings, wanted: str, *, as_json: bool) -> int:
-    async def act(store: StoredCalls, call: Summary) -> tuple[Summary, str]:
-        words = "The lock is released, so the next call can start. That does not stop this call's operation."
-        return await store.release(call), "The lock had already been released." if call.lock == "released" else words
+    is_released = False
 
-    return int(asyncio.run(_act_on(settings, wanted, act, as_json=as_json)).lock != "released")
+    async def act(store: StoredCalls, call: Summary) -> tuple[Summary, str]:
+        nonlocal is_released
+        released, is_released = await store.release(call), True
+        if call.lock == "released":
+            return released, "The lock had already been released."
+        freed = "The lock is released" if call.lock else "The call no longer counts towards its caller's quota"
+        return released, f"{freed}, so the next call can start. That does not stop this call's operation."
+
+    asyncio.run(_act_on(settings, wanted, act, as_json=as_json))
+    return int(not is_released)
 
 
 async def _act_on(settings: Settings, wanted: str, act: _Action, *, as_json: bool) -> Summary:

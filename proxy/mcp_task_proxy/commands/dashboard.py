@@ -10,6 +10,7 @@ import uvicorn
 
 from mcp_task_proxy import logs
 from mcp_task_proxy.admin.stored_calls import stored_calls
+from mcp_task_proxy.admin.stored_locks import StoredLocks
 from mcp_task_proxy.dashboard.app import create_app
 from mcp_task_proxy.downstream.http_server import listen, server_config
 from mcp_task_proxy.settings import Settings
@@ -25,7 +26,8 @@ def dashboard(settings: Settings, host: str, port: int) -> int:
 async def _run(settings: Settings, host: str, listener: socket.socket) -> None:
     token = secrets.token_urlsafe(32)
     async with stored_calls(settings, "dashboard") as calls:
-        config = server_config(create_app(calls, token, (host.lower(), *settings.allowed_hosts)))
+        locks = StoredLocks(calls.store, settings, "dashboard")
+        config = server_config(create_app(calls, locks, token, (host.lower(), *settings.allowed_hosts)))
         bound, port = listener.getsockname()[:2]
         address = ip_address(bound)
         print(f"Showing the calls in {logs.printable(calls.location)} until Ctrl-C.", file=sys.stderr)

@@ -8,9 +8,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from mcp_task_proxy.admin import wording
-from mcp_task_proxy.admin.filters import Filter, search_terms
+from mcp_task_proxy.admin.filters import Filter, has_terms, search_terms
 from mcp_task_proxy.admin.listing import Listing, Reading
+from mcp_task_proxy.admin.lock_summary import LockSummary
 from mcp_task_proxy.admin.stored_calls import StoredCalls
+from mcp_task_proxy.admin.stored_locks import StoredLocks
 from mcp_task_proxy.admin.summary import Summary
 from mcp_task_proxy.wire.values import Object
 
@@ -42,9 +44,10 @@ class Query(msgspec.Struct, frozen=True):
 class Table:
     """All tabs and keystrokes share one reading of the store, and each filter in use keeps its listing."""
 
-    def __init__(self, calls: StoredCalls) -> None:
-        self._calls = calls
+    def __init__(self, calls: StoredCalls, locks: StoredLocks) -> None:
+        self._calls, self._stored_locks = calls, locks
         self._reading = Reading({}, 0)
+        self._locks: list[LockSummary] = []
         self._notices: list[wording.Notice] = []
         self._good_at: float | None = None
         self._stale_at = 0.0
@@ -70,14 +73,15 @@ class Table:
                 calls = await listing.calls(skipped, ROWS_PER_PAGE)
             else:
                 calls = views[query.view][skipped : skipped + ROWS_PER_PAGE]
+            locks = _matching_locks(self._locks, wanted, views["locks"])
             return {
                 "calls": [_clipped(row(call)) for call in calls],
                 "matching": counts[query.view],
                 "skipped": skipped,
                 "page": page,
                 "pages": pages,
-                "counts": counts,
-                "locks": [],
+                "counts": counts | {"locks": len(locks)},
+                "locks": locks if query.view == "locks" else [],
                 "stored": self._reading.total,
                 "scanning": listing.is_scanning and query.view == "all",
                 "choices": self._choices(),
@@ -90,7 +94,7 @@ class Table:
         if (began := monotonic()) < self._stale_at:
             return
         self._reading, health = await Reading.of(self._calls), await self._calls.store.health()
-        self._notices = wording.notices(health)
+        self._locks, self._notices = await self._stored_locks.all(), wording.notices(health)
         if not any(notice.is_stale for notice in self._notices):
             self._good_at = time() - max(health.lags.values())
         rest = max(_REST_PER_READ * (monotonic() - began), _SHORTEST_REST_SECONDS)
@@ -111,6 +115,25 @@ class Table:
             "upstream": sorted({call.upstream for call in calls} - {""}),
             "caller": sorted({call.caller for call in calls} - {""}),
         }
+
+
+def _matching_locks(locks: list[LockSummary], wanted: Filter, matching_calls: list[Summary]) -> list[LockSummary]:
+    """A lock matches if its own words do, or if a matching call holds it or waits for it."""
+    call_ids = {call.call_id for call in matching_calls}
+    names = {term.partition("=")[0] for term in wanted.terms if "=" in term}
+
+    def matches_itself(lock: LockSummary) -> bool:
+        # A lock has values but no names, so `board=7` finds the lock 7 whatever the name.
+        arguments = [f"{name}={value.casefold()}" for name in names for value in lock.values]
+        words = (lock.name, lock.upstream, lock.state.replace("_", " "), lock.reason, lock.operator, lock.caller)
+        is_chosen = not wanted.state and wanted.caller in ("", lock.caller) and wanted.upstream in ("", lock.upstream)
+        return is_chosen and has_terms(wanted.terms, arguments, words)
+
+    return [
+        lock
+        for lock in locks
+        if matches_itself(lock) or call_ids.intersection([lock.call_id, *(each.call_id for each in lock.waiting)])
+    ]
 
 
 def row(call: Summary) -> Object:

@@ -89,7 +89,11 @@ def _delivery(live: LiveCall, event: on.Event) -> Object | None:
         return {"event": "undelivered", "reason": "no client came for it within retention_seconds"}
     if call.delivered == live.delivered_before or call.gives_handle or passed_task(live):
         return None
-    return {"event": "delivered"} if call.delivered else {"event": "undelivered", "reason": "the client missed it"}
+    if not call.delivered:
+        return {"event": "undelivered", "reason": "the client missed it"}
+    if call.is_shortened:
+        return {"event": "undelivered", "reason": "it could not get through, so the client got only its beginning"}
+    return {"event": "delivered"}
 
 
 def _ending(live: LiveCall) -> Object:
@@ -109,7 +113,7 @@ def _ending(live: LiveCall) -> Object:
 
 
 def _line(call: Call | None, upstream: str, facts: Object) -> bytes:
-    """An operator's hold on a board belongs to no call."""
+    """`call` is None for an operator's hold on a board, which belongs to no call."""
     common = {
         "time": datetime.fromtimestamp(time(), UTC).isoformat(timespec="milliseconds"),
         "event": None,

@@ -70,7 +70,7 @@ def request_tag(session: str, request_id: str) -> str:
 
 def is_kept(call: Call) -> bool:
     """Whether the store keeps the call for operators after the proxies have forgotten it."""
-    return call.method == TOOL_CALL and (not call.outcome or call.undelivered or call.in_doubt)
+    return call.method == TOOL_CALL and (not call.outcome or call.undelivered or call.is_shortened or call.in_doubt)
 
 
 def stored_until(call: Call, settings: Settings) -> float:

@@ -10,7 +10,7 @@ const CLIENTS = {
   attached: "Attached: a response is open",
   answered: "Answered: the outcome was sent",
   detached: "Detached: no response is open",
-  undelivered: "Undelivered: the outcome was not sent",
+  undelivered: "Undelivered: the outcome did not reach it",
 };
 
 export const OVERLAP_WARNING = "The operation may still be running, and the next call would then overlap it. Release the lock only once you have seen that it has stopped.";
@@ -29,11 +29,11 @@ const ACTIONS = {
     },
   },
   release: {
-    question: "Release this lock?",
-    refuse: "Keep the lock",
-    agree: "Release lock",
+    question: "Release this call?",
+    refuse: "Leave it",
+    agree: "Release",
     obstacle: (call) => !call.releasable && (call.lock === "held" ? "A proxy is following the operation again, so its lock stays." : "The call no longer holds its lock."),
-    consequence: () => OVERLAP_WARNING,
+    consequence: (call) => (call.lock ? OVERLAP_WARNING : "The call has no lock. It will no longer count towards its caller's quota, and its task is not stopped."),
   },
 };
 
@@ -101,6 +101,7 @@ function show(call) {
     ["Status", call.progress],
     ["Polls", call.failingSince && `Failing since ${moment(call.failingSince)}: ${call.failure}`],
     ["Reason", call.reason],
+    ["Unreadable answer", call.unreadAnswer, "code"],
     ["Client", CLIENTS[call.client]],
     ["Lock", { held: "Held", released: "Released" }[call.lock]],
     ["Started", moment(call.startedAt)],

@@ -11,8 +11,7 @@ const WAITERS_NAMED = 5;
 const list = byId("lock-list");
 let locks = [];
 
-const keyOf = (lock) => JSON.stringify([lock.upstream, lock.values, lock.values.length ? "" : lock.callId]);
-const nameOf = (lock) => lock.values.join(" ") || "(taken by an older release)";
+const keyOf = (lock) => `${lock.id} ${lock.upstream}`;
 const callName = ({ tool, caller }) => (caller ? `${tool} for ${caller}` : tool);
 
 export function showLocks(latest, now) {
@@ -23,7 +22,7 @@ export function showLocks(latest, now) {
 }
 
 function holder(lock) {
-  if (lock.state === "out_of_service") return `${lock.reason} (${lock.operator})`;
+  if (lock.state === "out_of_service") return `${lock.reason} (${lock.operator})${lock.callId ? `. It is also held by ${callName(lock)}.` : ""}`;
   if (lock.state === "reserved") return `Kept for ${lock.caller || "its last caller"}`;
   return [callName(lock), lock.reason].filter(Boolean).join(": ");
 }
@@ -32,7 +31,7 @@ function fill(item, lock, now) {
   const field = (name) => item.querySelector(`[data-field=${name}]`);
   const ago = (time) => duration(now - seconds(time));
   setBadge(field("state"), lock.state, TONES[lock.state]);
-  setText(field("name"), nameOf(lock));
+  setText(field("name"), lock.name);
   setText(field("upstream"), lock.upstream);
   setText(field("holder"), holder(lock));
   setText(field("since"), [lock.since && `for ${ago(lock.since)}`, lock.until && `until ${moment(lock.until)}`].filter(Boolean).join(", "));
@@ -45,19 +44,19 @@ function fill(item, lock, now) {
   setNotice(field("more"), lock.waiting.length > named.length ? `and ${lock.waiting.length - named.length} more` : "");
 
   field("open").hidden = !lock.callId;
-  field("hold").hidden = !lock.values.length || lock.state === "out_of_service";
-  field("release").hidden = !lock.values.length || lock.state === "free";
+  field("hold").hidden = lock.state === "out_of_service";
+  field("release").hidden = lock.state === "free";
   setText(field("release"), `${releaseWords(lock).agree}…`);
 }
 
 function releaseWords(lock) {
-  if (lock.state === "out_of_service") return { question: "Put this back in service?", agree: "Put back", consequence: "Calls can use it again, once no earlier call holds it." };
+  if (lock.state === "out_of_service") return { question: "Put this back in service?", agree: "Put back", consequence: `Calls can use it again.${lock.callId ? ` If the lock of the call that holds it is in doubt, that is released too. ${OVERLAP_WARNING}` : ""}` };
   if (lock.state === "reserved") return { question: "End this reservation?", agree: "Release", consequence: "Another caller may then use it between two of this caller's calls." };
   if (!lock.needsForce) return { question: "Release this lock?", agree: "Release", consequence: OVERLAP_WARNING };
   return { question: "Take this lock from a running call?", agree: "Force", consequence: "The upstream says that the operation is still running, and this does not stop it. The next call will overlap it, unless you know better." };
 }
 
-const facts = (lock) => [["Lock", nameOf(lock), "code"], ["Upstream", lock.upstream], ["State", stateName(lock.state)], ["Held by", holder(lock)]];
+const facts = (lock) => [["Lock", lock.name, "code"], ["Upstream", lock.upstream], ["State", stateName(lock.state)], ["Held by", holder(lock)]];
 
 function askToRelease(seen) {
   const { question, agree, consequence } = releaseWords(seen);
@@ -68,7 +67,7 @@ function askToRelease(seen) {
     return { facts: facts(lock), consequence, obstacle: isSame ? "" : "The lock has changed since you chose it. Look at it again." };
   }
   // The order names the state and the call that the operator saw, and the server refuses it if either has changed.
-  const order = { values: seen.values, upstream: seen.upstream, force: seen.needsForce, state: seen.state, callId: seen.callId };
+  const order = { id: seen.id, upstream: seen.upstream, force: seen.needsForce, state: seen.state, callId: seen.callId };
   ask({ question, agree, refuse: "Leave it", describe, act: () => request("locks/release", "POST", order) });
 }
 
@@ -79,10 +78,10 @@ function askToHold(lock) {
     refuse: "Leave it",
     hasFields: true,
     describe: () => ({ consequence: "New calls for it are refused, and are told your reason. A call that is running goes on." }),
-    act: ({ values, upstream, reason }) => request("locks/hold", "POST", { values: lock?.values ?? values.split(",").map((each) => each.trim()), upstream, reason }),
+    act: ({ values, upstream, reason }) => request("locks/hold", "POST", { values: lock ? [lock.id] : values.split(",").map((each) => each.trim()), upstream, reason }),
   });
   const fields = byId("fields").elements;
-  Object.assign(fields.values, { value: lock?.values.join(", ") ?? "", readOnly: Boolean(lock) });
+  Object.assign(fields.values, { value: lock?.name ?? "", readOnly: Boolean(lock) });
   fields.upstream.value = lock?.upstream ?? "";
   (lock ? fields.reason : fields.values).focus();
 }
