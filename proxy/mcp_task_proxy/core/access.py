@@ -109,11 +109,11 @@ def decide(
     # Store format 1 counted the configured headers among the caller's.
     by_headers = _by_headers(call, caller.headers | own_headers if call.format == 1 else caller.headers)
     is_own = bool(_own_tickets(call, caller, proof))
-    # A token may expire in a queue, while a person thinks, or while a legacy upstream works on a call. That
-    # upstream's session is itself a credential, unless the headers or the token name another user.
+    # A token may expire in a queue, while a person thinks, or while a legacy upstream works on a call. The
+    # session or the ticket's secret is then the credential, unless the headers or the token name another user.
     is_same_user = by_headers is not Access.DENIED and caller.user == call.user
-    in_upstreams_session = call.relayed and not call.task_id and bool(caller.session) and is_same_user
-    if is_own and (call.phase in (Phase.QUEUED, Phase.ASKING) or in_upstreams_session):
+    in_upstreams_session = call.relayed and not call.task_id and bool(caller.session)
+    if is_own and is_same_user and (call.phase in (Phase.QUEUED, Phase.ASKING) or in_upstreams_session):
         return Inquiry(about_task=False, passes_challenge=call.relayed)
     # A legacy upstream is asked within the call's session, so its answer says nothing of a caller from another one.
     is_foreign_session = call.relayed and not is_own and (by_headers is not Access.UNSURE or not caller.subject)

@@ -108,6 +108,8 @@ def closing(call: Call, ticket: Ticket, *, findable: bool) -> Object:
         state = f"{STATE_PREFIX}{call.id}.{ticket.id}"
         return {"result": {"resultType": "input_required", **requests, "requestState": state}}
     repeat = Repeat.JOINS if findable and will_join(call, ticket) else Repeat.RUNS_AGAIN
+    if repeat is Repeat.JOINS and not call.awaited:
+        repeat = _after_delivery(call, ticket)
     kind, words = _why_closed(call, ticket)
     if ticket.closing is Closing.RESEND and ticket.client.resend_code is not None and repeat is Repeat.JOINS:
         meta = {"outcome": kind, "repeat": repeat.name.lower()} | _facts(call)

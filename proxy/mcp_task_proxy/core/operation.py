@@ -16,7 +16,10 @@ _LONGEST_SHOWN = 256
 
 class Operation(NamedTuple):
     signatures: tuple[str, ...] = ()
-    """The first ignores arguments at their defaults. A second, as spelled, matches where the schema was not known."""
+    """Digests of the tool and its arguments. The first leaves out arguments that are at their defaults.
+
+    A second digests the arguments as the client spelled them. It matches a call made while the schema was not known.
+    """
     lock: str = ""
     shown: dict[str, Raw] = {}  # noqa: RUF012
     boards: Named = Named()
@@ -52,7 +55,7 @@ def format_1_signatures(secret: bytes, upstream_id: str, tool: str, arguments: J
 
 
 def effective_query(query: str, upstream_url: str) -> str:
-    """What of a client's query reaches the upstream, in one spelling."""
+    """The parameters of a client's query that reach the upstream, sorted and decoded, so that spelling is ignored."""
     configured = {key.lower() for key, _ in parse_qsl(urlsplit(upstream_url).query, keep_blank_values=True)}
     pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
     kept = sorted((pair for pair in pairs if pair[0].lower() not in configured), key=lambda pair: pair[0])

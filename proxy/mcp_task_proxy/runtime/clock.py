@@ -1,13 +1,14 @@
-"""The time that calls are measured by: it reads like Unix time, and never steps."""
+"""The time that calls are measured by: it reads like Unix time, but never jumps while a call is being timed."""
 
 from time import monotonic, time
 
 _SLEW = 0.05
-_CLOSE_ENOUGH_SECONDS = 0.05  # a result waits only 0.75 s for the retry of a client that gives up at 5 s
+_CLOSE_ENOUGH_SECONDS = 0.05
+"""Replicas must agree this closely, since a result waits only 0.75 s for the retry of a client that gives up at 5 s."""
 
 
 class Clock:
-    """It follows the store's clock, so that replicas agree on the times in a record."""
+    """This clock follows the store's clock, so that replicas agree on the times in a record."""
 
     __slots__ = ("_followed_at", "_offset")
 
@@ -19,7 +20,7 @@ class Clock:
         return monotonic() + self._offset
 
     def follow(self, reference: float, *, may_step: bool) -> None:
-        """While anything is being timed, it only runs a little fast or slow."""
+        """Move towards the store's time: at once if `may_step`, and otherwise by running a little fast or slow."""
         error, most = reference - self.now(), _SLEW * min(monotonic() - self._followed_at, 1)
         self._followed_at = monotonic()
         if abs(error) > _CLOSE_ENOUGH_SECONDS:

@@ -4,10 +4,10 @@ import asyncio
 
 from msgspec import Raw
 
-from mcp_task_proxy.core import duties
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core import resending
 from mcp_task_proxy.core.access import Caller
-from mcp_task_proxy.core.record import TOOL_CALL, Call, Phase
+from mcp_task_proxy.core.record import Call, Phase
 from mcp_task_proxy.errors import Refused
 from mcp_task_proxy.runtime.live import Backlog, LiveCall
 from mcp_task_proxy.wire import jsonrpc
@@ -18,14 +18,14 @@ _NOBODY = Caller({})
 
 
 class CallLink:
-    """With a `newcomer`, it asks by that caller's credentials, and changes nothing."""
+    """A driver's view of one call. With a `newcomer`, requests carry that caller's credentials, and change nothing."""
 
     __slots__ = ("_live", "_newcomer", "sent_at")
 
     def __init__(self, live: LiveCall, newcomer: Caller | None = None) -> None:
         self._live, self._newcomer = live, newcomer
         self.sent_at: float | None = None
-        """By the event loop's clock."""
+        """When the request last went out, by the event loop's clock."""
 
     @property
     def call(self) -> Call:
@@ -37,7 +37,7 @@ class CallLink:
 
     @property
     def headers(self) -> Headers:
-        """The caller's, with the call's own trace context, session and cookies."""
+        """The caller's headers, with the call's own trace context, session and cookies."""
         live = self._live
         headers = self.caller.headers | live.call.trace
         if live.session_id:
@@ -57,11 +57,7 @@ class CallLink:
             self._live.cookies = (self._live.cookies or {}) | cookies
 
     def sending(self, *, wraps_output: bool = False, taskless: bool = False, request_number: int = 0) -> None:
-        call = self.call
-        if call.cancelled_at:
-            raise Refused("it was cancelled first")
-        if self.sent_at is None and call.method == TOOL_CALL and not duties.is_wanted(call):
-            raise Refused("its client had gone before it could be sent")
+        resending.check_sending(self.call, is_first=self.sent_at is None)
         self.sent_at = asyncio.get_running_loop().time()
         self._live.times_sent += 1
         self._live.apply(on.Sent(wraps_output, taskless, request_number))
@@ -71,7 +67,8 @@ class CallLink:
         live.backlog = live.backlog or Backlog()
         live.backlog.add(detached(notification.fields))
         live.notify()
-        await asyncio.sleep(0)  # let the streams keep up with a burst
+        # The call's streams get a turn after each notification, so that a burst does not overflow the backlog.
+        await asyncio.sleep(0)
 
     async def ask(self, requests: Object) -> Object:
         live = self._live

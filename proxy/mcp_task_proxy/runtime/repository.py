@@ -22,7 +22,8 @@ from mcp_task_proxy.upstream.driver import Driver
 
 Observer = Callable[[LiveCall, on.Event], None]
 
-_ATTACHED_CANDIDATES = 8  # the oldest few stand for a crowd of twins
+_ATTACHED_CANDIDATES = 8
+"""Of identical calls that all have a client, a request looks at only the oldest few, so that twins stay cheap."""
 _MOST_LOADED_BY_TAG = 100
 
 
@@ -32,7 +33,7 @@ class _Index:
         self._tags: dict[LiveCall, tuple[str, ...]] = {}
 
     def get(self, tag: str) -> Collection[LiveCall]:
-        """In the order in which they got the tag."""
+        """The calls with this tag, in the order in which they got it."""
         return self._calls.get(tag, ())
 
     def set(self, live: LiveCall, tags: tuple[str, ...]) -> None:
@@ -56,17 +57,18 @@ class Repository:
         self.replica = buffer.store.replica
         self.calls: dict[str, LiveCall] = {}
         self.drivers: dict[tuple[str, str], Driver] = {}
-        """By upstream id and driver name. Calls for any other are another configuration's."""
+        """The drivers by upstream id and driver name. A stored call that has none here is another configuration's."""
         self.observers: list[Observer] = []
         self.on_change: Callable[[LiveCall], None] = lambda live: None
         self.on_lock_change: Callable[[Call], None] = lambda call: None
-        """Told of every change to a call that has a lock or waits for one."""
+        """This is called after every change to a call that has a lock or waits for one."""
         self._buffer, self._store, self._results, self._clock = buffer, buffer.store, results, clock
         self._index, self._attached = _Index(), _Index()
-        self._on_event = self._apply  # bound once, not for each call
+        # The method is bound once here, so that the calls share one object and do not each hold their own.
+        self._on_event = self._apply
 
     def new(self, call: Call, driver: Driver) -> LiveCall:
-        """It is not kept until it is added."""
+        """Wrap a record so that events can be applied to it. The repository keeps it only after `add`."""
         return LiveCall(call, driver, self._on_event)
 
     def add(self, live: LiveCall) -> None:
@@ -83,7 +85,7 @@ class Repository:
         return live.payload_saved is not False and not self._buffer.is_pending(records.call_key(live.call.id))
 
     def forget(self, live: LiveCall) -> None:
-        """Drop an expired call, and with it whatever the store has not taken."""
+        """Drop an expired call from memory, with any writes of it that the store has not taken yet."""
         self._buffer.discard(records.call_key(live.call.id))
         self._buffer.discard(records.result_key(live.call.id))
         self.drop(live)
@@ -118,7 +120,7 @@ class Repository:
         return [live for live in found if now < live.call.keyed_until(keys)]
 
     async def get(self, call_id: str) -> LiveCall | None:
-        """Raises `StoreUnavailable` if the call may exist where it cannot be seen."""
+        """The call from memory or the store. Raises `StoreUnavailable` if the store cannot say whether it exists."""
         if call_id not in self.calls and (entry := await self._store.get(records.call_key(call_id))):
             self._absorb(entry)
         return self.calls.get(call_id)
@@ -201,17 +203,18 @@ class Repository:
                 self._absorb(stored)
 
         call = live.call
-        if live.caller and not call.context:  # left until now, since a quick call never needs them
+        # The digests of the caller's headers are made only now, since a call that is never stored does not need them.
+        if live.caller and not call.context:
             call.context, call.principal = context(call, live.caller.headers), principal(call, live.caller.headers)
         self._results.save(live, self.settings)
         self._buffer.put(records.call_key(live.call.id), entry, done)
 
     def committed(self, live: LiveCall) -> Awaitable[bool]:
-        """Whether the store has the call's record as it stands, however large, and all small changes before it."""
+        """Wait until the store has the call's present record, and earlier small writes. Gives False if that fails."""
         return self._buffer.committed(records.call_key(live.call.id))
 
     def _as_stored(self, call: Call) -> Call:
-        """A client's answers may be secrets, and the poller needs no store to reach itself."""
+        """The record to store. A client's answers may be secrets, so they are left out unless another replica polls."""
         return replace(call, answers={}) if call.answers and call.poller == self.replica else call
 
     async def take_in(self, changes: Changes) -> None:
@@ -222,7 +225,7 @@ class Repository:
             await self._reload(write_results=changes.lost)
 
     async def _reload(self, *, write_results: bool) -> None:
-        """Meet the store's copy of every call, and write back those that it has lost."""
+        """Merge the store's copy of each call into this replica's, and write back the calls that the store lacks."""
         ours = {records.call_key(live.call.id): live for live in self.calls.values() if live.call.held}
         keys = dict.fromkeys(ours)
         for upstream_id in {upstream_id for upstream_id, _ in self.drivers}:

@@ -5,7 +5,7 @@ from math import inf
 
 
 class Waker:
-    """Unlike `asyncio.Event` under a timeout, it costs no exception and few bytes, which counts at 10,000."""
+    """Like an `asyncio.Event` under a timeout, but with no exception and fewer bytes. Every held call has several."""
 
     __slots__ = ("_sleeper", "_woken")
 
@@ -19,11 +19,11 @@ class Waker:
             self._sleeper.set_result(None)
 
     def clear(self) -> None:
-        """For one who is about to look at everything, and need not be woken for what it will have seen."""
+        """Forget earlier wake-ups. The sleeper calls this just before it looks at the state that they were about."""
         self._woken = False
 
     async def sleep(self, seconds: float = inf) -> None:
-        """Returns at once if woken since the last sleep, so news is never missed."""
+        """Sleep until woken, or for `seconds`. A wake-up since the last sleep ends this one at once."""
         if not self._woken:
             loop = asyncio.get_running_loop()
             self._sleeper = loop.create_future()

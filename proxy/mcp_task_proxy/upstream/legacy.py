@@ -1,16 +1,16 @@
 """Tool calls to an upstream of a revision with `initialize`, as tasks of 2025-11-25 where it offers them."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from mcp_task_proxy.core import resending
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.duties import PARKED_SECONDS
 from mcp_task_proxy.core.record import TOOL_CALL, Call
-from mcp_task_proxy.spec import INVALID_PARAMS, METHOD_NOT_FOUND
+from mcp_task_proxy.spec import INVALID_PARAMS
 from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.tools import TaskSupport, Traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
@@ -22,16 +22,13 @@ from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import jsonrpc, sse, tasks
 from mcp_task_proxy.wire.headers import SESSION, VERSION, Headers
 from mcp_task_proxy.wire.tasks import Task
-from mcp_task_proxy.wire.values import Object, boolean, canonical, detached, member, size
+from mcp_task_proxy.wire.values import Object, canonical, detached
 
 _T = TypeVar("_T")
 
 # A server may delete even a running task once its `ttl` has passed. FastMCP's own default is 15 minutes.
 _AS_TASK = {"task": {"ttl": PARKED_SECONDS * 1000}}
 _CANCELLED = "notifications/cancelled"
-# FastMCP and the TypeScript SDK refuse a plain call of a tool that needs a task with a tool's error in these words.
-_NEEDS_TASK = re.compile(rb"task[- ]augment")
-_LONGEST_REFUSAL = 4096
 _STREAM_CHECK_SECONDS = 0.25
 
 
@@ -76,14 +73,10 @@ class LegacyDriver:
             traits.task_support is TaskSupport.OPTIONAL and prefers_task
         )
         started = await self._call(link, outgoing, make_task=make_task)
-        if make_task or not _asks_for_task(started.answer):
+        if make_task or not resending.blames_plain_call(started.answer.body):
             return started
-        # The refusal may be the tool's own words, after its work. It is certain not to have run only if the server's
-        # current list says that it needs a task.
-        fresh = await self.traits(link.call.name, link.caller, outgoing, fresh=True) or ORDINARY
-        return (
-            await self._call(link, outgoing, make_task=True) if fresh.task_support is TaskSupport.REQUIRED else started
-        )
+        listed = await self.traits(link.call.name, link.caller, outgoing, fresh=True)
+        return await self._call(link, outgoing, make_task=True) if resending.confirms_task_required(listed) else started
 
     async def watch(self, link: Link) -> Task | None:
         with reading_answer():
@@ -215,13 +208,6 @@ def _request_id(call: Call) -> int | str:
 def _viewer(caller: Caller) -> str:
     """The key under which a caller's list of tools is kept. A legacy server may show each session its own list."""
     return caller.session + caller.credentials
-
-
-def _asks_for_task(answer: Answer) -> bool:
-    result = answer.body.get("result")
-    if size(result) <= _LONGEST_REFUSAL and boolean(member(result, "isError")):
-        return bool(_NEEDS_TASK.search(bytes(detached(result))))
-    return answer.error_code == METHOD_NOT_FOUND
 
 
 async def _about_task(method: str, link: Link, session: LegacySession) -> Object | None:

@@ -3,14 +3,13 @@
 import asyncio
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.core import resending
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import MODERN_DRIVER, TOOL_CALL
 from mcp_task_proxy.errors import Malformed, Refused, TooManyRounds
 from mcp_task_proxy.spec import (
     CLIENT_CAPABILITIES_META_KEY,
     CLIENT_INFO_META_KEY,
-    HEADER_MISMATCH,
-    MISSING_REQUIRED_CLIENT_CAPABILITY,
     PROTOCOL_VERSION_META_KEY,
 )
 from mcp_task_proxy.translate.jobs import with_jobs
@@ -23,7 +22,7 @@ from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.tasks import Task
-from mcp_task_proxy.wire.values import Json, Object, detached, is_null, member, members, text, without
+from mcp_task_proxy.wire.values import Json, Object, detached, is_null, members, text, without
 
 ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
 
@@ -59,7 +58,7 @@ class ModernDriver:
         stays_plain = is_proxys_choice and not self.upstream.route.policy(link.call.name).use_tasks
         for _ in range(limits.INPUT_ROUNDS + 1):
             answer = await self._request(link, outgoing, _without_tasks(params) if stays_plain else params)
-            if stays_plain and _requires_task(answer):
+            if stays_plain and resending.demands_tasks_extension(answer.status, answer.body):
                 stays_plain = False
                 answer = await self._request(link, outgoing, params)
             result = answer.result
@@ -119,12 +118,10 @@ class ModernDriver:
         tool, arguments = text(params.get("name")) or "", params.get("arguments")
         traits = await self.traits(tool, link.caller, outgoing) or ORDINARY
         answer = await post(traits)
-        if (answer.status, answer.error_code) != (400, HEADER_MISMATCH):
+        if not resending.blames_headers(answer.status, answer.body):
             return answer
-        fresh = await self._look_up(tool, link.caller, call.envelope, fresh=True)
-        if fresh is None or fresh.headers_for(arguments) == traits.headers_for(arguments):
-            return answer  # No change of schema explains the error, so it may be the tool's own, after its work.
-        return await post(fresh)
+        listed = await self._look_up(tool, link.caller, call.envelope, fresh=True)
+        return await post(listed) if listed and resending.confirms_other_headers(listed, traits, arguments) else answer
 
     async def _post(
         self, link: Link, outgoing: Outgoing, params: Object, headers: Headers, wraps_output: bool = False
@@ -155,13 +152,6 @@ def _without_tasks(params: Object) -> Object:
     capabilities = members(meta[CLIENT_CAPABILITIES_META_KEY])
     capabilities["extensions"] = without(members(capabilities.get("extensions")), tasks.EXTENSION)
     return params | {"_meta": meta | {CLIENT_CAPABILITIES_META_KEY: capabilities}}
-
-
-def _requires_task(answer: Answer) -> bool:
-    """Whether the server refused to run the tool for a client without tasks. A modern tool's definition cannot say."""
-    required = member(member(answer.body.get("error"), "data"), "requiredCapabilities")
-    is_refusal = (answer.status, answer.error_code) == (400, MISSING_REQUIRED_CLIENT_CAPABILITY)
-    return is_refusal and tasks.declares_tasks(required)
 
 
 def _asks_nothing(result: Object) -> bool:
