@@ -5,7 +5,8 @@ hold a large message takes a *share* of that stage's allowance first, and waits 
 an earlier one, so the stages cannot deadlock.
 
 Within an allowance, messages that are still arriving could take all the room and then wait for each other. So one
-share at a time may overdraw. That also lets through a message that is larger than the whole allowance.
+share at a time may *overdraw*: it stands outside the allowance, whatever its size, and leaves the room to the others.
+That also lets through a message that is larger than the whole allowance.
 """
 
 import asyncio
@@ -46,7 +47,7 @@ class Allowance:
 
         A message that moves at a client's pace leaves memory then, so that slow clients can never make others wait.
         """
-        return self._free - more < self.capacity / 2
+        return self._overdrawn_by is not None or self._free - more < self.capacity / 2
 
     def share(self) -> "Share":
         return Share(self)
@@ -55,10 +56,12 @@ class Allowance:
         return size - share.size <= self._free or self._overdrawn_by in (None, share)
 
     def _grant(self, share: "Share", size: int) -> None:
-        self._free -= size - share.size
-        share.size = size
-        if self._free < 0 and self._overdrawn_by is None:
+        if size - share.size > self._free and self._overdrawn_by is None:
+            self._free += share.size
             self._overdrawn_by = share
+        if self._overdrawn_by is not share:
+            self._free -= size - share.size
+        share.size = size
 
     async def _wait(self, share: "Share", size: int) -> None:
         turn = asyncio.get_running_loop().create_future()
@@ -69,10 +72,11 @@ class Allowance:
             del self._waiting[turn]
 
     def _release(self, share: "Share") -> None:
-        self._free += share.size
-        share.size = 0
         if self._overdrawn_by is share:
             self._overdrawn_by = None
+        else:
+            self._free += share.size
+        share.size = 0
         if self._waiting:
             # The message may only be changing hands, so its next holder gets this turn of the loop to `take_over`.
             asyncio.get_running_loop().call_soon(self._admit)

@@ -43,6 +43,7 @@ def test_when_it_is_full_a_large_message_waits_and_a_small_one_does_not():
     async def scenario():
         allowance = Allowance(MIB)
         await (first := allowance.share()).cover(2 * MIB)
+        assert allowance.share().try_cover(MIB), "A message that overdraws leaves the room to others"
         second = asyncio.create_task(allowance.share().cover(SMALL_BYTES + 1))
         await allowance.share().cover(SMALL_BYTES)
         await asyncio.sleep(0)
