@@ -36,7 +36,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: proxy
-          image: mcp-task-proxy:0.1.0
+          image: mcp-task-proxy:0.3.0
           ports:
             - name: http
               containerPort: 8080
