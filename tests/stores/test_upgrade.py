@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 
+from tests.stores.entries import until
 from tests.support import MODERN, PROXY_COMMAND, ROOT, child_environment, wait_until
 from tests.support.calls import disconnect, metric, rejoined_text, repeat_flash, start_flash, wait_for_ending
 from tests.support.proxies import ProxyProcess
@@ -79,6 +80,35 @@ def test_what_the_release_left_is_served(released, url, start_upstream, spawn_pr
         assert (returned.text() if way == "resume" else rejoined_text(returned)) == str(case)
     assert plain.executions + guarded.executions == executions
     start_flash(clients["anonymous"], plain, {"board": "delivered"})
+
+
+@pytest.mark.anyio
+async def test_a_large_result_and_an_unknown_outcome_get_the_new_formats_lifetime(
+    released, url, new_store, upstream, spawn_proxy, connect
+):
+    proxy = spawn_proxy(upstream, env=released, store_url=url)
+    client, log = connect(proxy), "erased\n" * 500_000
+    for board, ending in (("large", lambda task: task.complete(log)), ("vanished", lambda task: task.forget())):
+        call, task = start_flash(client, upstream, {"board": board})
+        call.wait_for_event_id()
+        disconnect(call, proxy)
+        ending(task)
+    wait_for_ending(proxy, 2)
+    assert proxy.stop() == 0
+    upstream.tasks[0].forget()
+
+    del proxy.env["PYTHONPATH"]
+    proxy.start()
+    wait_until(lambda: metric(proxy, "unknown_outcomes") == 1, "the old call to be counted", interval=0.05)
+    store = new_store()
+    calls = await store.find("calls")
+
+    async def kept_for_days():
+        entries = await store.read([*calls, *(key.replace("call:", "result:") for key in calls)])
+        return [entry.ttl > 24 * 3600 for entry in entries] == [True] * 3
+
+    await until(kept_for_days)
+    assert (rejoined_text(client.call("flash", {"board": "large"})), upstream.executions) == (log, 2)
 
 
 def test_a_new_process_waits_for_an_old_one_and_says_why(released, url, upstream, spawn_proxy, launch, connect):

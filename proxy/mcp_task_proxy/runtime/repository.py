@@ -260,8 +260,8 @@ class Repository:
             if live.call.cancelled_by_operator > before.cancelled_by_operator and live.call.poller == self.replica:
                 self._observe(live, on.CancelOrdered())
             self._observe(live, on.Merged())
-        # Store format 2 let a lock expire with its call, so such a record is written again, to last.
-        if live.call.holds_lock and stored.holds_lock and records.LOCKS not in entry.tags:
+        # Formats 1 and 2 lacked this tag, and let the call and its lock expire early, so the entry is written again.
+        if records.is_kept(stored) and records.OPEN_CALLS not in entry.tags:
             self.save(live)
         live.notify()
         self._changed(live, reindex=True)
