@@ -189,6 +189,12 @@ def _order_cancel(call: Call, event: on.CancelOrdered, now: float) -> bool:
     return True
 
 
+def _restart_retention(call: Call, _: on.ClockJumped, now: float) -> bool:
+    if not call.settled:
+        call.clock_jumped_at = now
+    return not call.settled
+
+
 def _release(call: Call, event: on.Released, now: float) -> bool:
     takes_up_quota = call.is_stalled and call.counts_for_quota
     if not (call.holds_lock or now < call.reserved_until or takes_up_quota) or event.board in call.freed:
@@ -430,6 +436,7 @@ _ROWS = (
     _Row(on.Closed,             _ANY,               _close),
     _Row(on.Answered,           _UNFINISHED,        _answer),
     _Row(on.CancelOrdered,      _UNFINISHED,        _order_cancel),
+    _Row(on.ClockJumped,        _ANY,               _restart_retention),
     _Row(on.Released,           _ANY,               _release),
     _Row(on.CancelSent,         _WITH_TASK,         _note_cancel),
     _Row(on.Held,               _ANY,               _hold),

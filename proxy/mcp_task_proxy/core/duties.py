@@ -82,14 +82,14 @@ def expiry(call: Call, retention_seconds: float) -> float:
     # The upstream has not begun a call that is asking, so that one may expire with its lock.
     if call.holds_lock and call.phase is not Phase.ASKING:
         return inf
-    since = max(call.since, call.released_at)
+    since = max(call.since, call.released_at, call.clock_jumped_at)
     keys_expire = max(call.since, call.delivered_at) + max(call.keys.values(), default=-inf)
     if call.phase is Phase.PARKED:
         return max(since + max(retention_seconds, PARKED_SECONDS), keys_expire)
     if call.phase in (Phase.FINISHED, Phase.UNREACHABLE):
         return max(since + retention_seconds, call.reserved_until, keys_expire)
     if call.phase is Phase.ASKING and not any(each.replica and not each.closing for each in call.tickets):
-        return max(call.since, call.newest.left_at) + retention_seconds
+        return max(since, call.newest.left_at) + retention_seconds
     return inf
 
 

@@ -69,6 +69,10 @@ class CancelOrdered(Event, frozen=True):
     operator: str = ""
 
 
+class ClockJumped(Event, frozen=True):
+    """This replica's clock has jumped forward, because its machine slept or the store's clock was set."""
+
+
 class Released(Event, frozen=True):
     """The lock is free, whatever became of the operation. `lock_expiry_seconds` causes this too."""
 

@@ -29,6 +29,7 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         cancelling_operator=(stored if stored.cancelled_at else ours).cancelling_operator,
         cancel_sent=ours.cancel_sent or stored.cancel_sent,
         released=ours.released or stored.released,
+        clock_jumped_at=max(ours.clock_jumped_at, stored.clock_jumped_at),
         released_at=stored.released_at or ours.released_at,
         freed=tuple(sorted({*ours.freed, *stored.freed})),
         lock=stored.lock or ours.lock,

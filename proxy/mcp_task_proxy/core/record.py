@@ -326,6 +326,8 @@ class Call(Struct, omit_defaults=True):
     cancel_sent: bool = False
     released: bool = False
     released_at: float = 0
+    clock_jumped_at: float = 0
+    """Retention starts again from this time, since no client could come for the call in the time that was skipped."""
     freed: tuple[str, ...] = ()
     """The keys of the boards that an operator has released one by one."""
     superseded: bool = False

@@ -1,14 +1,15 @@
-"""The time that calls are measured by: it reads like Unix time, but never jumps while a call is being timed."""
+"""The time that calls are measured by. It reads like Unix time, but never goes back while anything is being timed."""
 
 from time import monotonic, time
 
 _SLEW = 0.05
 _CLOSE_ENOUGH_SECONDS = 0.05
-"""Replicas must agree this closely, since a result waits only 0.75 s for the retry of a client that gives up at 5 s."""
+"""Replicas must agree closely: a result waits only 0.75 s for the retry of a client that gives up at 5 s."""
+_FAR_BEHIND_SECONDS = 30
 
 
 class Clock:
-    """This clock follows the store's clock, so that replicas agree on the times in a record."""
+    """A monotonic clock that follows the store's clock, so that replicas agree on the times in a record."""
 
     __slots__ = ("_followed_at", "_offset")
 
@@ -19,9 +20,15 @@ class Clock:
     def now(self) -> float:
         return monotonic() + self._offset
 
-    def follow(self, reference: float, *, may_step: bool) -> None:
-        """Move towards the store's time: at once if `may_step`, and otherwise by running a little fast or slow."""
+    def follow(self, reference: float, *, may_step: bool) -> bool:
+        """Move towards the store's time: at once if `may_step`, and otherwise by running a little fast or slow.
+
+        A clock that is far behind, as after the machine has slept, jumps forward in any case. Otherwise it would date
+        new records so early that the next process took them for expired. Returns whether it made such a jump.
+        """
         error, most = reference - self.now(), _SLEW * min(monotonic() - self._followed_at, 1)
         self._followed_at = monotonic()
+        is_far_behind = error > _FAR_BEHIND_SECONDS
         if abs(error) > _CLOSE_ENOUGH_SECONDS:
-            self._offset += error if may_step else max(-most, min(error, most))
+            self._offset += error if may_step or is_far_behind else max(-most, min(error, most))
+        return is_far_behind

@@ -42,6 +42,7 @@ class Membership:
         self.asked_at = -inf
         """When the heartbeat that `peers` comes from was sent."""
         self.is_idle: Callable[[], bool] = lambda: True
+        self.on_clock_jump: Callable[[], None] = lambda: None
         self.on_heartbeat: Callable[[bool], None] = lambda changed: None
         self._buffer, self._clock = buffer, clock
         self._beat = self._mark = 0
@@ -78,8 +79,9 @@ class Membership:
             if advances:
                 self._beat, self._mark = self._beat + 1, self._buffer.mark
             took = clock.now() - asked_at
-            if took < _SILENT_SECONDS:
-                clock.follow(store_time + took / 2, may_step=self.is_idle())
+            if took < _SILENT_SECONDS and clock.follow(store_time + took / 2, may_step=self.is_idle()):
+                self._in_touch_since = inf  # Nobody could reach this replica while it slept.
+                self.on_clock_jump()
             self.beating, self.asked_at, known = True, clock.now() - took, self.peers
             self.is_shared |= bool(peers)
             self.peers = {

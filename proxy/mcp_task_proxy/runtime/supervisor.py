@@ -50,6 +50,7 @@ class Supervisor:
         self._refreshed_at = clock.now()
         self._stopped = False
         repository.on_change, membership.on_heartbeat = self.review, self._on_heartbeat
+        membership.on_clock_jump = self._on_clock_jump
 
     def start(self, live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], Awaitable[None]] | None) -> None:
         self.unfinished.add(live)
@@ -168,6 +169,10 @@ class Supervisor:
     def _is_spare(self, live: LiveCall) -> bool:
         """Whether the call may leave memory: the store has it, and no silent replica may return with an older copy."""
         return not live.watchers and self._repository.is_saved(live) and self._membership.in_touch_since < inf
+
+    def _on_clock_jump(self) -> None:
+        for live in list(self._repository.calls.values()):
+            live.apply(on.ClockJumped())
 
     def _on_heartbeat(self, changed: bool) -> None:
         if changed:
