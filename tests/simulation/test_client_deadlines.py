@@ -44,6 +44,20 @@ def test_leaving_at_another_time_cancels(start_world, kind):
     check(world)
 
 
+@pytest.mark.parametrize("seconds", [299, 299.9, 300.05, 301, 330])
+def test_a_task_that_ends_at_the_silent_deadline_of_adk_for_java_runs_once(start_world, seconds):
+    world = start_world()
+    adk = kinds.JAVA._replace(deadline=300)
+    intent = Intent(Plan(seconds=seconds))
+    first = Request(world.client("alice", adk), "flash", "board", 0, intent)
+    world.clock.advance(300.1)
+    if first.outcome != "result":  # It retries by itself, on a new session.
+        Request(world.client("alice", adk), "flash", "board", 0, intent)
+    world.clock.advance(60)
+
+    assert (intent.requests[-1].outcome, statuses(world)) == ("result", ["completed"])
+
+
 def test_a_reissue_joins_the_slow_call_whose_stream_the_proxy_ended(start_world):
     world = start_world(max_stream_seconds=10)
     client, intent = world.client("alice", kinds.MODERN._replace(resumes=False)), Intent(Plan(seconds=45))

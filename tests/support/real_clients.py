@@ -71,6 +71,7 @@ class Job:
     at_once: int = 1  # It wants the operation this many times in parallel,
     in_a_row: int = 1  # and all of that this many times over.
     cancel_on: str | None = None  # It cancels a second after this file names the `board` in its arguments.
+    resource: str | None = None  # It reads this resource in place of calling `tool`. Only AI SDK and `mcp` 2.x can.
     limit: float = 200  # After this long, the client counts as hung.
     # Only the drivers of ADK and of the Python and TypeScript 1 SDKs know the rest.
     timeout: float | None = None  # The client's own deadline for a call.

@@ -14,6 +14,8 @@ MODE = "auto" if "modern" in sys.argv else "legacy"
 @asynccontextmanager
 async def connect(job):
     async def call():
+        if job.resource:
+            return as_json(await client.read_resource(job.resource))
         options = {"read_timeout_seconds": job.timeout, "progress_callback": job.on_progress}
         return as_json(await client.call_tool(job.tool, job.arguments, **options))
 
