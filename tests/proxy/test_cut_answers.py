@@ -1,7 +1,6 @@
 """A large answer that the proxy has written whole, and that a gateway then reads only in part."""
 
 import json
-import select
 import socket
 import struct
 import time
@@ -14,7 +13,7 @@ from tests.support.calls import OWN_META, rejoined_text
 from tests.support.environment import LOOPBACK, PATIENCE
 
 LOG = "".join(f"line {number:026}\n" for number in range(10_000))
-CUT = "large answer did not arrive"
+WRITTEN, CUT = "answer delivered", "large answer did not arrive"
 
 
 class Hop(closing):
@@ -34,7 +33,8 @@ class Hop(closing):
     def read_until(self, text):
         received = b""
         while text not in received:
-            assert (chunk := self.socket.recv(65536)), "The proxy hung up"
+            chunk = self.socket.recv(65536)
+            assert chunk, "The proxy hung up"
             received += chunk
 
     def reset(self):
@@ -57,8 +57,8 @@ def start(upstream, spawn_proxy, connect):
 
     def start(handler=None, **settings):
         upstream.tool("read_log", handler or as_task(upstream, LOG))
-        proxy = spawn_proxy(upstream, **settings)
-        client = connect(proxy, "2025-03-26", initialize=False)
+        proxy = spawn_proxy(upstream, log_level="debug", **settings)
+        client = connect(proxy, initialize=False)
         return proxy, lambda: client.call("read_log", headers={"Accept": "application/json"})
 
     return start
@@ -66,8 +66,8 @@ def start(upstream, spawn_proxy, connect):
 
 def cut_once(proxy, **options):
     before = proxy.log.count(CUT)
-    with Hop(proxy, **options) as connection:
-        wait_until(lambda: b"line 0" in connection.recv(4096), "the answer to begin")
+    with Hop(proxy, **options):
+        wait_until(lambda: proxy.log.count(WRITTEN) > before, "the answer to be written whole")
     wait_until(lambda: proxy.log.count(CUT) > before, "the proxy to notice the cut")
 
 
@@ -108,11 +108,21 @@ def test_after_two_cuts_the_repeat_gets_the_beginning_and_the_next_call_runs(ups
     assert (len(repeat().text()), upstream.executions) == (len(LOG), 2)
 
 
+def test_cuts_in_mid_write_count_too(upstream, start):
+    proxy, repeat = start(as_task(upstream, LOG * 40))
+    for cuts in (1, 2):
+        with (hop := Hop(proxy)):
+            hop.read_until(b"line 0")
+        wait_until(lambda cuts=cuts: proxy.log.count(CUT) == cuts, "the proxy to notice the cut")
+
+    assert WRITTEN not in proxy.log
+    assert (repeat().result()["_meta"][OWN_META]["outcome"], upstream.executions) == ("shortened", 1)
+
+
 def test_a_result_cut_at_the_limit_of_a_whole_response_is_not_tried_again(upstream, start):
     proxy, repeat = start(max_stream_seconds=2)
-    with Hop(proxy) as connection:
-        wait_until(lambda: "answer delivered" in proxy.log, "the answer to be written")
-        assert select.select([connection], [], [], 0)[0]
+    with Hop(proxy):
+        wait_until(lambda: WRITTEN in proxy.log, "the answer to be written whole")
         time.sleep(2)
     wait_until(lambda: CUT in proxy.log, "the proxy to notice the cut")
 

@@ -387,7 +387,7 @@ def _due_at(ticket: Ticket, response: Response) -> float:
 def _end_at(call: Call, response: Response) -> float:
     http, resumable = response.http, is_resumable(response)
     # A call with no task cannot move to another process, so a drain gains nothing by sending its client there.
-    is_tied_here = call.phase is Phase.SENDING and call.poller == response.replica and not call.resume_from
+    is_tied_here = call.poller == response.replica and not (call.task_id or call.resume_from)
     end_at = response.end_at(resumable=resumable and not is_tied_here, learned=call.stream_limit)
     # A parked call needs the client's current token, which a resume brings. So its streams are kept short.
     if resumable and call.phase is Phase.PARKED:

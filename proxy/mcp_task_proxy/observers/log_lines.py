@@ -58,6 +58,10 @@ class LogLines:
                     _ended(live)
             case on.Detached(cut=True):
                 log_call(live, level, "response cut")
+            case on.AnswerCut():
+                remedy = f"its client gets only the beginning; calls show {call.id} prints it all"
+                words = "large answer did not arrive"
+                log_call(live, WARNING, words, bytes=call.result_bytes, remedy=remedy if call.is_shortened else "")
             case on.TaskCreated():
                 log_call(live, INFO, "task created", status=call.status)
             case on.Reported():

@@ -33,6 +33,7 @@ _STEPS: dict[type[on.Event], str] = {
     on.TaskCreated: "task created",
     on.InputRequired: "input required",
     on.Answered: "client answered",
+    on.AnswerCut: "answer cut",
     on.CancelOrdered: "operator cancelled",
     on.CancelSent: "cancel sent",
     on.CredentialsRefused: "parked",
