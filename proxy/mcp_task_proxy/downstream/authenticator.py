@@ -17,7 +17,7 @@ from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import members, parse, text
 
 HOP_PARAMETER = "mcp-task-proxy-hop"
-"""In a redirect's query: the request that it continues. Among the protocol's headers it has the same name."""
+"""The query parameter by which a redirect names the request that it continues. `identify` files it as a header."""
 
 _CLIENT_CLAIMS = ("client_id", "azp", "cid", "appid")
 _LONGEST_SUBJECT = 256
@@ -32,12 +32,12 @@ _ANYONE = _Holder()
 
 
 class Keyring:
-    """Whose each token is. They are looked up by digest, so that timing says nothing of them."""
+    """Finds the holder of a token. Tokens are looked up by digest, so that the time taken reveals nothing of them."""
 
     def __init__(self, settings: Settings) -> None:
         holders = {token: _Holder(token) for token in map(SecretStr.get_secret_value, settings.auth_tokens)}
         for name, caller in settings.callers.items():
-            # No token has a space, so none of `auth_tokens` can pass for a name.
+            # The tenant has a space in it, which no token may, so it cannot equal the tenant of one of `auth_tokens`.
             holders |= dict.fromkeys(caller.all_tokens(), _Holder(f"caller {name}", name))
         self._holders = {_key(token): holder for token, holder in holders.items()}
 
@@ -70,7 +70,11 @@ class Authenticator:
         self.configure(settings, route, keyring)
 
     def configure(self, settings: Settings, route: Route, keyring: Keyring, *, keeps_grants: bool = False) -> None:
-        """The settings cannot name an upstream that they have dropped, so its callers keep their grants."""
+        """Apply new settings.
+
+        `keeps_grants` is for an upstream that a reload has removed while it still has calls. The new settings cannot
+        allow anyone to use it, so its callers keep what the old ones allowed.
+        """
         self._keyring = keyring
         if not keeps_grants:
             self._grants = {"": _Grant()} | {name: _Grant.of(each, route) for name, each in settings.callers.items()}
@@ -80,11 +84,15 @@ class Authenticator:
             self._withheld |= {"authorization", *settings.identity_headers}
 
     def identify(self, received: Headers, query: bytes) -> tuple[Caller, Headers] | None:
-        """The caller, and apart from it the headers that describe this one exchange. None without a valid token."""
+        """Split a request's headers into its caller and the MCP headers of this one exchange.
+
+        Returns None if the proxy requires a token, and the request has no valid one.
+        """
         if (holder := self._keyring.holder(received)) is None:
             return None
         tenant = holder.tenant
-        if holder.name:  # whichever of its tokens it shows
+        # A named caller has one identity whichever of its tokens it shows, so its name stands in for the token.
+        if holder.name:
             received = received | {"authorization": tenant}
         forwarded, protocol = {}, {}
         for name, value in http_headers.end_to_end(received).items():
@@ -127,7 +135,7 @@ def _bearer(received: Headers) -> str:
 
 
 def _claims(token: str) -> tuple[str, str, str] | None:
-    """A JWT's issuer, subject and client. They count for nothing until the upstream has accepted the token."""
+    """A JWT's issuer, subject and client. The signature is not checked, so only the upstream can vouch for them."""
     with suppress(ValueError, Malformed):
         _, payload, _ = token.split(".")
         claims = members(parse(urlsafe_b64decode(payload + "==")))

@@ -88,7 +88,8 @@ class Endpoint:
         value = await offload(len(body), parse, body)
         if is_array(value):
             return await self._post_batch(exchange, body, value)
-        fields = await offload(len(body), members, value)  # each level is one pass that holds the GIL, so a job apiece
+        # Opening each level of a large body holds the GIL. They are offloaded one by one, so the loop runs in between.
+        fields = await offload(len(body), members, value)
         message = await offload(len(body), jsonrpc.read_message, fields)
         if jsonrpc.wants_answer(message) and message.method == gateway_probe.METHOD:
             return await self._gateway_probes.serve(exchange, message)
@@ -149,7 +150,7 @@ class Endpoint:
         return exchange.reply.whole(200)
 
     async def _session_in_sight(self, exchange: Exchange) -> Session | None:
-        """None if the store is down, and only the store could know it."""
+        """The request's session, or None if it is not in memory and the store cannot be asked."""
         with suppress(StoreUnavailable):
             return await self._session(exchange)
         return None

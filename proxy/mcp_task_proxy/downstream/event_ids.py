@@ -1,4 +1,4 @@
-"""Event ids. Each says all that a resume needs, so old ones stay valid and any replica can read them."""
+"""The SSE event ids of a call's streams. Each holds all that a resume needs, so any replica can serve any of them."""
 
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -10,9 +10,9 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.values import number, parse, text
 
 END = "end"
-"""The last event of a stream that the proxy ended. A resume from any other one shows a cut."""
+"""The mark of the last event of a stream that the proxy ended. A resume from any other event shows a cut."""
 DONE = "done"
-"""The event with the answer."""
+"""The mark of the event that carries the answer."""
 
 _LONGEST_REQUEST_ID = 512
 _FORM = re.compile(
@@ -26,13 +26,14 @@ class EventId(NamedTuple):
     ticket: str
     stream: int
     mark: str
-    """A count within the stream, `END` or `DONE`."""
+    """The event's number within its stream, or `END`, or `DONE`."""
     questions: int
-    """The last question that the client has been sent."""
+    """The number of the last question that the client has been sent."""
     notifications: int
+    """The number of the last of the upstream's notifications that it has been sent."""
     is_tool_call: bool
     request_id: str
-    """So that even a call that is long forgotten gets an answer."""
+    """The request's JSON-RPC id, so that a resume can be answered even after its call has been forgotten."""
 
     def __str__(self) -> str:
         fits = len(self.request_id) <= _LONGEST_REQUEST_ID

@@ -36,14 +36,14 @@ from mcp_task_proxy.wire.headers import VERSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, detached, is_null, member, text
 
 Responder: TypeAlias = Awaitable[object]
-"""The writing of a response. Handlers return it unawaited, so that a long one does not keep their
+"""An awaitable that writes a response. Handlers return it unawaited, so that a long response does not keep their
 frames, and with them the request's body, in memory."""
 
 _LONGEST_NAME = 256
 
 
 def client_table(settings: Settings) -> Callable[[str, str, str], Client]:
-    """From a name, a `User-Agent` and a revision to what that client can do."""
+    """A cached lookup in the client table, by `clientInfo.name`, `User-Agent` and revision."""
     return lru_cache(256)(
         lambda name, agent, revision: clients.identify(name, agent, REVISIONS[revision], settings.clients)
     )
@@ -51,7 +51,7 @@ def client_table(settings: Settings) -> Callable[[str, str, str], Client]:
 
 @dataclass(frozen=True, slots=True)
 class RouteContext:
-    """What serves one route."""
+    """The parts that the handlers of one MCP route share."""
 
     upstream: Upstream
     modern: Driver
@@ -72,7 +72,7 @@ class Exchange:
     reply: Reply
     caller: Caller
     protocol: Headers
-    """The client's MCP, `Accept` and `Content-Type` headers. The rest are the caller's."""
+    """The request's MCP, `Accept` and `Content-Type` headers. Its other headers are in `caller.headers`."""
 
     @property
     def stated_revision(self) -> Revision | None:
@@ -98,7 +98,8 @@ class Exchange:
     def refuse(self, request: jsonrpc.Request, revision: Revision, why: Refused | ClientCredentialRefused) -> Responder:
         if isinstance(why, ClientCredentialRefused) and self.reply.takes_status:
             return self.reply.pass_on(why.answer)
-        if HOP_PARAMETER in self.protocol:  # its call has been started
+        # A request that follows a redirect belongs to a call that has started, so it must not be told "not started".
+        if HOP_PARAMETER in self.protocol:
             return self._cannot_continue(request, revision, why)
         return self.answer(request.id, answers.not_started(request.method, revision, why))
 
@@ -120,7 +121,8 @@ class Exchange:
         route = self.context.upstream.route
         if route.jobs and outgoing.request.method == TOOL_CALL:
             tool = text(outgoing.request.params.get("name")) or ""
-            if tool in route.jobs:  # the upstream has no task to hand over, so every client waits for the result
+            # A job has no task that could be handed over, so even a client that takes tasks waits for the result.
+            if tool in route.jobs:
                 driver, outgoing = self.context.jobs[driver.name], replace(outgoing, takes_tasks=False)
             elif job := route.job_started_by(tool):
                 forbidden = Forbidden(f"this tool only starts a job; call {job} instead, which waits for its result")
@@ -146,7 +148,10 @@ class Exchange:
         attach: Callable[[LiveCall, Ticket], Attachment],
         proof: str,
     ) -> Responder:
-        """For a request that only continues a call. Whatever happens, it must never go upstream."""
+        """Serve a request that only continues a call, and so must never be sent upstream.
+
+        `lookup` finds the call, and `proof` is the name, for error messages, of what the request showed to reach it.
+        """
         try:
             found = await lookup
         except ClientCredentialRefused as challenge:
@@ -160,7 +165,7 @@ class Exchange:
         return self.respond(attach(*found))
 
     def _cannot_continue(self, request: jsonrpc.Request, revision: Revision, trouble: Exception) -> Responder:
-        """The doubt is whether this is the same caller, so no join can be promised."""
+        """Answer a continuation whose caller could not be confirmed. A repeat might not join either, so it says so."""
         words, repeat = f"The call could not be continued: {trouble}", answers.Repeat.RUNS_AGAIN
         return self.answer(request.id, answers.problem(request.method, revision, "out_of_contact", words, repeat))
 

@@ -25,7 +25,8 @@ class GatewayProbes:
         if not 0 <= seconds <= limits.GATEWAY_PROBE_SECONDS:
             raise Malformed(f'"seconds" must be from 0 to {limits.GATEWAY_PROBE_SECONDS}', request_id=request.id)
         settings = exchange.context.service.repository.settings
-        if not settings.requires_token:  # then the upstream is what checks a call's credentials
+        # A proxy with no tokens of its own leaves a call's credentials to the upstream, so it does the same here.
+        if not settings.requires_token:
             with suppress(UpstreamFailure):
                 try:
                     await exchange.context.upstream.discover(handshake.envelope({}), exchange.caller.headers)

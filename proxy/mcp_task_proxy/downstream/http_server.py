@@ -21,8 +21,11 @@ _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _log_exhausted = ThrottledLog(lines=1)
 
 
-class _Listener(socket.socket):
-    """Out of descriptors, asyncio pauses for a second, but first fails once for every place in the backlog."""
+class _ListeningSocket(socket.socket):
+    """A listening socket that fails only once each time file descriptors run out.
+
+    Asyncio pauses for a second after that error, but first tries, and logs, once for every place in the backlog.
+    """
 
     _just_failed = False
 
@@ -63,16 +66,17 @@ def server_config(app: Callable[..., Any], **options: Any) -> uvicorn.Config:
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = _Listener(fileno=socket.create_server((host, port), family=family, backlog=BACKLOG).detach())
+        listener = _ListeningSocket(fileno=socket.create_server((host, port), family=family, backlog=BACKLOG).detach())
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(f"cannot listen on {host} port {port}: {reason}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets that it made
+    # Accepted connections inherit this option. Asyncio would set it only if it had made the listening socket itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def raise_descriptor_limit(held_calls: int) -> None:
-    """Each held call has a client's socket."""
+    """Raise the limit on open files, since each held call keeps its client's socket, and warn if it stays too low."""
     needed = held_calls + _SPARE_DESCRIPTORS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(soft, 4 * needed) if hard == resource.RLIM_INFINITY else hard

@@ -14,21 +14,21 @@ NO_OLD_TRANSPORT = "The HTTP+SSE transport of 2024-11-05 is not supported: use S
 
 
 class HttpError(Exception):
-    """To be answered with a plain HTTP error."""
+    """Raised to answer a request with an HTTP error in plain text, and not with a JSON-RPC message."""
 
     def __init__(self, status: int, words: str, extra: Headers | None = None) -> None:
         self.answer = (status, words, extra)
 
 
 def unknown_session() -> HttpError:
-    """Not in JSON-RPC, which would stop ADK from starting a new session."""
+    """The 404 for an unknown session. It is plain text, because ADK starts no new session after a JSON-RPC error."""
     return HttpError(404, "Unknown session. Initialize again.")
 
 
 def read_headers(http: Request) -> Headers:
     received = headers.from_pairs(http.scope["headers"])
     for name in headers.SINGLE_VALUED:
-        # A legacy upstream's session id may have a comma, but no space.
+        # Repeated headers arrive joined by a comma and a space. A session id may itself have a comma, but no space.
         separator = ", " if name == headers.SESSION else ","
         if separator in received.get(name, "") and len(headers.distinct_values(name, received[name])) > 1:
             raise HttpError(400, f"The {name} header is given more than once, with different values.")
@@ -36,7 +36,7 @@ def read_headers(http: Request) -> Headers:
 
 
 async def read_body(http: Request, received: Headers, share: Share, disk: Allowance) -> bytes:
-    """Room is taken for what arrives and not for what is announced, so that a slow sender holds little."""
+    """Read a request's body. `share` grows with what arrives, not what is announced, so a slow sender holds little."""
     _check_size(int(received.get("content-length", 0)))
     plain = received.get("content-encoding", "identity").lower() == "identity"
     if not plain or headers.media_type(received.get("content-type", headers.JSON)) != headers.JSON:

@@ -29,7 +29,8 @@ _LOCAL_NOTIFICATIONS = (
     "notifications/roots/list_changed",
     "notifications/progress",
 )
-_UNSTATED_REVISION = "2025-03-26"  # the last one with no MCP-Protocol-Version header
+_UNSTATED_REVISION = "2025-03-26"
+"""Assumed of a request with no MCP-Protocol-Version header, since every later revision sends one."""
 _DONE: Object = {"result": {}}
 
 
@@ -38,7 +39,10 @@ def tenant_of(session_name: str, exchange: Exchange) -> str:
 
 
 async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callable[[bool], Responder]) -> Responder:
-    """Unless the upstream shows itself modern, it answers for itself: `relay` is told whether that is in doubt."""
+    """Answer `initialize` on behalf of a modern upstream, with a session of the proxy's own.
+
+    Any other upstream gets the request through `relay`, whose argument is True if the probe left its era unknown.
+    """
     context, revision = exchange.context, handshake.negotiate(request.params)
     capabilities = handshake.client_capabilities(request.params, revision)
     envelope = handshake.envelope(capabilities, request.params.get("clientInfo"))
@@ -62,7 +66,8 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
             list_changes=tuple(handshake.list_changes(discovered.result)),
         )
         await context.sessions.create(name, session)
-    except (Rejected, Unanswered):  # some legacy servers answer an unknown method with 500, or with 401
+    except (Rejected, Unanswered):
+        # The probe's failure proves nothing, since some legacy servers answer an unknown method with 500, or with 401.
         return relay(True)
     except (Refused, NotSent) as failure:
         log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)
@@ -74,7 +79,11 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
 
 
 async def _discover(exchange: Exchange, envelope: Object) -> Answer | None:
-    """Waits as long as the client does, since to answer early could only be to fail. Raises `Refused` after that."""
+    """Send `server/discover`, and return its answer, or None for a legacy upstream.
+
+    There is no time limit, since an early answer to the client could only be a failure. Raises `Refused` if the client
+    leaves or the proxy stops first.
+    """
     reply, context = exchange.reply, exchange.context
     asking = asyncio.create_task(context.upstream.discover(envelope, exchange.caller.headers))
     asking.add_done_callback(lambda _: reply.waker.wake())
@@ -90,7 +99,7 @@ async def _discover(exchange: Exchange, envelope: Object) -> Answer | None:
 
 
 def default_session(exchange: Exchange) -> Session:
-    """For a client that never echoes its session's id. It is not kept."""
+    """A session with default values, for a request that names none. It is not stored."""
     revision = exchange.stated_revision or LEGACY[_UNSTATED_REVISION]
     return Session(exchange.context.upstream.id, revision.name, detached(handshake.envelope({})))
 
@@ -116,7 +125,7 @@ async def request(exchange: Exchange, session: Session | None, message: jsonrpc.
 
 
 async def take_in(exchange: Exchange, session: Session | None, message: jsonrpc.Request | jsonrpc.Response) -> None:
-    """Act on a notification or a response. A cancel or an answer needs only its call, not the session."""
+    """Act on a client's notification or response. A cancel or a reply works even if the session cannot be read."""
     context, caller = exchange.context, exchange.caller
     if isinstance(message, jsonrpc.Response):
         await client_messages.answer(context.service, context.upstream, caller, message)

@@ -44,7 +44,7 @@ _ACCEPTED = 202
 
 
 def with_session(exchange: Exchange) -> Exchange:
-    """A legacy upstream's session id is one of the caller's credentials."""
+    """Add a legacy upstream's session id to the caller's headers, since polls need it like any other credential."""
     session_id, caller = exchange.protocol.get(SESSION), exchange.caller
     if not session_id or sessions.is_ours(session_id):
         return exchange
@@ -55,16 +55,17 @@ class LegacyUpstream:
     def __init__(self, context: RouteContext) -> None:
         self._context = context
         self._offers_tasks = True
-        """As it last told a client. Until it has, a tool's own word counts."""
+        """Whether the upstream's last `initialize` result declared tasks. Until one is seen, its tool list decides."""
         self._deletes: dict[str, Headers] = {}
-        """By session: the DELETEs that wait for a call."""
+        """The headers of each session's DELETE that is put off until the session's calls have ended."""
 
     async def serves(self, exchange: Exchange) -> bool:
         if sessions.is_ours(exchange.protocol.get(SESSION, "")):
             return False
         if await self._context.upstream.may_be_legacy(exchange.caller.headers):
             return True
-        session = await self._recorded(exchange)  # a server of both eras may have been relayed while its probe failed
+        # A server of both eras has sessions of its own if an `initialize` was relayed to it while its probe failed.
+        session = await self._recorded(exchange)
         return bool(session and session.in_doubt)
 
     def initialize(self, exchange: Exchange, request: jsonrpc.Request, body: bytes, in_doubt: bool) -> Responder:
@@ -82,7 +83,7 @@ class LegacyUpstream:
         return self._relay(exchange).run("POST", body)
 
     async def post_batch(self, exchange: Exchange, values: list[Json], body: bytes) -> Responder:
-        """A batch that bears on a held call is taken apart."""
+        """Relay a batch whole, unless a member must be held or refused, or may be a cancel or reply for a held call."""
         exchange = with_session(exchange)
         session, messages = await self._session(exchange), list(map(jsonrpc.read_message, values))
         requests = list(filter(jsonrpc.wants_answer, messages))
@@ -109,7 +110,10 @@ class LegacyUpstream:
         return relayed_get.serve(exchange, _stream(exchange, session), partial(self._note_status, exchange))
 
     async def delete(self, exchange: Exchange) -> Responder:
-        """The server would end the session's calls with it, and their client may be back for them on a new one."""
+        """Relay a session's DELETE, or put it off while the session has a running call.
+
+        The server would end the call with the session, and the client may come back for it on a new session.
+        """
         exchange = with_session(exchange)
         await self._session(exchange)
         name = exchange.caller.session
@@ -130,13 +134,17 @@ class LegacyUpstream:
         stream = _stream(exchange, session)
         ticket = exchange.ticket(request, stream.revision, ())
         ticket.client = stream.client
-        if not exchange.reply.takes_status:  # one event id could not lead back to a whole batch
+        # A member of a batch shares its stream, and an event id can lead back to only one call. So it cannot resume.
+        if not exchange.reply.takes_status:
             ticket.client = replace(ticket.client, resumes=False)
         outgoing = Outgoing(request, _version(exchange), _asks_for_task(request), may_make_task=session.offers_tasks)
         return await exchange.forward(self._context.legacy, outgoing, ticket)
 
     def _is_held(self, caller: Caller, request: jsonrpc.Request) -> bool:
-        """A client that asks for a task follows it by itself. The proxy steps in for a lock, key, refusal or audit."""
+        """Whether the request becomes a call of the proxy's, instead of being relayed.
+
+        A client that asks for a task polls it by itself, so its call is held only for a lock, key, refusal or audit.
+        """
         if request.method != TOOL_CALL:
             return False
         tool = text(request.params.get("name")) or ""
@@ -148,7 +156,11 @@ class LegacyUpstream:
         return not _asks_for_task(request) or is_job or is_refused or bool(is_watched)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
-        """Relaying one that is not found yet does no harm: upstream, a held call has an id of the proxy's."""
+        """If the message cancels a held call, cancel that and return True.
+
+        A cancel whose call is not found yet is relayed too. That does no harm, as the upstream knows a held call by
+        another request id.
+        """
         if not isinstance(message, jsonrpc.Request) or message.method != "notifications/cancelled":
             return False
         context, arrived_at = self._context, exchange.reply.began_at
@@ -157,7 +169,7 @@ class LegacyUpstream:
         )
 
     async def _reply(self, exchange: Exchange, response: jsonrpc.Response, body: bytes) -> Responder:
-        """The client may have joined the call from another session than the one that the server asked in."""
+        """Relay a client's reply into the session that asked, which is another if the client joined from a new one."""
         key, name = canonical(response.id), exchange.caller.session
         calls = self._context.service.repository.of_session(name)
         asking = [live for live in calls if any(each.key == key for each in live.call.open_questions)]
@@ -181,7 +193,7 @@ class LegacyUpstream:
         await LegacySession(self._context.upstream, lambda: headers).delete()
         await self._context.sessions.delete(name)
 
-    # What the proxy keeps of a session: never its id.
+    # The proxy's records of the server's sessions. They are kept under a digest, never under the session's id.
 
     async def _recorded(self, exchange: Exchange) -> Session | None:
         context, name = self._context, exchange.caller.session
@@ -194,9 +206,10 @@ class LegacyUpstream:
         return None
 
     async def _session(self, exchange: Exchange) -> Session:
-        """The server alone says whether a session exists, so one with no record gets the defaults."""
+        """The record of the request's session, or defaults if there is none: only the server knows if it exists."""
         context, caller, session = self._context, exchange.caller, await self._recorded(exchange)
-        if session and session.tenant != tenant_of(caller.session, exchange):  # the server cannot tell them apart
+        # The server never sees the proxy's own tokens, so only the proxy can keep one holder out of another's session.
+        if session and session.tenant != tenant_of(caller.session, exchange):
             raise unknown_session()
         is_news = session is None or context.sessions.touch(caller.session, session, caller.identity)
         if is_news and context.service.repository.of_session(caller.session):
@@ -282,7 +295,10 @@ def _asks_for_task(request: jsonrpc.Request) -> bool:
 
 
 def _is_forbidden(caller: Caller, request: jsonrpc.Request) -> bool:
-    """The server cannot tell named callers apart, and a task's id is all that it takes to read or cancel it."""
+    """Whether this is `tasks/list` from a named caller.
+
+    The server cannot tell such callers apart, so it would list others' tasks, whose ids suffice to read or cancel them.
+    """
     return bool(caller.name) and request.method == "tasks/list"
 
 

@@ -1,4 +1,4 @@
-"""Requests of the 2026-07-28 revision. They need checking and, without the Tasks extension, holding."""
+"""Requests of the 2026-07-28 revision. Each is checked, and held if its client does not take tasks itself."""
 
 import dataclasses
 
@@ -27,7 +27,10 @@ from mcp_task_proxy.wire.values import detached, is_object, members, text, witho
 
 
 def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
-    """Either mark will do, so that a request with only one is told what it lacks."""
+    """Whether the version header or the `_meta` envelope marks the request as modern.
+
+    One mark is enough, so that the request is told what it lacks. `initialize`, or a session id, needs both.
+    """
     version = protocol.get(headers.VERSION)
     by_header = version is not None and version not in LEGACY
     by_envelope = PROTOCOL_VERSION_META_KEY in request.meta
@@ -37,12 +40,14 @@ def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
 
 
 async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> Responder:
-    if exchange.caller.session:  # a modern request has none, whatever its headers say
+    # The modern revision has no sessions, so a session id in the headers must not give access to one.
+    if exchange.caller.session:
         exchange = dataclasses.replace(exchange, caller=replace(exchange.caller, session=""))
     if request.id is not None and (fault := envelope_fault(request, exchange.protocol)):
         return exchange.answer(request.id, fault, status=400)
     if request.id is None and request.method == "notifications/cancelled":
-        return exchange.reply.whole(202)  # it cancels by disconnecting; upstream, this id could be another's request
+        # A modern client cancels by disconnecting. If this were relayed, its id could name another client's request.
+        return exchange.reply.whole(202)
     if request.id is None:
         protocol = without(exchange.protocol, headers.SESSION, headers.LAST_EVENT_ID)
         return Relay(exchange, exchange.stream(None, MODERN), protocol).run("POST", body)
@@ -53,7 +58,8 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
     state = text(request.params.get("requestState")) or ""
     if state.startswith(answers.STATE_PREFIX):
         return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
-    if state or "inputResponses" in request.params:  # the client has spent a round on the upstream's own question
+    # A client continues only so many rounds, and this one has spent one on a question of the upstream's own.
+    if state or "inputResponses" in request.params:
         ticket.round = 1
     client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, request)
     takes_tasks = tasks.declares_tasks(capabilities) or request.method.startswith("tasks/")
@@ -65,7 +71,7 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
 
 
 async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, ticket: Ticket) -> Responder:
-    """The client is back from an `input_required` result of the proxy's, with any answers."""
+    """Attach a request that continues an `input_required` result of the proxy's, and pass on its answers."""
     service, caller = exchange.context.service, exchange.caller
 
     def attach(live: LiveCall, earlier: Ticket) -> Attachment:

@@ -37,7 +37,7 @@ class Discovery:
         self._log_audience = ThrottledLog(lines=1, seconds=600)
 
     async def serve(self, document: str, path: str, _: Request) -> Response:
-        """An upstream files a document under its public path, or else under its own."""
+        """Serve one of the upstream's OAuth documents, which it may keep under the requested path or under its own."""
         is_renamed = bool(self._public_url) and document == RESOURCE_DOCUMENT
         own = document + self._upstream.http.path.rstrip("/")
         if is_renamed:
@@ -71,10 +71,11 @@ class Discovery:
             raise Malformed("no resource is named")
         if self._own_resource == self._resource:
             return body
-        return encode(without(metadata, "signed_metadata") | {"resource": self._resource})  # a signed copy would win
+        # Clients prefer the values in `signed_metadata`, which still name the upstream and cannot be signed anew.
+        return encode(without(metadata, "signed_metadata") | {"resource": self._resource})
 
     def challenging(self, app: ASGIApp) -> ASGIApp:
-        """`app`, with challenges that lead to the proxy's copy of the metadata."""
+        """Wrap `app`, so that its `WWW-Authenticate` headers lead to the proxy's copy of the metadata."""
 
         async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
             async def rewriting(message: Message) -> None:
@@ -92,7 +93,7 @@ class Discovery:
         if name != b"www-authenticate":
             return name, value
         challenge = value.decode("latin-1")
-        # Under the prefix, not at the host's root: a gateway may route nothing else to the proxy.
+        # The URL is under `public_url`'s path, not at the host's root, since a gateway may route nothing else here.
         ours = f'"{self._public_url}{RESOURCE_DOCUMENT}{self._upstream.route.path}"'
         if given := _find(_LOCATION, challenge):
             self._advertised_path = _path_of(given[0]["value"].strip('"'))

@@ -1,4 +1,4 @@
-"""`CallService.submit` applies `allow`, locks and the audit to a tool call. This sees that none goes around it."""
+"""Screens requests, so that no tool call can be disguised to get past `allow`, locks and the audit."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,7 +23,7 @@ _log_refusal = ThrottledLog()
 
 
 async def screen(exchange: Exchange, body: bytes) -> bytes:
-    """The body to go on with. Raises `HttpError`."""
+    """Check that the caller may use the upstream, and return the body with no ambiguity left. Raises `HttpError`."""
     context, caller = exchange.context, exchange.caller
     if not caller.allows_upstream:
         reason = f"the caller {caller.name} may not use this upstream (callers.{caller.name}.allow)"
@@ -54,17 +54,22 @@ def _tool_calls(body: bytes) -> list[jsonrpc.Request]:
 
 
 def _describe(upstream: Upstream, request: jsonrpc.Request) -> Operation:
-    """For its `show_arguments`. The upstream is not asked for the tool's defaults on this caller's behalf."""
+    """Describe a refused call for the log and the audit. Its caller is not let in, so no defaults are fetched."""
     tool, arguments = text(request.params.get("name")) or "", request.params.get("arguments")
     return describe(upstream.id, tool, "", arguments, NO_DEFAULTS, upstream.route.policy(tool))
 
 
 def _unambiguous(body: bytes) -> bytes:
-    """A relayed body is parsed again, by a server that may prefer another of two keys, or ignore their case."""
+    """Write the body anew with no repeated keys, and refuse a key in the wrong letter case.
+
+    A server that parses a relayed body may prefer the other of two equal keys, or ignore their case, and so run a tool
+    call that the proxy did not see.
+    """
     try:
         whole = parse(body)
     except Malformed:
-        return body  # it goes nowhere, and gets the usual answer
+        # A body that is not JSON is never relayed. The endpoint answers it with a parse error.
+        return body
     if not is_array(whole):
         return encode(_message(whole))
     values = items(whole)

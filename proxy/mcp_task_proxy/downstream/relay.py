@@ -32,7 +32,7 @@ from mcp_task_proxy.wire.headers import SESSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, encode, is_array, items, parse_tolerantly, without
 
 OnResult: TypeAlias = Callable[[jsonrpc.Request, Json, Headers], Awaitable[Object | None]]
-"""Sees a result, with its response's headers, before the client does. It may return another in its place."""
+"""A hook that sees a result and its response's headers before the client does, and may return a replacement."""
 
 _WRITE_CHECK_SECONDS = 0.1
 _ACCEPTED = 202
@@ -62,7 +62,7 @@ class Relay(StreamLoop):
         self._owed = {jsonrpc.id_text(request.id): request for request in requests}
         self._is_batch = is_batch
         self._unsent: list[Json] = []
-        """Answers that wait for the end of a JSON response."""
+        """The answers collected for a JSON response, which can be written only once it has them all."""
         self._initializing = any(request.method == "initialize" for request in requests)
         self._has_event_id = False
 

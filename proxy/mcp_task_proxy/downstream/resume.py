@@ -1,4 +1,7 @@
-"""A GET with `Last-Event-ID`. A client that gets an HTTP error here tries once more and then hangs."""
+"""Resuming a call's stream, by a GET with `Last-Event-ID`.
+
+Failures are answered on a stream if possible, as a client that gets an HTTP error tries once more and then hangs.
+"""
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import answers
@@ -21,7 +24,8 @@ _PAUSE_SECONDS = 0.5
 
 async def resume(exchange: Exchange, last: EventId) -> Responder:
     context, service, reply, caller = exchange.context, exchange.context.service, exchange.reply, exchange.caller
-    if last.mark == DONE:  # the TypeScript SDK resumes even after its answer, if that was an error
+    # The TypeScript SDK resumes even after it has had its answer, if that was an error.
+    if last.mark == DONE:
         return reply.whole(204)
     try:
         found = await service.authorize(context.upstream, last.call, last.ticket, caller, reply.began_at)
@@ -43,7 +47,8 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
     if not found:
         return _give_up(exchange, last, "the proxy has no such call for this caller; it may have expired")
     live, ticket = found[0], found[0].call.ticket(last.ticket) or found[1]
-    if reply.gone and last.stream < ticket.stream:  # it was overtaken, and must not undo a later stream's delivery
+    # The client has given this resume up for a later one. Attaching it would take back that stream's delivery.
+    if reply.gone and last.stream < ticket.stream:
         return _come_back(exchange, last)
     after_cut = last.mark != END or last.stream < ticket.stream
     stream = max(ticket.stream, last.stream) + 1
@@ -51,7 +56,7 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
 
 
 def forgotten_event_id(exchange: Exchange) -> EventId | None:
-    """What a GET with no `Last-Event-ID` stands for, from a client that drops it when it renews its token."""
+    """The id that a GET without `Last-Event-ID` was meant to have, since some clients drop it to renew a token."""
     for live in exchange.context.service.repository.of_session(exchange.caller.session):
         call = live.call
         for ticket in call.tickets:
@@ -65,14 +70,17 @@ def forgotten_event_id(exchange: Exchange) -> EventId | None:
 
 
 async def _challenge_once(live: LiveCall, caller: Caller) -> None:
-    """Only once for each refusal: a client that cannot renew its token survives one 401, and not two in a row."""
+    """Raise the upstream's 401 if it refuses the caller's token, but only once each time that it starts to.
+
+    A client that cannot renew its token survives one 401, and not two in a row.
+    """
     if live.challenged != live.call.refused_at:
         live.challenged = live.call.refused_at
         await challenge_if_refused(live, caller)
 
 
 async def _come_back(exchange: Exchange, last: EventId) -> None:
-    """An empty stream that ends cleanly: the client tries again, perhaps at another replica."""
+    """Send an empty stream that ends cleanly, so that the client tries again, perhaps at another replica."""
     reply, deadlines = exchange.reply, exchange.context.service.deadlines
     await reply.begin(stream=True)
     await reply.event(fields=sse.fields(str(last._replace(stream=last.stream + 1, mark=END)), deadlines.reconnect))

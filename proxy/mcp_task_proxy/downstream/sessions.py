@@ -1,4 +1,4 @@
-"""Legacy clients' sessions. Bare SDKs never initialize twice, so a session outlives restarts."""
+"""Legacy clients' sessions. They are stored to outlive restarts, because the SDKs never initialize a second time."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,12 +18,13 @@ from mcp_task_proxy.store import Changes, Entry
 _PREFIX = "mtp-"
 _TAG = "sessions"
 _IDLE_SECONDS = 30 * 24 * 3600
-_TOUCH_SECONDS = 24 * 3600  # so that a quick call writes nothing
+_TOUCH_SECONDS = 24 * 3600
+"""A session's life in the store is renewed only this often, so that most requests write nothing."""
 _TRIM_SECONDS = 1
 
 
 class Session(Struct, omit_defaults=True):
-    """Its JSON form is the store's format: add fields with defaults, and rename none."""
+    """A session's record. Its JSON form is the store's format, so add fields with defaults, and rename none."""
 
     upstream: str
     revision: str
@@ -34,14 +35,14 @@ class Session(Struct, omit_defaults=True):
     subscriptions: tuple[str, ...] = ()
     log_level: str = ""
     offers_tasks: bool = False
-    """What a legacy upstream said of itself in this session, which is then its own."""
+    """The session is a legacy upstream's own, and that declared tasks in its `initialize` result."""
     in_doubt: bool = False
-    """It was relayed because the upstream's probe proved nothing."""
+    """The session's `initialize` was relayed while the upstream's era was unknown, so it may be a modern one's."""
     saved_at: float = 0
 
 
 def is_ours(session_id: str) -> bool:
-    """Any other id is a legacy upstream's own, or nobody's."""
+    """Whether the id has the form of those that the proxy issues. Any other may be a legacy upstream's."""
     return session_id.startswith(_PREFIX)
 
 
@@ -50,7 +51,7 @@ def new_id() -> str:
 
 
 def name_of(session_id: str) -> str:
-    """An id lets its holder in, so only this digest of it is kept."""
+    """The digest by which a session is known. The id itself is a credential, so it is never kept."""
     return digest(b"session", session_id)
 
 
@@ -68,8 +69,9 @@ class Sessions:
         self._service, self._buffer, self._now = service, service.buffer, service.clock.now
         self._known: LRUCache[str, Session] = _Cache(limit, self._evicted)
         self._pinned: dict[str, Session] = {}
+        """Sessions that the cache has evicted, but that have a running call."""
         self._current: dict[str, bool] = {}
-        """Those that no other replica has changed since they were read. False while one is being read."""
+        """True for each session that no other replica has changed since it was read, and False during the read."""
         self._last_use: LRUCache[str, _Use] = LRUCache(limit)
         self._grown = False
         service.feed.readers.append(self._take_in)
@@ -92,7 +94,7 @@ class Sessions:
         await self._buffer.committed()
 
     async def get(self, name: str) -> Session | None:
-        """Raises `StoreUnavailable` rather than call a session unknown that may only be out of sight."""
+        """The session, or None if there is none. Raises `StoreUnavailable` if only the store could tell, and cannot."""
         key, known = _key(name), self._in_memory(name)
         if (known and (self._current.get(name) or not self._service.feed.reachable)) or self._buffer.is_pending(key):
             return known
@@ -108,10 +110,11 @@ class Sessions:
                 self._remember(name, _decode(entry.value) if entry else None)
                 if name in self._current:
                     self._current[name] = True
-        return self._in_memory(name)  # a parallel request may have changed it meanwhile
+        # Memory has the last word, since a parallel request may have changed the session during the read.
+        return self._in_memory(name)
 
     def touch(self, name: str, session: Session, identity: str) -> bool:
-        """Note a request. Returns whether its credentials differ from the last one's."""
+        """Record a use of the session. Returns whether the request's credentials differ from the last request's."""
         now = self._now()
         if now > session.saved_at + _TOUCH_SECONDS:
             self._save(name, session)
@@ -135,7 +138,10 @@ class Sessions:
             self._current.pop(entry.key.removeprefix(_key("")), None)
 
     async def _trim(self) -> None:
-        """Drop the sessions past the limit. The store orders them by when they were saved, so first update that."""
+        """Drop the least recently used sessions past the limit.
+
+        The store orders sessions by when they were saved. So one that is busy, or was used since, is saved anew.
+        """
         self._grown = False
         surplus = [key.partition(":")[2] for key in await self._buffer.store.find(_TAG, skip=self._limit)]
         if surplus:
@@ -166,7 +172,8 @@ class Sessions:
             self._pinned[name] = session
             return
         self._current.pop(name, None)
-        if not self._buffer.healthy:  # memory is all there is, and it must stay bounded
+        # While the store is down, pending writes would pile up without bound, so an evicted session's is dropped.
+        if not self._buffer.healthy:
             self._buffer.discard(_key(name))
 
     def _remember(self, name: str, session: Session | None) -> None:

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The URL paths that the proxy serves: MCP, OAuth discovery, health and metrics."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -46,7 +46,7 @@ class Web(Router):
         self._log_refusal = ThrottledLog()
 
     def serve(self, settings: Settings, endpoints: Sequence[tuple[Upstream, ASGIApp]]) -> None:
-        """Replace every route. A request under way stays with the one that took it."""
+        """Replace every route. A request that is under way keeps the handler that it began with."""
         guard = partial(BrowserGuard, settings=settings, log_refusal=self._log_refusal)
         prefix = settings.public_prefix
         apps: dict[str, ASGIApp] = {}
