@@ -62,10 +62,10 @@ def test_a_board_is_taken_out_of_service_and_put_back_from_a_phone(page, locks, 
     page.get_by_label("Board, or other lock value").fill("7")
     page.get_by_label("Upstream or lock group").fill("nowhere")
     page.get_by_label("Reason").fill(reason)
-    button(page, "Take out of service").click()
+    button(page, "Take out").click()
     expect(page.get_by_role("alertdialog").get_by_text("No upstream named nowhere")).to_be_in_viewport()
     page.get_by_label("Upstream or lock group").clear()
-    button(page, "Take out of service").click()
+    button(page, "Take out").click()
 
     expect(locks).to_contain_text(re.compile(rf"out of service.*{reason} \(\S+@\S+\)", re.S))
     assert page.evaluate("document.documentElement.scrollWidth") <= 390

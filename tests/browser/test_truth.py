@@ -236,6 +236,17 @@ def test_long_texts_show_both_ends_and_are_saved_whole_under_their_names(page, d
     assert json.loads(downloaded(page, button(page, "Download JSON"))[1])["result"]["content"] == content
 
 
+def test_pausing_freezes_the_table_and_says_so_but_not_an_open_panel(page, client, upstream):
+    _, task = start_flash(client, upstream, {"board": 7})
+    expect(rows(page)).to_contain_text("running")
+    button(page, "Live").click()
+    expect(page.locator("#trouble")).to_contain_text("The table is paused")
+    rows(page).click()
+    task.complete()
+    expect(page.locator("#state")).to_have_text("completed")
+    expect(rows(page)).to_contain_text("running")
+
+
 def test_back_undoes_one_filter_at_a_time(page, client, upstream):
     for board in ("rack-1", "rack-2", "bench"):
         start_flash(client, upstream, {"board": board})

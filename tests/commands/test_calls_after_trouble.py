@@ -177,6 +177,15 @@ def test_failing_polls_and_a_waiting_cancel_are_told_and_audited_once(
     assert calls("cancel", task.id).status == 0 and events(audit).count("cancel") == 1
 
 
+def test_a_cancel_of_a_parked_call_says_what_it_waits_for(calls, start_lab, upstream, connect):
+    upstream.tokens = {"token": "ada"}
+    _, task = start_flash(connect(start_lab(), token="token"), upstream)
+    upstream.expire("token")
+    calls.wait_for(state="parked")
+    assert "until the client returns with credentials" in calls("cancel", task.id, "--wait", "0").text
+    assert "Cancel waits: the proxy cannot reach the task" in calls("list").text
+
+
 def test_a_completed_call_shows_no_progress_and_its_hex_dump_whole(calls, start_lab, upstream, connect):
     _, task = start_flash(connect(start_lab()), upstream)
     task.status_message, dump = "Writing: 0%", (bytes(range(32)).hex() + "\n") * 1000

@@ -115,7 +115,7 @@ class Locks:
             state=state,
             since=_moment(first.since) if first else None,
             until=_moment(first.until) if first and first.until < inf else None,
-            reason=hold.reason if hold else _why_in_doubt(call) if call and state == "in_doubt" else "",
+            reason=hold.reason if hold else _trouble(call, state) if call else "",
             operator=hold.operator if hold else "",
             call_id=call.id if call else "",
             tool=call.name if call else "",
@@ -133,7 +133,9 @@ class Locks:
         return Waiter(call.id, call.name, call.who, _moment(claim.since), call.is_attached_at(self._alive))
 
 
-def _why_in_doubt(call: Call) -> str:
+def _trouble(call: Call, state: State) -> str:
+    if state != "in_doubt":
+        return f"polls of the task are failing: {call.failure}" if call.failing_since else ""
     if call.outcome:
         return ": ".join(filter(None, (f"the call ended as {call.outcome}", call.detail)))
     if call.phase is Phase.PARKED:

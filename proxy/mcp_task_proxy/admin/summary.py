@@ -182,6 +182,8 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
 def _state(call: Call, alive: frozenset[str]) -> str:
     if call.outcome:
         return call.outcome.value
+    if call.phase is Phase.QUEUED:  # Even with no proxy, this call is not an orphan, whose task might be running.
+        return call.phase.value
     is_served = call.poller in alive if call.poller else bool(alive)  # A record of format 1 names no poller.
     if not is_served:
         return ORPHANED
@@ -189,8 +191,6 @@ def _state(call: Call, alive: frozenset[str]) -> str:
         return call.phase.value
     if call.cancelled_at:
         return "cancelling"
-    if call.phase is Phase.QUEUED:
-        return call.phase.value
     return "asking" if call.open_questions else "running"
 
 

@@ -17,7 +17,7 @@ WHAT_IS_KEPT = (
 )
 _CHECK_FIRST = "Check the operation's effects before anyone repeats it."
 _MEANINGS = {
-    "queued": "The call waits for its lock. It has not been sent to the upstream.",
+    "queued": "The call waits for its turn at a lock. It has not been sent to the upstream.",
     "asking": "The upstream is waiting for the client's input.",
     "polls_failing": "The proxy cannot learn how the task is doing, and keeps trying. It may still be running.",
     "parked": "Polls wait for the client to return with credentials. The task may well be running.",
@@ -45,6 +45,8 @@ def headline(call: Summary) -> str:
         return f"Cancelled by {_canceller(call)}"
     if _cancel_came_too_late(call):
         return "The cancel came too late"
+    if call.state == Phase.QUEUED:
+        return "Waiting for its turn"
     if call.is_error:
         return "The tool reported an error"
     return call.reason or status(call)
@@ -75,6 +77,8 @@ def advice(call: Summary) -> str:
 
 def cancel_obstacle(call: Summary) -> str:
     """Why a cancel cannot reach the upstream now. It is empty if nothing is known to be in the way."""
+    if call.state == Phase.QUEUED:
+        return "no proxy has taken it out of the queue yet"
     if call.state == ORPHANED:
         return "no proxy is running for it"
     if call.state == Phase.PARKED:
@@ -94,7 +98,7 @@ def cancel_fate(call: Summary) -> str:
     if call.ended_at:
         return f"{ordered}."
     if obstacle := cancel_obstacle(call):
-        return f"{ordered}. It waits, because {obstacle}, and will stop the operation as soon as that changes."
+        return f"{ordered}. It waits, because {obstacle}, and is carried out as soon as that changes."
     return f"{ordered}, but the upstream has not ended the operation yet."
 
 

@@ -53,7 +53,7 @@ function releaseWords(lock) {
   if (lock.state === "out_of_service") return { question: "Put this back in service?", agree: "Put back", consequence: `Calls can use it again.${lock.callId ? ` If the lock of the call that holds it is in doubt, that is released too. ${OVERLAP_WARNING}` : ""}` };
   if (lock.state === "reserved") return { question: "End this reservation?", agree: "Release", consequence: "Another caller may then use it between two of this caller's calls." };
   if (!lock.needsForce) return { question: "Release this lock?", agree: "Release", consequence: OVERLAP_WARNING };
-  return { question: "Take this lock from a running call?", agree: "Force", consequence: "The upstream says that the operation is still running, and this does not stop it. The next call will overlap it, unless you know better." };
+  return { question: "Take this lock from a running call?", agree: "Force", consequence: "The call has not ended, and this does not stop its operation. Force the lock only once you have seen that it has stopped, or the next call will overlap it." };
 }
 
 const facts = (lock) => [["Lock", lock.name, "code"], ["Upstream", lock.upstream], ["State", stateName(lock.state)], ["Held by", holder(lock)]];
@@ -74,7 +74,7 @@ function askToRelease(seen) {
 function askToHold(lock) {
   ask({
     question: "Take out of service",
-    agree: "Take out of service",
+    agree: "Take out",
     refuse: "Leave it",
     hasFields: true,
     describe: () => ({ consequence: "New calls for it are refused, and are told your reason. A call that is running goes on." }),
