@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulation.kinds import MODERN
+from tests.simulation.kinds import MODERN, OLD
 from tests.simulation.promises import check
 from tests.simulation.test_scenarios import REDIS, call, repeat, statuses, told
 from tests.simulation.troubles import Fault
@@ -19,3 +19,26 @@ def test_a_key_outlives_a_replica_that_died_between_recording_a_call_and_sending
     world.clock.advance(10)
     assert (told(second), statuses(world)) == (["result"], ["completed"])
     check(world)
+
+
+def test_a_call_is_recorded_first_as_soon_as_another_replica_has_found_its_tool_slow(start_world):
+    world = start_world(**REDIS)
+    client = world.client("alice", MODERN)
+    world.clock.advance(0.1)  # This is between two of the replicas' own readings of the store.
+    call(client, board="another board", seconds=1)
+    world.clock.advance(2, until=lambda: any(key.startswith("slow-tool:") for key in world.database.entries))
+    first = call(client, replica=1, seconds=5)
+    world.clock.advance(2, until=lambda: first.executions)
+    world.cause(Fault.KILLED, 20, replica=1)
+    second = repeat(first, replica=2)
+    world.clock.advance(10)
+    assert (told(second), len(first.intent.executions)) == (["unknown"], 1)
+
+
+def test_a_call_that_leaves_the_queue_during_its_hand_off_is_said_not_to_have_started(start_world):
+    world = start_world(lock=["board"], lock_wait_seconds=5.2, max_stream_seconds=6, store_latency=0.1)
+    call(world.client("alice", MODERN), seconds=20)
+    world.clock.advance(2)
+    queued = call(world.client("bob", OLD), seconds=1)
+    world.clock.advance(7)
+    assert (told(queued), queued.answers[0].facts["repeat"]) == (["not_started"], "safe")

@@ -3,7 +3,6 @@
 The checks raise `Refused`. Whose turn it is at a board is decided in `locks`.
 """
 
-from enum import Enum, auto
 from typing import NamedTuple
 
 from mcp_task_proxy.core.access import Caller
@@ -14,16 +13,6 @@ from mcp_task_proxy.settings import Policy
 
 _ROOM_FOR_OTHER_REQUESTS = 1000
 """Requests other than tool calls may pass `max_held_calls` by this many, so that a full proxy still lists its tools."""
-
-
-class Recording(Enum):
-    """Whether a call goes into the store before it is sent."""
-
-    REQUIRED = auto()
-    """The call is refused if the store cannot take it."""
-    ATTEMPTED = auto()
-    """The call is sent even if the store cannot take it."""
-    SKIPPED = auto()
 
 
 class Conditions(NamedTuple):
@@ -42,12 +31,14 @@ def check_allowed(caller: Caller, tool: str) -> None:
         raise Forbidden(f"callers.{caller.name}.allow forbids this tool")
 
 
-def recording(asked: Operation, ticket: Ticket, policy: Policy, *, is_known_slow: bool) -> Recording:
-    """A lock and a key work only through the store. Any other call is recorded if its tool has been slow before."""
-    if asked.lock or ticket.keys or policy.record_first == "always":
-        return Recording.REQUIRED
-    is_worth_it = policy.record_first == "auto" and is_known_slow and not ticket.takes_tasks
-    return Recording.ATTEMPTED if is_worth_it else Recording.SKIPPED
+def must_record(asked: Operation, ticket: Ticket, policy: Policy) -> bool:
+    """Whether the call is refused unless the store takes it first. A lock and a key work only through the store."""
+    return bool(asked.lock or ticket.keys) or policy.record_first == "always"
+
+
+def tries_to_record(ticket: Ticket, policy: Policy, *, is_known_slow: bool) -> bool:
+    """Whether any other call waits for the store before it is sent. It is sent even if the store then fails."""
+    return policy.record_first == "auto" and is_known_slow and not ticket.takes_tasks
 
 
 def check_joining(earlier: Call, *, client_has_left: bool, is_current: bool) -> None:

@@ -107,6 +107,9 @@ def closing(call: Call, ticket: Ticket, *, findable: bool) -> Object:
         requests = {"inputRequests": {each.key: each.request for each in asking}} if asking else {}
         state = f"{STATE_PREFIX}{call.id}.{ticket.id}"
         return {"result": {"resultType": "input_required", **requests, "requestState": state}}
+    if ticket.closing is Closing.HANDED_OFF and call.outcome is Outcome.NOT_STARTED:
+        # The call was given up while its hand-off was being stored, so there is nothing left to wait for.
+        return _about(call, ticket, call.outcome, _because(_ENDINGS[call.outcome], call.detail), Repeat.SAFE)
     repeat = Repeat.JOINS if findable and will_join(call, ticket) else Repeat.RUNS_AGAIN
     if repeat is Repeat.JOINS and not call.awaited:
         repeat = _after_delivery(call, ticket)

@@ -7,7 +7,6 @@ from typing import Protocol, TypeAlias
 
 from mcp_task_proxy.core import admission, keys, rejoin
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.admission import Recording
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.locks.wording import NO_STORE
 from mcp_task_proxy.core.operation import Operation
@@ -89,9 +88,7 @@ class Admission:
         reply: PendingReply,
         unless_joined: Refused | None,
     ) -> LiveCall:
-        is_known_slow = self._slow_tools.has(submission.driver.upstream.id, submission.name)
-        recording = admission.recording(asked, ticket, submission.policy, is_known_slow=is_known_slow)
-        is_required = recording is Recording.REQUIRED
+        is_required = admission.must_record(asked, ticket, submission.policy)
         is_current = await (self._catch_up_fully(ticket) if is_required else self._feed.catch_up(ticket.asked_at))
         if earlier := await self._earlier_call(submission, asked, ticket):
             admission.check_joining(earlier.call, client_has_left=reply.gone, is_current=is_current)
@@ -101,8 +98,10 @@ class Admission:
             raise unless_joined or Refused(NO_STORE)
         call = self._new_call(submission, asked, ticket)
         if not is_required:
-            first = partial(try_to_record, self._repository) if recording is Recording.ATTEMPTED else None
-            return self._start(call, submission, first)
+            # This is asked only now, because catching up may have shown that another replica found the tool slow.
+            is_known_slow = self._slow_tools.has(submission.driver.upstream.id, submission.name)
+            tries = admission.tries_to_record(ticket, submission.policy, is_known_slow=is_known_slow)
+            return self._start(call, submission, partial(try_to_record, self._repository) if tries else None)
         call.phase = Phase.QUEUED
         self._locks.admit(call, asked.boards, ticket)
         others_with_key = frozenset(self._repository.keyed(ticket.keys))
