@@ -30,10 +30,8 @@ def a_held_board_is_not_used(world, requests):
 
 
 def a_reserved_board_stays_with_its_caller(world, requests):
-    """The callers of these worlds that have no token are told apart by their sessions, so only the others count."""
     for first, second in pairwise(history.runs_on(requests) if world.settings.lock_reserve_seconds else ()):
-        users = first.request.client.user, second.request.client.user
-        is_other_caller = users[0] is not users[1] and any("authorization" in each.headers for each in users)
+        is_other_caller = not _may_be_one_caller(first, second)
         is_reserved = first.status in ("completed", "failed") and history.sightings_of_end(first)
         if is_other_caller and is_reserved and second.started_at < first.ended_at + world.settings.lock_reserve_seconds:
             words = f"{second} began in the reservation after {first}"
@@ -169,5 +167,12 @@ def _waited_until(request):
 def _may_have_reservation(run):
     earlier = [each for each in history.runs_on(run.request.world.boards[run.request.board]) if each is not run]
     return run.request.world.settings.lock_reserve_seconds and any(
-        each.started_at < run.started_at and each.request.client.user is run.request.client.user for each in earlier
+        each.started_at < run.started_at and _may_be_one_caller(each, run) for each in earlier
     )
+
+
+def _may_be_one_caller(*runs):
+    """Callers that have neither a token nor a session all count as one."""
+    clients = [run.request.client for run in runs]
+    are_nameless = all(each.kind.is_modern and "authorization" not in each.user.headers for each in clients)
+    return are_nameless or clients[0].user is clients[1].user

@@ -34,7 +34,7 @@ def returning(value):
 def the_first_byte_does_not_wait_for_the_store(monkeypatch):
     begin = response._begin
     monkeypatch.setattr(response, "_begin", lambda *args: [each for each in begin(*args) if each != response.Do.COMMIT])
-    return "lost", REDIS | {"store_latency": 0.05}, [Fault.KILLED] * 6, agents.waits, kinds.RESUMING
+    return "lost", REDIS | {"store_latency": 0.15}, [Fault.KILLED] * 6, agents.waits, kinds.RESUMING
 
 
 def a_repeat_never_joins(monkeypatch):

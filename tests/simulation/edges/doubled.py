@@ -27,6 +27,16 @@ def the_repeat_overtook_the_news_that_a_large_result_was_cut(first, second):
     return any(second.request.sent_at < known_at(second.process, each.process, each.reset_at) for each in streams)
 
 
+def a_silent_client_gave_up_while_a_large_result_was_on_its_way(first, second):
+    """The client goes on reading, so the result arrives whole, and nothing shows that nobody wanted it any more."""
+    return any(
+        answer.at < request.timed_out_at < answer.at + answer.stream.transfer_seconds and not answer.stream.was_reset
+        for request in first.request.intent.requests
+        for answer in request.written_answers
+        if answer.is_final and first.started_at < answer.at < second.started_at
+    )
+
+
 def the_first_request_still_looked_attached(first, second):
     """The first connection was dead, but had not shown it. So the repeat looked like a parallel twin."""
     moments = max(first.request.sent_at, second.request.sent_at), second.started_at
@@ -149,6 +159,7 @@ def join_promised_to(repeat):
 
 
 BY_DEFAULT = (
+    a_silent_client_gave_up_while_a_large_result_was_on_its_way,
     the_repeat_overtook_the_news_that_a_large_result_was_cut,
     the_answer_was_lost_on_the_wire,
     the_first_request_still_looked_attached,

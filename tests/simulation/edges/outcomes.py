@@ -1,10 +1,8 @@
 """Why a caller got an old outcome, was told that the outcome is unknown, waited for ever, or was always refused."""
 
-from itertools import pairwise
 from math import inf
 
 from tests.simulation import history
-from tests.simulation.edges.doubled import the_answer_was_lost_on_the_wire
 from tests.simulation.history import alike, runs_of
 from tests.simulation.news import known_at, stored_at
 from tests.simulation.troubles import Fault
@@ -196,16 +194,9 @@ def a_legacy_upstream_asked_in_a_session_that_only_another_replica_knows(request
     )
 
 
-def every_answer_is_lost_on_the_wire(request):
-    """The operation takes just as long as a write timeout that the proxy was not told of."""
-    runs = request.intent.executions
-    return len(runs) > 3 and all(the_answer_was_lost_on_the_wire(*pair) for pair in pairwise(runs[-3:]))
-
-
 HUNG = (
     its_reply_was_held_up_until_its_process_or_token_died,
     a_legacy_upstream_asked_in_a_session_that_only_another_replica_knows,
-    every_answer_is_lost_on_the_wire,
 )
 
 
