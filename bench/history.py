@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -30,6 +31,8 @@ _RETENTION_SECONDS = 3600
 _ENTRIES_PER_WRITE = 1000
 _LISTINGS = 3
 _CANCELS = 20
+# The command reports its own peak memory, since the figure that `wait4` gives includes this process's from the fork.
+_LIST_PROGRAM = "from mcp_task_proxy.cli import main; main(['calls', 'list']); print(open('/proc/self/status').read())"
 _SEARCH = "key%3Dold-7"
 
 
@@ -108,14 +111,14 @@ async def _multiply(proxy: Proxy, count: int) -> None:
 
 def _list(proxy: Proxy, count: int) -> tuple[float, float]:
     """The CPU seconds and the peak memory of one `calls list`."""
-    command, pipe = [*proxy.program, "calls", "list"], subprocess.PIPE
+    command, pipe = [sys.executable, "-c", _LIST_PROGRAM], subprocess.PIPE
     with subprocess.Popen(command, env=proxy.environment, stdout=pipe, stderr=subprocess.DEVNULL, text=True) as child:
         printed = child.stdout.read()
         _, _, usage = os.wait4(child.pid, 0)
     left_out = re.search(r"(\d+) more", printed)
     if printed.count(" completed ") + (int(left_out[1]) if left_out else 0) != count:
         raise Wrong(f"`calls list` does not account for {count} calls: {printed[-200:]}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * KIB
+    return usage.ru_utime + usage.ru_stime, int(re.search(r"VmHWM:\s*(\d+) kB", printed)[1]) * KIB
 
 
 async def _watch(proxy: Proxy, count: int, window: float) -> tuple[float, float, float, float]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 from redis import Redis
@@ -206,6 +208,24 @@ def test_watching_tells_when_no_proxy_runs_and_when_one_is_back(start_lab, upstr
     wait_until(lambda: re.search("No proxy is running.*last good reading was at", watcher.log), "the notice")
     proxy.start()
     wait_until(lambda: "Up to date again" in watcher.log, "the notice to be taken back")
+
+
+def test_a_proxy_that_cannot_write_to_sqlite_is_noticed(calls, start_lab, upstream, connect, store_url):
+    _, task = start_flash(connect(start_lab()), upstream)
+    with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"))) as writer:
+        writer.execute("BEGIN IMMEDIATE")
+        task.complete()
+        wait_until(lambda: "failing to write to the store" in calls("list").errors, "the notice", interval=0.2)
+    calls.wait_for(state="completed")
+    wait_until(lambda: not calls("list", "--json").errors, "the notice to go", interval=0.2)
+
+
+def test_an_answer_that_the_proxy_could_not_read_is_shown(calls, start_lab, upstream, connect):
+    upstream.tool(
+        "odd", lambda request: request.respond(200, b"Flashed, but not in JSON", {"Content-Type": "application/json"})
+    )
+    connect(start_lab()).call("odd").result()
+    assert "Flashed, but not in JSON" in calls("show", calls.wait_for(state="unknown")["callId"]).text
 
 
 @pytest.mark.parametrize("store_url", ["redis"], indirect=True)

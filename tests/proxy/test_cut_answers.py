@@ -3,14 +3,16 @@
 import json
 import socket
 import struct
+import subprocess
 import time
 from contextlib import closing
 
 import pytest
 
-from tests.support import text_of, text_result, wait_until
+from tests.support import PROXY_COMMAND, child_environment, text_of, text_result, wait_until
 from tests.support.calls import OWN_META, rejoined_text
 from tests.support.environment import LOOPBACK, PATIENCE
+from tests.support.observed import audit_lines
 
 LOG = "".join(f"line {number:026}\n" for number in range(10_000))
 WRITTEN, CUT = "answer delivered", "large answer did not arrive"
@@ -106,6 +108,21 @@ def test_after_two_cuts_the_repeat_gets_the_beginning_and_the_next_call_runs(ups
     assert LOG[:1000] in text_of(result) and f"mcp-task-proxy calls show {facts['callId']}" in text_of(result)
     assert result["structuredContent"] == {"result": LOG[:2000] + " [the rest is left out]", "samples": [0], "board": 7}
     assert (len(repeat().text()), upstream.executions) == (len(LOG), 2)
+
+
+def test_a_result_that_never_got_through_is_audited_and_kept_as_undelivered(start, tmp_path):
+    proxy, repeat = start(audit_file=tmp_path / "audit.jsonl")
+    cut_once(proxy)
+    cut_once(proxy)
+    call_id = repeat().result()["_meta"][OWN_META]["callId"]
+    proxy.stop()
+
+    events = [line["event"] for line in audit_lines(tmp_path / "audit.jsonl", deliveries=True)]
+    assert events[3:] == ["delivered", "undelivered", "delivered", "undelivered", "undelivered"]
+    command = [PROXY_COMMAND, "calls", "list", "--state", "undelivered", "--json", "--config", proxy.config_file]
+    assert [call["callId"] for call in json.loads(subprocess.check_output(command, env=child_environment()))] == [
+        call_id
+    ]
 
 
 def test_cuts_in_mid_write_count_too(upstream, start):

@@ -16,7 +16,10 @@ def is_ending(live: LiveCall, event: on.Event) -> bool:
 
 
 def refusal(live: LiveCall, event: on.Event) -> str:
-    """Why the proxy did not send the request, if this event says so. A call that waited for a lock is refused late."""
+    """Why the proxy did not send the request, or nothing if the event is not a refusal.
+
+    A call that is turned away after it was recorded, as from a lock's queue, ends as `not_started` without being sent.
+    """
     if type(event) is on.Refused:
         return event.reason
     if type(event) is on.Ended and event.outcome is Outcome.NOT_STARTED and not live.times_sent:
