@@ -73,7 +73,7 @@ class CallService:
     async def submit(
         self, driver: Driver, outgoing: Outgoing, caller: Caller, ticket: Ticket, reply: PendingReply
     ) -> Attachment:
-        """Join the earlier call that this one repeats, or else start it. Raises `Refused` or `ClientCredentialRefused`."""
+        """Join the earlier call that this one repeats, or start it. Raises `Refused` or `ClientCredentialRefused`."""
         live = await self._admission.call_for(Submission.of(driver, outgoing, caller), ticket, reply)
         attachment = self.attach(live, ticket, caller, reply.waker)
         if ticket.keys:

@@ -69,9 +69,6 @@ class ClientCredentialRefused(Rejected):
     kind, fate = "challenged", Fate.CHALLENGED
 
 
-Challenged = ClientCredentialRefused
-
-
 class OwnCredentialRefused(Rejected):
     """A 401 or 403 for the proxy's configured headers. Only the operator can mend it, so it is not passed on."""
 

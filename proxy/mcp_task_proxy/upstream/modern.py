@@ -16,13 +16,13 @@ from mcp_task_proxy.translate.jobs import with_jobs
 from mcp_task_proxy.translate.tools import Traits, traits
 from mcp_task_proxy.upstream.catalog import ORDINARY, Catalog
 from mcp_task_proxy.upstream.driver import Link, Outgoing, Started
-from mcp_task_proxy.upstream.failures import reading_answer
+from mcp_task_proxy.upstream.failures import Unanswered, reading_answer
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.upstream.server import Upstream
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.tasks import Task
-from mcp_task_proxy.wire.values import Json, Object, detached, is_null, members, text, without
+from mcp_task_proxy.wire.values import Json, Object, detached, encode, is_null, members, text, without
 
 ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
 
@@ -74,7 +74,8 @@ class ModernDriver:
             if kind == "complete" or not outgoing.translated:
                 return Started(answer)
             if kind != "input_required":
-                raise Malformed(f"the upstream answered with the resultType {kind[:100]!r}, which this client lacks")
+                problem = f"the upstream answered with the resultType {kind[:100]!r}, which this client lacks"
+                raise Unanswered(problem, unread=encode(result))
             params = await _next_round(link, params, result)
         raise TooManyRounds(f"the upstream asked for input more than the limit of {limits.INPUT_ROUNDS} times")
 
