@@ -204,7 +204,10 @@ def _must_finish(call: Call) -> bool:
 
 
 def _callers_with_other_tools(before: Settings, after: Settings, upstream: str) -> set[str]:
-    """The named callers to whom the new settings allow other tools of this upstream than the old ones did."""
+    """The callers to whom the new settings show other tools of this upstream. Unnamed ones have an empty name."""
+    old, new = before.upstreams.get(upstream), after.upstreams.get(upstream)
+    if old and new and old.jobs != new.jobs:
+        return {"", *after.callers}
     return {
         name
         for name in before.callers.keys() & after.callers.keys()

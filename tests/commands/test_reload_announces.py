@@ -4,6 +4,7 @@ import pytest
 
 from tests.commands.test_reload import reload
 from tests.support import MODERN, wait_until
+from tests.support.job_server import JobTools
 from tests.support.legacy_task_server import LegacyTaskServer
 from tests.support.task_server import TaskServer
 
@@ -35,6 +36,17 @@ def test_only_the_caller_whose_tools_changed_is_told(running, spawn_proxy, conne
     server.publish(MARKER)
 
     told.wait_for(CHANGED)
+    assert revision == MODERN or clients[0].initialized["capabilities"]["tools"]["listChanged"]
     assert [tool["name"] for tool in clients[0].request("tools/list").result()["tools"]] == ["flash"]
     untold.wait_for(MARKER)
     assert not untold.received(CHANGED)
+
+
+def test_a_new_job_is_announced_to_every_client(upstream, spawn_proxy, connect):
+    proxy = spawn_proxy(upstreams={"lab": {"url": upstream.url}})
+    stream = connect(proxy.url_of("lab")).listen()
+    stream.wait_for_event_id()
+
+    reload(proxy, upstreams=JobTools(upstream).upstreams())
+
+    assert stream.wait_for(CHANGED)

@@ -52,6 +52,13 @@ def test_no_update_is_lost_between_streams_and_the_servers_stays_open(server, cl
     assert server.streams == [stream] and not stream.disconnected
 
 
+def test_a_server_that_sends_no_head_before_its_first_event_keeps_its_stream(server, client):
+    server.on_get = server.streams.append
+    rotated(server, client).notify("notifications/message", level="info", data="at last")
+
+    assert (read_on(client, 1)[0].message["params"]["data"], len(server.streams)) == ("at last", 1)
+
+
 def test_a_ping_between_two_streams_is_answered(server, client):
     rotated(server, client).event({"jsonrpc": "2.0", "id": "are you there", "method": "ping"})
 

@@ -208,7 +208,8 @@ class CallResponse(StreamLoop):
     async def _move_to_spool(self, data: bytes, call: Call) -> None:
         """Free the memory of a large answer, which its client may take long to read, if a file can take it."""
         spool = Spool(self._service.budget.spool)
-        self._answer = _Answer(spool, call)  # From here on `_drop_answer` closes the file, even if we are cancelled.
+        # Once the spool is the answer, `_drop_answer` closes its file, even if this task is cancelled.
+        self._answer = _Answer(spool, call)
         if await spool.append(sse.one_line(data)):
             # A result can leave memory only once it is stored, and a quick call's is stored only if the call is held.
             self._live.apply(on.Held())

@@ -17,6 +17,7 @@ from mcp_task_proxy.runtime import client_messages
 from mcp_task_proxy.spec import INVALID_PARAMS, LOG_LEVEL_META_KEY, LOG_LEVELS, METHOD_NOT_FOUND
 from mcp_task_proxy.translate import handshake, questions
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
+from mcp_task_proxy.translate.visible_tools import announcing_changes
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.failures import NotSent, Rejected, Unanswered
 from mcp_task_proxy.upstream.responses import Answer
@@ -73,6 +74,8 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
         log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)
         return exchange.answer(request.id, jsonrpc.error(jsonrpc.PROXY_ERROR, f"Cannot initialize: {failure}."))
     result = handshake.initialize_result(discovered.result, revision, OWN_INFO)
+    if exchange.caller.name:
+        result = announcing_changes(result)
     return exchange.reply.finish(
         jsonrpc.response(request.id, {"result": result}), headers={headers.SESSION: session_id}
     )

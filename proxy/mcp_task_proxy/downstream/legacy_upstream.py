@@ -32,6 +32,7 @@ from mcp_task_proxy.spec import CLIENT_INFO_META_KEY, METHOD_NOT_FOUND
 from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.jobs import with_jobs
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY, LEGACY
+from mcp_task_proxy.translate.visible_tools import announcing_changes
 from mcp_task_proxy.upstream.driver import Outgoing
 from mcp_task_proxy.upstream.legacy_session import LegacySession
 from mcp_task_proxy.upstream.server import Era
@@ -274,7 +275,8 @@ class LegacyUpstream:
     ) -> Object | None:
         if request.method == "initialize":
             await self._record(exchange, request.params, members(result), headers.get(SESSION, ""), in_doubt=in_doubt)
-        elif request.method == "tools/list":
+            return announcing_changes(members(result)) if exchange.caller.name else None
+        if request.method == "tools/list":
             self._context.legacy.saw_tools(exchange.caller, request.params, page := members(result))
             if (route := self._context.upstream.route).jobs:
                 page = with_jobs(page, route)

@@ -67,16 +67,10 @@ class _ClientStream(StreamLoop):
 
     async def _take_turn(self) -> float | None:
         reply, feed = self._reply, self._feed
-        end_at = self._stream.end_at(resumable=reply.started) if feed.reader is reply else 0
-        is_due = reply.clock.now() >= end_at
-        if not reply.started and feed.headers is not None:
-            await reply.begin(stream=True, headers=feed.headers)
-        elif not reply.started and feed.refusal:
-            await reply.pass_on(feed.refusal)
-        elif not reply.started and (feed.failure or is_due):
-            failure = feed.failure or "the response had to end before the upstream answered"
-            await reply.text(502, f"Bad gateway: {failure}.")
-        elif is_due:
+        if not reply.started:
+            return await self._begin_like_upstream()
+        end_at = self._stream.end_at(resumable=True) if feed.reader is reply else 0
+        if reply.clock.now() >= end_at:
             self._keep_feed()
             await reply.write(last=True)
         elif feed.unread:
@@ -85,6 +79,25 @@ class _ClientStream(StreamLoop):
             await reply.write(last=True)
         else:
             return end_at
+        return None
+
+    async def _begin_like_upstream(self) -> float | None:
+        """Start the response as the upstream's has started, or return until when to wait for that.
+
+        Some servers send no head before their first event, so a silent one is taken to be streaming.
+        """
+        reply, feed, stream = self._reply, self._feed, self._stream
+        begin_at = min(reply.began_at + stream.deadlines.keepalive, stream.end_at(resumable=False))
+        if feed.headers is not None:
+            await reply.begin(stream=True, headers=feed.headers)
+        elif feed.refusal:
+            await reply.pass_on(feed.refusal)
+        elif feed.failure:
+            await reply.text(502, f"Bad gateway: {feed.failure}.")
+        elif reply.clock.now() >= begin_at:
+            await self._begin(events=True)
+        else:
+            return begin_at
         return None
 
     def _keep_feed(self) -> None:
@@ -133,8 +146,7 @@ class _UpstreamStream(Feed):
         return any(not live.call.outcome for live in self._repository.of_session(self.caller.session))
 
     def announce_tools_changed(self) -> None:
-        if self.headers is not None:
-            self._add(sse.Event(encode({"jsonrpc": "2.0", "method": TOOLS_CHANGED})))
+        self._add(sse.Event(encode({"jsonrpc": "2.0", "method": TOOLS_CHANGED})))
 
     def _add(self, event: sse.Event) -> None:
         self.unread.append(event)

@@ -98,7 +98,7 @@ class _SubscriptionStream(StreamLoop):
         reply, feed, now = self._reply, self._feed, self._reply.clock.now()
         end_at = self._stream.end_at(resumable=True) if feed.reader is reply else 0
         begin_at = 0 if feed.acknowledged or feed.unread else reply.began_at + self._stream.deadlines.keepalive
-        if (feed.answer or feed.failure) and not feed.unread:
+        if feed.task and feed.task.done() and not feed.unread and feed.reader is reply:
             await self._pass_on_ending()
         elif not reply.started:
             if now < min(begin_at, end_at):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.values import (
     Json,
+    Object,
     array,
     each_item,
     encode,
@@ -30,6 +31,14 @@ def only_allowed(data: bytes | bytearray, allows: Callable[[str], bool]) -> byte
             shown = [_narrowed(each, allows) if _is_list(each) else each for each in messages]
             return encode(shown if is_array(whole) else shown[0])
     return data
+
+
+def announcing_changes(initialize_result: Object) -> Object:
+    """Declare `tools.listChanged`. A reload can change the caller's tools, and some clients listen only if told so."""
+    capabilities = members(initialize_result.get("capabilities"))
+    if "tools" in capabilities:
+        capabilities["tools"] = members(capabilities["tools"]) | {"listChanged": True}
+    return initialize_result | {"capabilities": capabilities}
 
 
 def _is_list(message: Json) -> bool:
