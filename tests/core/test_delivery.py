@@ -81,6 +81,7 @@ def test_a_large_answer_late_in_a_resumed_stream_gets_a_fresh_one(ready, size, s
 
 def test_a_result_that_cannot_keep_its_shape_is_shortened_to_an_error():
     result = {"content": [], "structuredContent": {f"sample {number}": number for number in range(10_000)}}
-    short = shortened(delivered().call, {"result": result})["result"]
+    call = delivered().call
+    short = shortened(call, call.newest, {"result": result})["result"]
     assert (short["isError"], "structuredContent" in short) == (True, False)
     assert '"sample 0":0' in short["content"][0]["text"]

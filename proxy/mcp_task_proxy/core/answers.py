@@ -52,16 +52,16 @@ def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) 
         return payload
     if call.outcome is None or call.outcome not in _ENDINGS:
         lost = f"The operation ended ({call.outcome}), but its result is no longer available"
-        return _about(call, ticket, Outcome.UNKNOWN, lost, _after_delivery(call, ticket))
+        return _about(call, ticket, Outcome.UNKNOWN, lost, after_delivery(call, ticket))
     words = _because(_ENDINGS[call.outcome], jsonrpc.error_message(payload) if payload else call.detail)
     if call.cancelled_by_operator:
         words = f"An operator cancelled this call. Do not start it again unless the user asks you to. {words}"
-    repeat = Repeat.SAFE if call.outcome is Outcome.NOT_STARTED else _after_delivery(call, ticket)
+    repeat = Repeat.SAFE if call.outcome is Outcome.NOT_STARTED else after_delivery(call, ticket)
     body = _about(call, ticket, call.outcome, words, repeat, payload)
     return {"result": _with_join_note(body["result"], call)} if ticket.joined and "result" in body else body
 
 
-def _after_delivery(call: Call, ticket: Ticket) -> Repeat:
+def after_delivery(call: Call, ticket: Ticket) -> Repeat:
     """What a repeat of the ticket's request would do, once it has been given the call's outcome."""
     return Repeat.REPLAYS if any(map(call.keys.get, ticket.keys)) else Repeat.RUNS_AGAIN
 
@@ -83,7 +83,7 @@ def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
         f"The same call was started at {_facts(call)['startedAt']} and has finished, but what it acts on has been used "
         "by another call since, so its result may no longer hold. It was not run again. Its old result follows"
     )
-    repeat = _after_delivery(call, ticket)
+    repeat = after_delivery(call, ticket)
     body = problem(call.method, REVISIONS[ticket.revision], "superseded", words, repeat, _facts(call))
     old = result if call.relayed else results.for_revision(REVISIONS[ticket.revision], call.method, result)
     body["result"]["content"] = array([*body["result"]["content"], *each_item(old.get("content"))])
@@ -112,7 +112,7 @@ def closing(call: Call, ticket: Ticket, *, findable: bool) -> Object:
         return _about(call, ticket, call.outcome, _because(_ENDINGS[call.outcome], call.detail), Repeat.SAFE)
     repeat = Repeat.JOINS if findable and will_join(call, ticket) else Repeat.RUNS_AGAIN
     if repeat is Repeat.JOINS and not call.awaited:
-        repeat = _after_delivery(call, ticket)
+        repeat = after_delivery(call, ticket)
     kind, words = _why_closed(call, ticket)
     if ticket.closing is Closing.RESEND and ticket.client.resend_code is not None and repeat is Repeat.JOINS:
         meta = {"outcome": kind, "repeat": repeat.name.lower()} | _facts(call)

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from itertools import islice
 
-from mcp_task_proxy.core.answers import META_KEY
-from mcp_task_proxy.core.record import Call
+from mcp_task_proxy.core.answers import META_KEY, after_delivery
+from mcp_task_proxy.core.record import Call, Ticket
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.translate.results import text_block
 from mcp_task_proxy.wire.values import (
@@ -26,7 +26,7 @@ _LONGEST_BYTES = 32 * 1024
 _OMISSION = " [the rest is left out]"
 
 
-def shortened(call: Call, payload: Object) -> Object:
+def shortened(call: Call, ticket: Ticket, payload: Object) -> Object:
     """A small payload in place of a large one: that the call finished, how its result begins, and where the rest is.
 
     It is an error only if the original was, because callers repeat a call that returns an error.
@@ -39,7 +39,8 @@ def shortened(call: Call, payload: Object) -> Object:
     )
     if "result" not in payload:
         return {"error": {"code": member(payload.get("error"), "code"), "message": words}}
-    meta = {META_KEY: {"outcome": "shortened", "repeat": "runs_again", "callId": call.id}}
+    repeat = after_delivery(call, ticket).name.lower()
+    meta = {META_KEY: {"outcome": "shortened", "repeat": repeat, "callId": call.id}}
     return {"result": _other_fields(payload["result"]) | {"content": [text_block(words)], "_meta": meta}}
 
 

@@ -221,7 +221,7 @@ class CallResponse(StreamLoop):
 
     def _spell(self, call: Call, payload: Object | None) -> bytes:
         if payload and call.is_shortened:
-            payload = shortened(call, payload)
+            payload = shortened(call, self._ticket, payload)
         body = answers.outcome(call, self._ticket, payload, self._stream.policy)
         data, allows = encode(jsonrpc.response(Raw(self._ticket.request_id), body)), self._caller.allows_tool
         return bytes(only_allowed(data, allows)) if allows and call.method == "tools/list" else data
