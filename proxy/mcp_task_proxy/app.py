@@ -181,7 +181,7 @@ class Proxy:
         # A proxy that was killed just now still looks like a peer that follows its calls.
         await asyncio.sleep(_LEASE_OVER_SECONDS if self._service.membership.peers else 0)
         with suppress(StoreUnavailable):
-            for each in await left_behind(self.store, self.routes):
+            for each in await left_behind(self.store, self.routes, self.settings.retention_seconds):
                 log(WARNING, "calls are left behind", upstream=each.upstream, reason=each.sentence)
 
     async def _close_upstreams(self) -> None:

@@ -93,7 +93,7 @@ async def _check_store(settings: Settings) -> Finding:
             with suppress(UpgradeBlocked):  # an older store is no fault, since `serve` will upgrade it
                 await store.write([Entry(f"check:{store.replica}", b"", ttl=0)])
             serving, risk = len(await store.alive()), await store.data_loss_risk()
-            left = await left_behind(store, settings.routes())
+            left = await left_behind(store, settings.routes(), settings.retention_seconds)
         finally:
             await store.close()
     except StartupError as error:

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from time import time
 from typing import NamedTuple
 
+from mcp_task_proxy.core import duties
 from mcp_task_proxy.core.locks.boards import Scopes
 from mcp_task_proxy.core.record import Call
 from mcp_task_proxy.runtime import records
@@ -34,7 +36,7 @@ class LeftBehind(NamedTuple):
         return f"{words} To finish them, restore the old name and URL."
 
 
-async def left_behind(store: Store, routes: Sequence[Route]) -> list[LeftBehind]:
+async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: float) -> list[LeftBehind]:
     """A call that a running proxy follows is not left behind: proxies with different settings may share a store."""
     served, alive = {route.id for route in routes}, await store.alive()
     own = {key for upstream_id in served for key in await store.find(records.unsettled_tag(upstream_id))}
@@ -43,7 +45,9 @@ async def left_behind(store: Store, routes: Sequence[Route]) -> list[LeftBehind]
     findable = set(map(records.call_id_of, await store.find(records.LOCKS)))
     for entry in await store.read(keys):
         call = records.read_call(entry)
-        if call and call.upstream not in served and not call.settled and call.poller not in alive:
+        if not call or call.settled or duties.expiry(call, retention_seconds) <= time():
+            continue
+        if call.upstream not in served and call.poller not in alive:
             found[call.upstream, call.route, call.url].append(call)
     scopes, left = Scopes(routes), []
     for (upstream_id, name, url), calls in found.items():
