@@ -115,6 +115,8 @@ def test_a_locked_tool_with_no_task_leads_to_adapt(check, running):
     assert "adapt" not in check(upstream_url=upstream.url).text
     report = check(upstream_url=upstream.url, lock=["board"])
     assert_says(report, 0, "take a lock but have no task: slow.", f"mcp-task-proxy adapt --url {upstream.url}")
+    report = check(upstream_url=upstream.url, lock=["board"], use_tasks=False)
+    assert_says(report, 0, "have no task: flash, slow.", "leave use_tasks on")
 
 
 def test_an_http_and_sse_url_leads_to_adapt(check, upstream):

@@ -1,6 +1,8 @@
 """`mcp-task-proxy check --through` measures real gateways, and calls no tool."""
 
 import re
+import select
+import time
 
 import pytest
 
@@ -8,6 +10,7 @@ from mcp_task_proxy import limits
 from tests.matrix.gateways import Caddy
 from tests.support import PROXY_COMMAND, free_port, wait_until
 from tests.support.calls import resume, start_flash
+from tests.support.gateway import Gateway
 from tests.support.processes import Nginx, Process
 
 from .test_check import assert_says
@@ -58,6 +61,29 @@ def test_a_gateway_that_buffers_is_found(check, proxy, launch):
     report = check("--through", nginx.url, "--wait", "3")
 
     assert_says(report, 0, "buffering: yes", "total timeout: none", "idle timeout: none", "about 100 KiB")
+
+
+class ForgetfulGateway(Gateway):
+    """Like a NAT, it forgets a connection that has been silent for 2 s, and tells neither side."""
+
+    def _relay(self, client, backend):
+        heard_at = time.monotonic()
+        while True:
+            source = select.select([client, backend], [], [])[0][0]
+            if not (chunk := source.recv(65536)):
+                return "closed"
+            if source is backend and time.monotonic() > heard_at + 2:
+                client.recv(1)  # stay open until the client gives up
+                return "forgotten"
+            (client if source is backend else backend).sendall(chunk)
+            heard_at = time.monotonic()
+
+
+def test_a_gateway_that_drops_a_silent_stream_with_no_sign_is_found(check, proxy, running):
+    report = check("--through", running(ForgetfulGateway(proxy)).url, "--wait", "3")
+
+    assert_says(report, 0, "total timeout: none", "idle timeout: under 3 s, with no sign")
+    assert "settings fit" not in report.text
 
 
 @pytest.mark.parametrize("checked_by", ["proxy", "upstream"])

@@ -40,7 +40,10 @@ class LockAdvice:
         if blocking := [tool for tool in self._locking if not self._survives_restart(tool, profile)]:
             yield f"These tools take a lock but have no task: {name_list(blocking)}."
             yield "If the proxy restarts during one, its result is lost, and its board waits for an operator."
-            yield f"To prevent that, run `{adapt_command(route)}` and make it the upstream."
+            if any(not route.policy(tool.name).use_tasks for tool in blocking):
+                yield "To prevent that, leave use_tasks on for them."
+            else:
+                yield f"To prevent that, run `{adapt_command(route)}` and make it the upstream."
         yield from self._locks_that_never_meet()
 
     def _lock_arguments(self, tool: Tool) -> set[str]:
@@ -52,7 +55,8 @@ class LockAdvice:
 
     def _survives_restart(self, tool: Tool, profile: Profile) -> bool:
         """A read-only tool counts as surviving, since it is usually quick and can be called again."""
-        may_make_task = profile.has_tasks and (profile.modern or tool.has_legacy_tasks)
+        offers_task = profile.has_tasks and (profile.modern or tool.has_legacy_tasks)
+        may_make_task = offers_task and self._route.policy(tool.name).use_tasks
         return may_make_task or tool.is_read_only or tool.name in self._route.jobs
 
     def _locks_that_never_meet(self) -> Iterator[str]:

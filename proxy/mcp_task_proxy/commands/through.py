@@ -217,13 +217,15 @@ def _judge(found: _Limits, in_use: InUse, bound: float) -> Finding:
     if idle and in_use.keepalive_seconds > idle / 2:
         changes.append(f"    keepalive_seconds = {idle / 2:g}")
     if found.drops_idle_streams:
-        notes.append(f"The gateway drops a silent stream without closing it. Try --wait {in_use.keepalive_seconds:g}:")
-        notes.append("if that finds no idle timeout, the proxy's keepalive_seconds is short enough.")
+        notes.append("The gateway drops a silent stream without closing it, so its idle timeout cannot be timed.")
+        notes.append("Try a shorter --wait until no idle timeout is found, and keep keepalive_seconds below that.")
     if found.buffers:
         notes.append("Progress and questions reach a client only when a response ends. Turn buffering off if you can.")
     if found.largest_request is not None:
         notes.append("A larger call, such as one with an image in its arguments, does not reach the proxy.")
-    advice = ["Set this in the proxy:", *changes] if changes else ["The proxy's settings fit these timeouts."]
+    advice = ["Set this in the proxy:", *changes] if changes else []
+    if not (changes or found.drops_idle_streams):
+        advice = ["The proxy's settings fit these timeouts."]
     return Finding(Verdict.NOTE if changes or notes else Verdict.OK, facts + notes + advice)
 
 
