@@ -30,10 +30,12 @@ def is_true(request, answer):
         case "superseded":
             return _board_was_used_since(request, answer)
         case "shortened":
-            return "completed" in statuses and any(each.was_reset for each in history.streams_of(request.intent))
+            return "completed" in statuses and any(
+                each.was_reset for other in history.alike(request) for each in other.streams
+            )
         case "input_unavailable":
             missed_the_withdrawal = request.refuses_questions and _could_not_see_a_withdrawal(request, answer)
-            return world.settings.hold == "json" or missed_the_withdrawal
+            return world.settings.hold == "json" or missed_the_withdrawal or _replied_outside_the_session(request)
         case "send_again":
             return request.client.kind.name == "google-adk"
     return False
@@ -80,7 +82,8 @@ def _could_not_start(request, answer):
         return True
     return any(
         history.upstream_failed(request.world, post.opened_at, min(post.handled_at, answer.at), _KEEPS_A_CALL_UNSENT)
-        or post.process.stopping_at <= min(post.handled_at, answer.at)
+        or post.process.stopping_at <= answer.at
+        or post.left_at < answer.stream.opened_at  # The client was away when its call would have been sent.
         or history.could_not_decide(request, post)
         for post in posts
         if post in request.posts or post.handled_at > request.sent_at
@@ -145,6 +148,15 @@ def _a_repeat_may_miss_the_call(request, answer):
 def _could_not_learn_that_it_needs_a_task(request, answer):
     world = request.world
     return world.legacy and not request.executions and history.upstream_failed(world, request.sent_at - 30, answer.at)
+
+
+def _replied_outside_the_session(request):
+    """A legacy upstream takes a reply only in the session that it asked in, which only the sender's replica knows."""
+    return request.world.legacy and any(
+        request.session != run.request.session and reply.process is not run.process
+        for reply in request.replies
+        for run in history.runs_of(request)
+    )
 
 
 def _could_not_see_a_withdrawal(request, answer):

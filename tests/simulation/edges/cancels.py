@@ -62,7 +62,14 @@ def it_overtook_a_request_that_was_held_up(run, request):
     return request.cancels and request.world.troubles.between(*period, [Fault.PAUSED], run.process)
 
 
+def a_replica_that_started_without_the_store_misdated_the_request(run, request):
+    """The request seems to have come after its own cancel."""
+    processes = {each.process for each in (*request.posts, *request.cancels)}
+    return len(processes) > 1 and any(history.started_without_the_store(each) and each.loop.skew for each in processes)
+
+
 NOT_CANCELLED = (
+    a_replica_that_started_without_the_store_misdated_the_request,
     it_overtook_a_request_that_was_held_up,
     the_replica_did_not_know_the_session,
     a_modern_client_left_between_two_streams,

@@ -53,7 +53,9 @@ def the_upstream_forgot_the_task(request, answer):
         )
 
     def was_out_of_sight(run):
-        if not (sightings := history.sightings_of_end(run)):
+        # A check of a caller's token may see the end too, but only the poller, which may be backing off, takes note.
+        sightings = history.sightings_of_end(run)
+        if not sightings or history.upstream_failed(world, run.ended_at, sightings[0][0]):
             return could_not_be_polled(run)
         return all(
             known_at(answer.stream.process, witness, at) > answer.at or history.was_emptied(world, at, answer.at)
@@ -148,7 +150,17 @@ def the_call_was_parked_and_its_caller_has_no_name_but_its_token(request, answer
     return answer.kind == "out_of_contact" and is_stranger and is_parked
 
 
+def a_new_token_could_not_be_tried_for_a_result_that_had_been_written(request, answer):
+    """If the client were told to resume later, it might repeat the call instead, and that would run."""
+    stream = answer.stream
+    return history.upstream_failed(request.world, stream.opened_at, answer.at) and any(
+        history.has_new_token(run, stream.opened_at) and history.final_answers(run, stream.opened_at)
+        for run in runs_of(request)
+    )
+
+
 LOST = (
+    a_new_token_could_not_be_tried_for_a_result_that_had_been_written,
     a_round_or_a_redirect_could_not_be_matched_to_its_call,
     the_call_was_parked_and_its_caller_has_no_name_but_its_token,
     a_redirect_was_followed_with_a_new_opaque_token_and_no_session,
@@ -184,20 +196,7 @@ def its_reply_was_held_up_until_its_process_or_token_died(request):
     return any(reply.status == 202 and died_first(reply) for reply in request.replies)
 
 
-def a_legacy_upstream_asked_in_a_session_that_only_another_replica_knows(request):
-    """The client has joined from a new session, and the server takes the reply only in the old one."""
-    return request.world.legacy and any(
-        each.session != run.request.session and reply.process is not run.process
-        for each in request.intent.requests
-        for reply in each.replies
-        for run in runs_of(request)
-    )
-
-
-HUNG = (
-    its_reply_was_held_up_until_its_process_or_token_died,
-    a_legacy_upstream_asked_in_a_session_that_only_another_replica_knows,
-)
+HUNG = (its_reply_was_held_up_until_its_process_or_token_died,)
 
 
 # An agent was refused until it gave up
