@@ -6,12 +6,15 @@ from typing import TypeVar, TypeVarTuple
 from anyio import Lock, sleep, to_thread
 from anyio.lowlevel import RunVar
 
+from mcp_task_proxy.limits import SMALL_BYTES
+
 _INLINE_BYTES = 64 * 1024
 _LONG_JOB_BYTES = 1024 * 1024
 _REST_SECONDS = 0.005
 """A pause before a job, in which the event loop has the GIL to itself and can catch up."""
 
 _T = TypeVar("_T")
+_Data = TypeVar("_Data", bound=bytes | bytearray)
 _Args = TypeVarTuple("_Args")
 
 # Jobs run one at a time. Under the GIL, more threads would be no faster, would starve the event loop, and would each
@@ -30,3 +33,11 @@ async def offload(size: int, function: Callable[[*_Args], _T], *args: *_Args) ->
     async with turn:
         await sleep(_REST_SECONDS if needs_rest else 0)
         return await to_thread.run_sync(function, *args)
+
+
+async def decode_answer(data: _Data, decode: Callable[[_Data], _T]) -> _T:
+    """Like `offload`, but an upstream's small answer is always decoded at once, which takes a few milliseconds at most.
+
+    Small answers have no share of the memory budget, so nothing would bound a queue of them for the thread.
+    """
+    return decode(data) if len(data) <= SMALL_BYTES else await offload(len(data), decode, data)

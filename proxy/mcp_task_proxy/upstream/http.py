@@ -19,7 +19,7 @@ import httpx
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Budget, Share
 from mcp_task_proxy.errors import Malformed, OverLimit
-from mcp_task_proxy.offload import offload
+from mcp_task_proxy.offload import decode_answer
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.upstream.codings import decompressed
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered, UpstreamFailure
@@ -127,7 +127,7 @@ class Incoming:
 async def _is_whole_message(data: bytes | bytearray) -> bool:
     """Whether `data` is a JSON object or array. No part of one is valid JSON, so nothing of it was cut off."""
     with suppress(Malformed):
-        value = await offload(len(data), parse_tolerantly, data) if data else None
+        value = await decode_answer(data, parse_tolerantly) if data else None
         return is_object(value) or is_array(value)
     return False
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.limits import SMALL_BYTES
-from mcp_task_proxy.offload import offload
+from mcp_task_proxy.offload import decode_answer
 from mcp_task_proxy.spec import INVALID_PARAMS
 from mcp_task_proxy.upstream.failures import HttpAnswer, Oversized, Unanswered, UpstreamFailure
 from mcp_task_proxy.upstream.http import Incoming
@@ -108,7 +108,7 @@ async def _answer_in_event(
 ) -> Object | None:
     if not event.data:
         return None
-    for message in await offload(len(event.data), jsonrpc.decode_from_upstream, event.data):
+    for message in await decode_answer(event.data, jsonrpc.decode_from_upstream):
         if isinstance(message, jsonrpc.Request) and (is_legacy or message.id is None):
             if on_message:
                 await on_message(message)

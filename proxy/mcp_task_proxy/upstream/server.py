@@ -15,7 +15,7 @@ from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.metrics import Metrics
-from mcp_task_proxy.offload import offload
+from mcp_task_proxy.offload import decode_answer
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.spec import (
     HEADER_MISMATCH,
@@ -242,7 +242,7 @@ class Upstream:
         problem = f"the upstream answered HTTP {status}"
         if status not in (401, 403):
             try:
-                messages = await offload(len(data), jsonrpc.decode_from_upstream, data)
+                messages = await decode_answer(data, jsonrpc.decode_from_upstream)
                 return as_answer(next((each for each in messages if isinstance(each, jsonrpc.Response)), messages[0]))
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}", unread=data) from error

@@ -10,7 +10,7 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import NamedTuple
 
 from mcp_task_proxy.errors import Malformed
-from mcp_task_proxy.offload import offload
+from mcp_task_proxy.offload import decode_answer
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.upstream.responses import OnMessage
 from mcp_task_proxy.wire import jsonrpc, sse
@@ -73,7 +73,7 @@ class SessionStreams:
     async def _take(self, session_id: str, event: sse.Event, has_client: bool) -> bool:
         """Give the event's messages to the pending requests that they concern. Returns whether all were taken."""
         with suppress(Malformed):
-            messages = await offload(len(event.data), jsonrpc.decode_from_upstream, event.data)
+            messages = await decode_answer(event.data, jsonrpc.decode_from_upstream)
             taken = [await self._take_message(session_id, message, has_client) for message in messages]
             return all(taken)
         return False
