@@ -50,6 +50,13 @@ def test_adapt_is_measured_beside_mcp_proxy():
     assert "Peak memory of adapt for 5 running calls, over idle" in table
 
 
+def test_slow_clients_undelivered_results_and_a_reload_are_measured():
+    table = run("bench", "--only slow undelivered reload --store sqlite --scale 0.001 --results 2 --upstreams 2")
+    assert table["4 clients that send 0.012 MiB at 400 kB/s: answered on their first connection"][0] == "4"
+    assert sum(name.startswith("2 undelivered results") for name in table) == 3
+    assert "A reload with 2 TLS upstreams: longest pause" in table
+
+
 def test_the_soak_and_the_restart_account_for_every_call():
     table = run("bench.soak", "--seconds 2 --rate 14 --tasks 10")
     soak = {name.removeprefix("Soak on SQLite: "): cells[0] for name, cells in table.items()}
@@ -76,10 +83,11 @@ def test_a_wrong_answer_and_a_second_run_are_noticed(tmp_path):
     asyncio.run(scenario())
 
 
-def test_recording_renews_the_lines_that_were_measured(tmp_path):
-    (page := tmp_path / "page.md").write_text("| cost | 9 | ≤ 7 |  | FAIL |\n| wait | 1 s |\n| other | 2 |\nwait\n")
-    record([Row("cost", 3, must=7), Row("wait", 4, " s"), Row("unlisted", 5)], page)
-    assert page.read_text() == "| cost | 3 | ≤ 7 |  | pass |\n| wait | 4 s |\n| other | 2 |\nwait\n"
+def test_recording_renews_the_lines_that_were_measured(tmp_path, capsys):
+    (page := tmp_path / "page.md").write_text("| cost | 9 | ≤ 7 |\n| wait | 1 s |  |\n| other | 2 |  |\nwait\n")
+    record([Row("cost", 3, must=7), Row("wait", 4, " s"), Row("unlisted", 5), Row("new", 1, must=2)], page)
+    assert page.read_text() == "| cost | 3 | ≤ 7 |\n| wait | 4 s |  |\n| other | 2 |  |\nwait\n"
+    assert capsys.readouterr().err == "page.md lacks: | new | 1 | ≤ 2 |\n"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import io
 import json
 import socket
 import tempfile
+import threading
 from contextlib import closing
 from http.client import HTTPResponse
 
@@ -55,6 +56,18 @@ def test_results_that_nobody_awaits_wait_in_the_store(upstream, proxy, client):
     for call, _ in flashes:
         call.resume()
     assert [call.text() for call, _ in flashes] == [LARGE] * 3
+
+
+def test_small_results_past_the_budget_are_read_back_from_the_store(upstream, proxy, client):
+    released = threading.Event()
+    upstream.tool("dump", lambda request: released.wait(PATIENCE) and "x" * 50_000)
+    calls = [client.call("dump", {"board": number}) for number in range(3)]
+    for call in calls:
+        call.wait_for_event_id()
+        disconnect(call, proxy)
+    released.set()
+    wait_for_ending(proxy, 3)
+    assert [rejoined_text(client.call("dump", {"board": number})) for number in range(3)] == ["x" * 50_000] * 3
 
 
 def test_a_store_that_fails_does_not_hold_up_results(upstream, proxy, client):

@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. A sample in `stored/` is never regenerated."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +16,10 @@ from tests.support import text_result
 STORED = Path(__file__).parents[1] / "stored"
 UPSTREAM_URL = "http://127.0.0.1:9/mcp"  # records name their upstream, and respx stands in for it
 FOR_EVER = 1e10
+FLASH = {"name": "flash", "inputSchema": {"type": "object"}}
+SAMPLES = sorted(file.name for pattern in ("*.sql", "*-redis.json") for file in STORED.glob(pattern))
+FROM_FORMAT_3 = [name for name in SAMPLES if int(re.search(r"\d+", name)[0]) >= 3]
+"""These were made with `lock = ["board"]`, and also hold what format 3 added."""
 
 
 def answer(request, **result):
@@ -35,13 +40,14 @@ def restore_redis(sample, url):
     return url
 
 
-@pytest.fixture(params=sorted([*STORED.glob("*.sql"), *STORED.glob("*-redis.json")]), ids=lambda path: path.name)
+@pytest.fixture(params=SAMPLES)
 def restored(request, tmp_path, start_redis, start_proxy, connect):
     """A proxy on a stored sample, a client with the session that the sample has, and the client's event ids."""
-    sample = request.param
+    sample = STORED / request.param
     is_sqlite = sample.suffix == ".sql"
     url = restore_sqlite(sample, tmp_path / "store.db") if is_sqlite else restore_redis(sample, start_redis().url)
     router = respx.Router(assert_all_called=False)
+    router.post(json__method="tools/list").side_effect = lambda request: answer(request, tools=[FLASH])
     router.post(json__method="tasks/get", json__params__taskId="running").side_effect = lambda request: answer(
         request, taskId="running", status="completed", result=text_result("flashed after the upgrade")
     )
@@ -50,6 +56,7 @@ def restored(request, tmp_path, start_redis, start_proxy, connect):
         transport=httpx.MockTransport(router.async_handler),
         store_url=url,
         retention_seconds=FOR_EVER,
+        lock=["board"] if sample.name in FROM_FORMAT_3 else None,
     )
     kept = json.loads(sample.with_suffix(".json").read_text())
     client = connect(proxy, token="sample-token", initialize=False)
@@ -82,3 +89,16 @@ def test_a_repeat_joins_a_stored_call(restored):
     client, _ = restored
     result = client.call("flash", {"board": "finished"}).result()
     assert result["content"][0]["text"] == "flashed before the upgrade"
+
+
+@pytest.mark.parametrize("restored", FROM_FORMAT_3, indirect=True)
+def test_a_stored_key_lock_hold_and_queued_call_keep_their_meaning(restored):
+    client, kept = restored
+
+    def flash(meta=None, **arguments):
+        return client.call("flash", arguments, meta=meta).result()["content"][0]["text"]
+
+    assert flash(board="keyed", meta={"mcp-task-proxy/key": "sample-key"}) == "flashed once"
+    assert "An operator can release" in flash(board="doubtful", image="other")
+    assert "its cable is loose" in flash(board="broken")
+    assert "was not started" in resumed_text(client, kept["queued"])
