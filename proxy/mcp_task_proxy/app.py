@@ -163,10 +163,8 @@ class Proxy:
 
     async def _join(self) -> None:
         """Open the store, and wait for any older release to leave it."""
-        try:
+        with suppress(StoreUnavailable):  # The change feed's first read reports this.
             await self.store.open()
-        except StoreUnavailable as error:
-            self._service.buffer.warn(error)
         for tick in count():
             try:
                 await self._service.membership.heartbeat()

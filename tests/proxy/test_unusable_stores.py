@@ -68,7 +68,7 @@ def first_accepted_flash(client):
 
 
 @pytest.mark.parametrize("trouble", [locked_file, read_only_redis, stopped_redis])
-def test_no_tool_call_runs_until_the_store_has_been_read(upstream, start_proxy, start_redis, connect, trouble):
+def test_no_tool_call_runs_until_the_store_has_been_read(upstream, start_proxy, start_redis, connect, caplog, trouble):
     server = None if trouble is locked_file else start_redis(persistent=True)
     proxy = start_proxy(upstream, **({"store_url": server.url} if server else {}))
     client = connect(proxy, MODERN)
@@ -78,6 +78,7 @@ def test_no_tool_call_runs_until_the_store_has_been_read(upstream, start_proxy, 
         proxy.start()
         assert_is_refused_for_the_store(client.call("flash"))
         assert client.request("tools/list").result()["tools"]
+        assert "tool calls are refused until the store has been read" in caplog.text
 
     assert (rejoined_text(first_accepted_flash(client)), upstream.executions) == ("flashed", 1)
 

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from logging import ERROR
 from math import inf
 from typing import NamedTuple
 
 from mcp_task_proxy.core.rejoin import View
 from mcp_task_proxy.errors import StoreUnavailable, UpgradeBlocked
+from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.runtime.write_buffer import WriteBuffer
@@ -111,6 +113,7 @@ class ChangeFeed:
         self.readers: list[Callable[[Changes], Awaitable[None]]] = []
         self._store, self._membership, self._clock = buffer.store, membership, clock
         self._partial = self._missed = self._lost = False
+        self._log_failure = ThrottledLog(lines=1)
         self._waker, self._round = Waker(), asyncio.Event()
 
     async def catch_up(self, since: float) -> bool:
@@ -145,14 +148,22 @@ class ChangeFeed:
                 self._partial, more = changes.partial, changes.more
             self.synced_from, reachable = began_at, True
             self.unread -= unread
-        except StoreUnavailable:
-            with suppress(StoreUnavailable):
-                if unread and not await self._store.exists():  # A store that was never created holds no calls.
-                    self.unread -= unread
+        except StoreUnavailable as error:
+            if unread:
+                await self._fail_to_load(unread, error)
         finally:
             self.reachable = reachable
             self._round.set()
             self._round = asyncio.Event()
+
+    async def _fail_to_load(self, unread: set[str], error: StoreUnavailable) -> None:
+        """Report that these upstreams' calls could not be loaded, and find out whether there can be any."""
+        consequence = "tool calls are refused until the store has been read"
+        with suppress(StoreUnavailable):
+            if not await self._store.exists():
+                self.unread -= unread
+                consequence = "it could not be created, so calls are held in memory only"
+        self._log_failure(ERROR, "store unavailable", store=self._store.location, reason=error, consequence=consequence)
 
 
 class RollCall:

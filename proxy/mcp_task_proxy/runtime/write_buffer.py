@@ -70,7 +70,7 @@ class WriteBuffer:
             await self._attempt.wait()
         return self.committed_mark >= mark and key not in self._large
 
-    def warn(self, error: StoreUnavailable) -> None:
+    def _warn(self, error: StoreUnavailable) -> None:
         consequence = "calls are held in memory only, and a restart now would lose them"
         log(ERROR, "store unavailable", store=self.store.location, reason=error, consequence=consequence)
 
@@ -82,7 +82,7 @@ class WriteBuffer:
                 await self._flush()
             except StoreUnavailable as error:
                 if failures % _RETRIES_PER_WARNING == 0:
-                    self.warn(error)
+                    self._warn(error)
                 failures += 1
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
