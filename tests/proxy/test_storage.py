@@ -72,7 +72,7 @@ def test_a_task_is_stored_before_the_first_byte_of_its_stream(upstream, proxy, c
 
 @pytest.mark.parametrize("delivered", [True, False])
 def test_retention_empties_the_store(upstream, start_proxy, connect, delivered):
-    proxy = start_proxy(upstream, retention_seconds=1)
+    proxy = start_proxy(upstream, retention_seconds=1, keep_undelivered_seconds=0)
     call, task = start_flash(connect(proxy, MODERN), upstream)
     if not delivered:
         disconnect(call, proxy)
