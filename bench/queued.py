@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack, closing
 from pathlib import Path
+from statistics import mean
 
 from bench.client import Call, Client
 from bench.contract import QUICK_TOOL, TASK_TOOL, Wrong
@@ -14,8 +15,8 @@ async def measure(folder: Path, store: str, count: int) -> list[Row]:
     tenth = max(count // 10, 1)
     async with proxied(folder, store, lock_value="board", lock_wait_seconds=600) as (proxy, upstream):
         await _cost(proxy, upstream, tenth)
-        # The short queue is measured ten times, so that both figures come from as many calls.
-        few = sum([await _cost(proxy, upstream, tenth) for _ in range(10)]) / 10
+        # The short queue is measured several times, since the CPU clock is too coarse for one.
+        few = mean([await _cost(proxy, upstream, tenth) for _ in range(3)])
         many = await _cost(proxy, upstream, count)
     name = f"CPU per call for {count:,} calls queued for one board on {STORES[store]}"
     return [Row(f"{name}, against {tenth:,}", ratio(many, few), TIMES, must=1.2, aim=1), Row(name, many * 1000, " ms")]

@@ -24,9 +24,9 @@ PAUSE_SECONDS = 6  # longer than a lease
 SETTLE_SECONDS = 5
 SENDING_SECONDS = 1  # for a task id to get from the server to the store
 BOARDS = ("board-1", "board-2", "board-3")
-CALM_SECONDS = 15  # before the first fault, so that a queue is also seen at its ordinary pace
+CALM_SECONDS = 15  # The first fault waits this long, so that a queue is also seen at its ordinary pace.
 HANDOVER_SECONDS = 1
-RECOVERY_SECONDS = 15  # for a lease to run out, and then the 10 s for which a queue waits for a lost call's repeat
+RECOVERY_SECONDS = 15  # A lease takes up to 5 s to run out, and a queue then waits 10 s for a lost call's repeat.
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Run:
 
     def _agent(self, number):
         ways, patience = self.scenario.ways, self.scenario.settings.get("lock_wait_seconds", 0)
-        way = ways and ways[number // 4 % len(ways)]  # so that each way has agents of every revision
+        way = ways and ways[number // 4 % len(ways)]  # Each way thus has agents of all four revisions.
         urls = [replica.url_of(way) if way else replica.url for replica in self.replicas]
         tool = "flash_and_wait" if way == "adapt" else "flash"
         return Agent(number, Random(f"{self.seed}/{number}"), urls, self.scenario.boards, tool, patience)

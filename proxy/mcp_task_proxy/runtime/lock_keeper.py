@@ -13,10 +13,10 @@ from mcp_task_proxy.core.locks import turns
 from mcp_task_proxy.core.locks.boards import Named, Scopes, shown_in
 from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind, claim_of, has_lapsed
 from mcp_task_proxy.core.locks.table import LockTable
-from mcp_task_proxy.core.record import TOOL_CALL, Board, Call, Locking, Phase, Ticket
+from mcp_task_proxy.core.record import TOOL_CALL, Board, Call, Locking, Phase, Reason, Ticket
 from mcp_task_proxy.errors import Refused, StoreUnavailable
 from mcp_task_proxy.logs import log
-from mcp_task_proxy.runtime import lock_records
+from mcp_task_proxy.runtime import lock_records, records
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.replicas import TICK_SECONDS, ChangeFeed, Membership
@@ -26,8 +26,9 @@ from mcp_task_proxy.settings import Route
 from mcp_task_proxy.store import Changes, Entry
 
 _PLACES_SHOWN_AT_ONCE = 10
-"""Those further back learn their new place with their next keepalive, so that a long queue costs no more a call."""
+"""Calls further back learn their new place with their next keepalive, so that a change does not wake a whole queue."""
 _ORPHAN_SECONDS = 2
+_LOOK_SECONDS = 0.05
 
 
 class LockKeeper:
@@ -44,7 +45,7 @@ class LockKeeper:
         self._deadlines, self._clock = deadlines, clock
         self._table, self._scopes, self._alive = LockTable(), Scopes(()), membership.alive
         self._others: dict[str, Entry] = {}
-        """By record id, the claims' entries that the repository has no copy of: holds, and other upstreams' calls."""
+        """The entries, by record id, of claims whose records the repository lacks, such as operators' holds."""
         self._warned: set[str] = set()
         repository.on_lock_change = self._note_own
 
@@ -88,15 +89,17 @@ class LockKeeper:
                     await self._supersede(stale)
                     return True
                 case turns.Stay(until):
-                    await live.runner_waker.sleep(min(until - self._clock.now(), TICK_SECONDS / 5))
+                    await live.runner_waker.sleep(min(until - self._clock.now(), _LOOK_SECONDS))
                 case event:
                     live.apply(event)
                     return False
         live.apply(turns.without_store(live.call, self._clock.now()))
-        await asyncio.sleep(0 if live.call.outcome else TICK_SECONDS)
+        if not live.call.outcome:  # A store that is only partly back fails at once, and must not be tried in a loop.
+            await asyncio.sleep(TICK_SECONDS)
         return False
 
     async def _take_over_kept_place(self, call: Call) -> None:
+        """If `admit` gave the call a place that was kept for it, end that keeping, so that the place is used once."""
         mine = self._table.claims.get(call.id)
         kept = mine and self._table.kept_place(mine.scope, call.tickets[0])
         if mine and kept and kept.since == mine.since:
@@ -104,10 +107,11 @@ class LockKeeper:
             await self._supersede([kept.call])
 
     async def _supersede(self, calls: Sequence[Call]) -> None:
+        """Store in each of these calls that a later one has taken its board or its place."""
         for call in calls:
             try:
                 live = await self._repository.get(call.id)
-            except StoreUnavailable:  # only a kept place is ever out of memory, and that lapses by itself
+            except StoreUnavailable:  # Only a kept place has to be read from the store, and that lapses by itself.
                 continue
             if live:
                 live.apply(on.Superseded())
@@ -118,8 +122,8 @@ class LockKeeper:
         """Wait for the end of a queued call whose request died with its replica. Returns whether it is such a call."""
         give_up_at = self._clock.now() + _ORPHAN_SECONDS
         while turns.is_orphan(live.call, self._membership.alive) and self._clock.now() < give_up_at:
-            await asyncio.sleep(TICK_SECONDS / 5)
-        return live.call.keeps_place
+            await asyncio.sleep(_LOOK_SECONDS)
+        return live.call.reason is Reason.STOPPED_IN_QUEUE
 
     def place(self, call: Call) -> int:
         """The call's number in the queue, or 0 if it is in none."""
@@ -137,7 +141,7 @@ class LockKeeper:
         self._lock_calls_in_flight(self._repository.calls.values())
 
     async def take_in(self, changes: Changes) -> None:
-        """Read the claims that the repository does not, once it has taken in the same changes."""
+        """Take in the holds and the calls that the repository keeps no copy of. The repository must read first."""
         entries, calls = changes.entries, self._repository.calls
         if changes.missed:
             entries = await lock_records.read_all(self._buffer.store)
@@ -152,7 +156,7 @@ class LockKeeper:
             record_id = entry.key.partition(":")[2]
             if record_id in calls:
                 changed.append(calls[record_id])
-            elif lock_records.LOCKS in entry.tags and (record := lock_records.read(entry)):
+            elif records.LOCKS in entry.tags and (record := lock_records.read(entry)):
                 self._others[record_id] = entry
                 self._note(record)
             elif record_id in self._others:
@@ -169,7 +173,7 @@ class LockKeeper:
         for record_id, claim in list(self._table.claims.items()):
             live = self._repository.calls.get(record_id)
             if not (live or record_id in self._others or claim.kind in (Kind.ENDED, Kind.PLACE_KEPT)):
-                self._put(record_id, None)  # the call has expired
+                self._put(record_id, None)  # The repository has forgotten the call, so its claim goes too.
             elif has_lapsed(claim, now):
                 if not (live and live.call.may_go_stale):
                     self._forget_other(record_id)
@@ -186,7 +190,8 @@ class LockKeeper:
     def _put(self, record_id: str, claim: Claim | None) -> None:
         before, now = self._table.claims.get(record_id), self._clock.now()
         self._table.put(record_id, claim)
-        if before and claim and before[1:] == claim[1:]:  # only the record differs, as when a task reports progress
+        # A change to the record alone, such as a task's new status, gives no waiting call a reason to look again.
+        if before and claim and before._replace(record=claim.record) == claim:
             return
         for each in filter(None, (before, claim)):
             self._wake(turns.to_wake(each, self._table, now))

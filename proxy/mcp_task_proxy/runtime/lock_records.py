@@ -11,8 +11,6 @@ from mcp_task_proxy.logs import log
 from mcp_task_proxy.runtime.records import CALL_PREFIX, LOCKED_SECONDS, LOCKS, read_call
 from mcp_task_proxy.store import Entry, Store
 
-__all__ = ["LOCKS", "hold_entry", "read", "read_all"]
-
 
 def hold_entry(hold: Hold, *, lifted: bool = False) -> Entry:
     return Entry(f"hold:{hold.id}", msgspec.json.encode(hold), 0 if lifted else LOCKED_SECONDS, (LOCKS,), token_hex(8))

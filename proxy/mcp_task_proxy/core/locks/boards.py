@@ -23,7 +23,7 @@ _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]+")
 _LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
 _EXACT = Context(prec=2 * _LONGEST_VALUE)
-_MOST_ORDERS = 120  # every order of five values
+_MOST_ORDERS = 120  # Five values have this many orders.
 
 
 Values: TypeAlias = tuple[str, ...]
@@ -74,7 +74,7 @@ def _values_at(path: str, value: Json, defaults: Defaults) -> Iterator[str]:
         yield from () if is_null(value) else (as_text(value),)
     else:
         by_name = {default.name: default for default in defaults}
-        # An argument's own name may have a dot in it.
+        # An argument's own name may have a dot in it, so the whole path is tried as a name first.
         is_one_name = path in by_name or member(value, path) is not None
         name, _, rest = (path, "", "") if is_one_name else path.partition(".")
         given, default = member(value, name), by_name.get(name)

@@ -50,7 +50,7 @@ class Claim(NamedTuple):
     """Empty for a call of store format 2, which has only a digest of its board."""
     since: float
     until: float = inf
-    """When it stops being in the way of other calls, unless its record changes first."""
+    """When the claim stops being in the way of other calls, unless its record changes first."""
 
     @property
     def order(self) -> tuple[float, str]:
@@ -67,7 +67,7 @@ class Claim(NamedTuple):
 
 
 def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Claim | None:
-    """`alive` are the replicas that are running."""
+    """What the record wants of its boards now, if anything. `alive` are the replicas that are running."""
     route = scopes.route(record.upstream, record.route, record.url)
     group = record.group if isinstance(record, Hold) else record.locking.group
     scope = scope_of(route.id, route.lock_group) if route else scope_of(record.upstream, group)
@@ -98,13 +98,13 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
 
 
 def expected_until(call: Call, alive: Container[str]) -> float:
-    """Until when those behind a queued call wait for it: while it has a client, or one that was asked to come back."""
+    """Until when a queue waits for this call: while its client is attached, or briefly after the proxy sent it away."""
     ticket = call.newest if call.tickets else None
     if not ticket or call.is_attached_at(alive):
         return inf
     if ticket.closing not in (None, Closing.ROUND, Closing.HANDED_OFF):
         return 0
-    if ticket.replica in alive:  # its answer is being written
+    if ticket.replica in alive:  # The ticket's hand-off is still being written, so it has no time of leaving yet.
         return inf
     return ticket.left_at + RETURN_SECONDS if ticket.sent_away and not ticket.replica else 0
 

@@ -66,7 +66,7 @@ def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller,
 
 def _owner(caller: Caller) -> str:
     """Whom a reservation is for: a named caller, or else the holder of these credentials, or else a session."""
-    credentials = (caller.subject or caller.identity).strip()  # With none, the identity is only its line breaks.
+    credentials = (caller.subject or caller.identity).strip()  # Without credentials, it is only line breaks.
     return digest(b"owner", caller.name, "" if caller.name else credentials or caller.session)
 
 
@@ -81,7 +81,7 @@ def refusal(mine: Claim, table: LockTable, now: float) -> str:
 
 
 def next_turn(call: Call, here: Replica, now: float) -> Turn:
-    """For a call in the phase QUEUED."""
+    """Whether a call in the phase QUEUED takes its turn, stays in the queue, or ends without being sent."""
     ticket, wait_until, mine = call.newest, call.locking.wait_until, here.table.claims.get(call.id)
     if call.cancelled_at or call.released or call.freed or ticket.closing is Closing.WITHDRAWN:
         return _not_started("it was cancelled first")
@@ -107,7 +107,7 @@ def next_turn(call: Call, here: Replica, now: float) -> Turn:
 
 
 def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
-    """For a call that is stored as SENDING, once all that the other replicas had stored by then has been read."""
+    """Whether a call that is stored as SENDING may go. `table` must have all that was stored before the call was."""
     if call.phase is not Phase.SENDING or call.sender_lost or call.released or call.freed:
         return on.Queued()
     if not (mine := table.claims.get(call.id)):
@@ -124,7 +124,7 @@ def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
 
 
 def without_store(call: Call, now: float) -> on.Queued | on.Ended:
-    """For a call that could not be stored as SENDING, or could not read what the other replicas have stored."""
+    """A call that the store has failed on its way out goes back to the queue, or is refused if its time is up."""
     return on.Queued() if now < call.locking.wait_until else _not_started(wording.NO_STORE)
 
 
@@ -135,7 +135,7 @@ def is_orphan(call: Call, alive: Container[str]) -> bool:
 
 def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
     """The waiting calls whose turn or refusal may follow from a change in this claim."""
-    if not changed.boards:  # a lock of store format 2 does not say which board it has
+    if not changed.boards:  # A lock of store format 2 does not say which board it has.
         yield from (claim for claim in table.claims.values() if claim.kind is Kind.WAITING)
     for board in changed.boards:
         queue = table.queue(changed.scope, board)
@@ -146,12 +146,12 @@ def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
         for line in (queue, table.queue(changed.scope, board, reservation.owner) if reservation else ()):
             for waiting in line:
                 yield waiting
-                if waiting.until == inf:  # nobody behind it can go before it changes
+                if waiting.until == inf:  # No call behind this one can go until its own claim changes.
                     break
 
 
 def _obstacles(mine: Claim, table: LockTable, now: float) -> Iterator[Claim]:
-    """What has one of the call's boards, and then the first call ahead of it in each queue."""
+    """The claims in the call's way: those that have one of its boards, and then the head of each of its queues."""
     older = (table.claims.get(call_id) for call_id in mine.call.locking.behind)
     yield from (claim for claim in older if claim and claim.kind is not Kind.ENDED)
     for board in mine.boards:
