@@ -1,7 +1,6 @@
 """Search for broken promises, for as long as asked. Ctrl-C or SIGTERM ends it early, with the figures so far."""
 
 import argparse
-import gc
 import os
 import signal
 import sys
@@ -9,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 
-from tests.simulation.search import Report, explore
+from tests.simulation.search import Report, explore, prepare_worker
 
 _WORLDS_PER_LINE = 50
 
@@ -31,7 +30,7 @@ def main():
 
 def _search(options, total):
     seeds = range(options.seed, options.seed + options.calls)
-    with get_context("spawn").Pool(options.jobs, _prepare_worker) as pool:
+    with get_context("spawn").Pool(options.jobs, prepare_worker) as pool:
         for seed, report in zip(seeds, pool.imap(partial(explore, keyed=options.keyed), seeds), strict=True):
             for promise, example in report.examples.items():
                 if promise not in total.examples:
@@ -43,11 +42,6 @@ def _search(options, total):
                 return
             if total.counts["worlds"] % _WORLDS_PER_LINE == 0:
                 print(f"{total.counts['calls']:,} calls so far. Broken: {dict(total.broken) or 'none'}", flush=True)
-
-
-def _prepare_worker():
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gc.freeze()  # The collection after each world then skips the imported modules.
 
 
 def _summarize(total):

@@ -1,6 +1,7 @@
 """A world drawn from a seed: a few hundred agents at work together, through the same few troubles."""
 
 import gc
+import signal
 from collections import Counter
 from dataclasses import dataclass, field
 from math import inf
@@ -144,6 +145,12 @@ class Report:
         self.excused += other.excused
         self.broken += other.broken
         self.examples = other.examples | self.examples
+
+
+def prepare_worker():
+    """Leave Ctrl-C to the parent process, which prints the figures."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()  # The collection after each world then skips the imported modules.
 
 
 def explore(seed, conditions=None, *, keyed=False, **work):
