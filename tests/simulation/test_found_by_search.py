@@ -1,5 +1,7 @@
 """Faults that the search found in keys, locks and large results, each as the shortest history that shows it."""
 
+from math import inf
+
 import pytest
 
 from tests.simulation.kinds import MODERN, OLD
@@ -42,3 +44,21 @@ def test_a_call_that_leaves_the_queue_during_its_hand_off_is_said_not_to_have_st
     queued = call(world.client("bob", OLD), seconds=1)
     world.clock.advance(7)
     assert (told(queued), queued.answers[0].facts["repeat"]) == (["not_started"], "safe")
+
+
+def test_a_repeat_joins_the_call_that_ran_and_not_an_abandoned_copy_in_the_queue(start_world):
+    world = start_world(**REDIS, lock=["board"], lock_wait_seconds=40)
+    client = world.client("alice", OLD)
+    call(world.client("bob", OLD), seconds=3)
+    world.clock.advance(1)
+    abandoned = call(client, seconds=4)
+    sent = repeat(abandoned, replica=1)
+    world.clock.advance(0.5)
+    abandoned.cut(away=inf)
+    world.clock.advance(10, until=lambda: sent.executions)
+    sent.cut(away=inf)
+    world.clock.advance(8)
+    last = repeat(abandoned, replica=2)
+    world.clock.advance(15)
+    assert (told(last), len(abandoned.intent.executions)) == (["result"], 1)
+    check(world)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 from mcp_task_proxy.core.access import Access, Caller
 from mcp_task_proxy.core.deadlines import Deadlines
-from mcp_task_proxy.core.record import Call, Closing, Ticket
+from mcp_task_proxy.core.record import Call, Closing, Phase, Ticket
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 
@@ -84,6 +84,8 @@ class Match(IntEnum):
     NONE = auto()
     UNSURE = auto()
     """The call may be this caller's, but nothing confirms that now."""
+    UNSENT = auto()
+    """The call is this caller's, but queued. Joining it in place of one that was sent would cause a second run."""
     SHARED = auto()
     """The call is this caller's, but a parallel repeat has it too."""
     EXACT = auto()
@@ -145,6 +147,8 @@ def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) 
         return Match.EXACT
     if not _is_joinable(call, arrival, view, now):
         return Match.NONE
+    if call.phase is Phase.QUEUED:
+        return Match.UNSENT
     return Match.EXACT if call.awaited and not call.is_attached_at(view.heard) else Match.SHARED
 
 
