@@ -12,6 +12,7 @@ MOST_REFUSALS = 7
 
 _TOOLS = {"flash": 12, "flash_after_a_while": 2, "flash_if_confirmed": 1, "slow": 3, "quick": 2}
 _LONG_SECONDS = 60
+_LONG_WAIT_SECONDS = 30
 _MOST_RUNS = 4
 """Someone in the lab stops an agent whose every answer is lost, and which would otherwise go on for ever."""
 
@@ -72,7 +73,8 @@ class Agent:
             refusals += refused
             if request.cancelled_at < inf or (answer and not answer.invites_a_repeat) or refusals == MOST_REFUSALS:
                 break
-            if len(intent.executions) == _MOST_RUNS:
+            has_queued_in_vain = refused and request.ended_at > request.sent_at + _LONG_WAIT_SECONDS
+            if has_queued_in_vain or len(intent.executions) == _MOST_RUNS:
                 break
             await self.world.sleep(1.6**refusals if refused else self._pause_after(request))
             if client.kind.renews_session or self.chance.random() < 0.1:

@@ -212,6 +212,16 @@ def reaches_upstream_at(process, since):
     return since + 0.1
 
 
+def could_not_see_withdrawal(run, until):
+    """Whether the polls that would have shown that a run no longer asks its question were hindered."""
+    pollers = {run.process, *run.pollers}
+    return run.withdrawn_at < inf and (
+        upstream_failed(run.request.world, run.withdrawn_at, until)
+        or has_new_token(run, until)
+        or any(each.stopping_at < until or store_failed(each, run.withdrawn_at, until) for each in pollers)
+    )
+
+
 def sightings_of_end(run):
     """Each time at which a process was told that a run had ended, with that process."""
     world = run.request.world

@@ -146,6 +146,7 @@ def never_hung(world, requests):
             renewals = [_calm_from(world, at) + _PARKED_SECONDS for at in renewals]
             held_until = runs[0].ended_at + _HOLD_SHARE * (runs[0].ended_at - runs[0].started_at)
             due = max(intent.requests[0].sent_at, held_until, *renewals)
+            due += intent.plan.transfer_seconds * sum(each.was_reset for each in history.streams_of(intent))
             if last.ended_at > due + _PROMPT_SECONDS and last.ended_at > _calm_from(world, due) + _PROMPT_SECONDS:
                 yield "late", f"{last} got {runs[0]} {last.ended_at - due:.0f} s after its end"
 

@@ -1,7 +1,5 @@
 """Whether an answer or an HTTP status was true: its cause must be in the history, at that process and at that time."""
 
-from math import inf
-
 from tests.simulation import history
 from tests.simulation.troubles import OF_THE_UPSTREAM, Fault
 
@@ -34,7 +32,8 @@ def is_true(request, answer):
                 each.was_reset for other in history.alike(request) for each in other.streams
             )
         case "input_unavailable":
-            missed_the_withdrawal = request.refuses_questions and _could_not_see_a_withdrawal(request, answer)
+            runs = history.runs_of(request) if request.refuses_questions else ()
+            missed_the_withdrawal = any(history.could_not_see_withdrawal(run, answer.at) for run in runs)
             return world.settings.hold == "json" or missed_the_withdrawal or _replied_outside_the_session(request)
         case "send_again":
             return request.client.kind.name == "google-adk"
@@ -96,7 +95,8 @@ def _raced_its_own_repeat(request):
     def unsent_until(other):
         return min([other.posts[0].handled_at, *(run.started_at for run in other.executions)])
 
-    others = [each for each in history.alike(request) if each is not request and each.posts]
+    # Users with no token of their own have the same keys, until the upstream has told them apart.
+    others = [each for each in request.world.boards[request.board] if each is not request and each.posts]
     return history.records_first(request.world) and any(
         each.sent_at < request.ended_at and request.sent_at < unsent_until(each) + 1 for each in others
     )
@@ -157,18 +157,3 @@ def _replied_outside_the_session(request):
         for reply in request.replies
         for run in history.runs_of(request)
     )
-
-
-def _could_not_see_a_withdrawal(request, answer):
-    def was_blind(run):
-        pollers = {run.process, *run.pollers}
-        return (
-            history.upstream_failed(request.world, run.withdrawn_at, answer.at)
-            or history.has_new_token(run, answer.at)
-            or any(
-                each.stopping_at < answer.at or history.store_failed(each, run.withdrawn_at, answer.at)
-                for each in pollers
-            )
-        )
-
-    return any(run.withdrawn_at < inf and was_blind(run) for run in history.runs_of(request))

@@ -95,7 +95,16 @@ def a_joiner_cancelled_while_the_first_caller_was_away(run):
     )
 
 
-CANCELLED_UNASKED = (a_joiner_cancelled_while_the_first_caller_was_away,)
+def the_client_refused_a_question_whose_withdrawal_could_not_be_seen(run):
+    refusals = [reply for each in run.request.intent.requests if each.refuses_questions for reply in each.replies]
+    is_refused = any(each.opened_at < run.cancels[0] for each in refusals)
+    return is_refused and history.could_not_see_withdrawal(run, run.cancels[0])
+
+
+CANCELLED_UNASKED = (
+    a_joiner_cancelled_while_the_first_caller_was_away,
+    the_client_refused_a_question_whose_withdrawal_could_not_be_seen,
+)
 
 
 def _last_exchange(request):

@@ -191,13 +191,13 @@ def _timeout_known_at(process, request, run, *, by_retry=False):
     A client that sends no cancel shows it for certain only `by_retry`, which is worth waiting for before a result.
     """
     post = request.posts[-1]
+    if post.taken_at > post.opened_at + 0.1:  # A pause kept the request unread, so it looks younger than it is.
+        return inf
     if request.cancels:
         cancel = request.cancels[-1]
         call_known_at = known_at(cancel.process, post.process, max(history.worth_storing_at(run), post.taken_at))
         found_at = max(cancel.began_at, call_known_at + _LOOK_AGAIN_SECONDS)
         return inf if cancel.status == 404 else known_at(process, cancel.process, found_at)
-    if post.taken_at > post.opened_at + 0.1:  # A pause kept the request unread, so it looks younger than it is.
-        return inf
     if history.could_not_know_session(post):  # The session names the client, and so its deadlines.
         return inf
     retries = [each for each in history.posts_of(request.intent) if each.opened_at >= request.timed_out_at]
