@@ -9,6 +9,7 @@ version an upper bound.
 import asyncio
 import select
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from logging import INFO, WARNING
 from math import inf
@@ -19,7 +20,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.downstream import tcp
-from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, WATCH_RECEIPT, Receipt
+from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, ON_HANG_UP, WATCH_RECEIPT, Receipt
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.logs import ThrottledLog
 
@@ -55,6 +56,7 @@ class Connection(HttpToolsProtocol):
     __slots__ = (
         "_half_closes",
         "_head_room",
+        "_on_hang_up",
         "_read_wait",
         "_readable",
         "_receipt",
@@ -75,6 +77,7 @@ class Connection(HttpToolsProtocol):
         self._write_wait: float | None = None
         self._refused = self._half_closes = False
         self._receipt: Receipt | None = None
+        self._on_hang_up: Callable[[], None] | None = None
         self._expect_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -83,6 +86,9 @@ class Connection(HttpToolsProtocol):
         self._stop_idle_timer()
         if self._timer:
             self._timer.cancel()
+        if self._on_hang_up:
+            self.loop.call_soon(self._on_hang_up)
+            self._on_hang_up = None
 
     # Reading
 
@@ -109,7 +115,11 @@ class Connection(HttpToolsProtocol):
         # A client sends its next request only once it has read the last response.
         self._settle_receipt(None)
         super().on_message_begin()
-        self.scope["state"] |= {HAS_HUNG_UP: self._has_hung_up, WATCH_RECEIPT: self._watch_receipt}
+        self.scope["state"] |= {
+            HAS_HUNG_UP: self._has_hung_up,
+            ON_HANG_UP: self._call_on_hang_up,
+            WATCH_RECEIPT: self._watch_receipt,
+        }
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == limits.REQUEST_HEADERS:
@@ -203,6 +213,18 @@ class Connection(HttpToolsProtocol):
         except OSError as error:
             return isinstance(error, ConnectionError)
 
+    def _call_on_hang_up(self, callback: Callable[[], None]) -> bool:
+        """Call `callback` if the connection ends before the response does.
+
+        Returns False, and will not call it, if the connection has ended already or has more of a request to be read.
+        """
+        if self.transport.is_closing() or self.pipeline or self.cycle.more_body:
+            return False
+        # A large body may have paused the reading, and only reading shows the connection's end.
+        self.flow.resume_reading()
+        self._on_hang_up = callback
+        return True
+
     def pause_writing(self) -> None:
         super().pause_writing()
         self._write_wait = limits.STALLED_READER_SECONDS
@@ -223,6 +245,7 @@ class Connection(HttpToolsProtocol):
         return self._receipt
 
     def on_response_complete(self) -> None:
+        self._on_hang_up = None
         super().on_response_complete()
         if self._half_closes:
             self._refused = True

@@ -19,6 +19,8 @@ HAS_HUNG_UP = "mcp_task_proxy.has_hung_up"
 """A key in a request's ASGI state, set only by our own server: a function that asks the socket if the client left."""
 WATCH_RECEIPT = "mcp_task_proxy.watch_receipt"
 """Another such key, for the function behind `Reply.watch_receipt`."""
+ON_HANG_UP = "mcp_task_proxy.on_hang_up"
+"""Another such key, for a function that takes a callback for the connection's end, and returns whether it could."""
 
 Receipt: TypeAlias = asyncio.Future[float | None]
 """What became of a response after its last write: None if it was read whole, as far as its connection shows.
@@ -77,6 +79,9 @@ class Reply:
         """Start to notice a disconnect, which writing does not reveal. Call this once the request has been read."""
         if asgi_state:
             self._has_hung_up, self._watch_receipt = asgi_state.get(HAS_HUNG_UP), asgi_state.get(WATCH_RECEIPT)
+            # A callback costs a quick call much less than a task that waits on `receive`.
+            if ON_HANG_UP in asgi_state and asgi_state[ON_HANG_UP](self._hang_up):
+                return
         self._watcher = asyncio.create_task(self._watch(receive))
 
     def watch_receipt(self) -> Receipt | None:
@@ -86,6 +91,9 @@ class Reply:
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        self._hang_up()
+
+    def _hang_up(self) -> None:
         self.gone = not self.complete
         if self.gone and self.on_gone:
             self.on_gone()
@@ -163,6 +171,8 @@ class Reply:
         self.complete = last and not self.gone
         await self._body(rest, more=not last)
         self.writes_under_way -= 1
+        if last:
+            self.waker.wake()
         self.written_at = self.clock.now()
         if self.written_at > self._unconfirmed_at + _HANG_UP_SECONDS:
             self._survived_at, self._unconfirmed_at = self._unconfirmed_at, self.written_at

@@ -18,6 +18,8 @@ _NO_HEADER = -zlib.MAX_WBITS
 
 def decompressed(body: AsyncIterable[bytes], headers: Headers) -> AsyncIterable[bytes]:
     """Undo the compressions that `headers` name. As in the SDKs, any other coding, such as `none`, is ignored."""
+    if "content-encoding" not in headers and "," not in headers.get("transfer-encoding", ""):
+        return body
     named = f"{headers.get('content-encoding', '')},{headers.get('transfer-encoding', '')}".lower().split(",")
     layers = [coding for coding in map(str.strip, named) if coding in _COMPRESSIONS]
     if len(layers) > _MOST_LAYERS:

@@ -1,7 +1,6 @@
 """Why a request got no JSON-RPC answer, named by what that proves about the request."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from time import time
 from typing import ClassVar, NamedTuple
@@ -85,10 +84,15 @@ class Oversized(Unanswered):
     fate = Fate.OVERSIZED
 
 
-@contextmanager
-def reading_answer() -> Iterator[None]:
-    """Treat an answer that cannot be read as no answer. Further out, `Malformed` would be blamed on the client."""
-    try:
-        yield
-    except Malformed as error:
-        raise Unanswered(str(error)) from error
+class reading_answer:
+    """Treat an answer that cannot be read as no answer. Further out, `Malformed` would be blamed on the client.
+
+    Every call passes through this context manager, and a class costs less than `contextmanager`.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Malformed):
+            raise Unanswered(str(error)) from error

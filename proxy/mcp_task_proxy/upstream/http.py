@@ -8,7 +8,7 @@ import re
 import socket
 import ssl
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from string import punctuation
 from typing import TypeAlias, cast
@@ -53,7 +53,7 @@ class Incoming:
     """
 
     def __init__(self, response: httpx.Response, share: Share) -> None:
-        self._response, self._share = response, share
+        self._body, self._share = cast(httpx.AsyncByteStream, response.stream), share
         self.status = response.status_code
         self.headers = http_headers.from_pairs(
             (name, value)
@@ -68,7 +68,7 @@ class Incoming:
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         try:
-            async for chunk in decompressed(cast(AsyncIterable[bytes], self._response.stream), self.headers):
+            async for chunk in decompressed(self._body, self.headers):
                 yield chunk
         except _FAILURES as error:
             raise Unanswered(f"the upstream's answer broke off ({_reason(error)})") from error
@@ -121,7 +121,7 @@ class Incoming:
 
     async def close(self) -> None:
         self._share.release()
-        await self._response.aclose()
+        await self._body.aclose()
 
 
 async def _is_whole_message(data: bytes | bytearray) -> bool:
@@ -172,7 +172,7 @@ class HttpClient:
                 break
             await incoming.close()
             incoming = await self._send(method, url := hop, headers, body, read_timeout)
-        if self._url.query and "location" in incoming.headers:
+        if "location" in incoming.headers and self._url.query:
             # The header may be passed on to a client, and its query may repeat a key from the configured URL.
             incoming.headers["location"] = incoming.headers["location"].partition("?")[0]
         return incoming

@@ -83,18 +83,24 @@ class ResponseParser:
         if not (found := _STATUS_LINE.match(status_line)) or (status := int(found[2])) == _SWITCHING_PROTOCOLS:
             raise NotHttp
         if status >= 200:
-            fields = (line.partition(b":") for line in lines)
-            self.headers = [(name.strip().lower(), value.strip()) for name, colon, value in fields if name and colon]
+            for line in lines:
+                name, colon, value = line.partition(b":")
+                if name and colon:
+                    self.headers.append((name.strip().lower(), value.strip()))
             self._choose_framing(status, is_http_10=found[1] < b"1.1")
             self.status, self._bytes_since_body = status, 0
 
     def _choose_framing(self, status: int, *, is_http_10: bool) -> None:
         """Find how the body ends, by RFC 9112, section 6.3."""
-        listed: dict[bytes, set[bytes]] = {b"content-length": set(), b"transfer-encoding": set(), b"connection": set()}
+        lengths: set[bytes] = set()
+        codings = options = b""
         for name, value in self.headers:
-            if name in listed:
-                listed[name].update(map(bytes.strip, value.lower().split(b",")))
-        lengths, codings, options = listed.values()
+            if name == b"content-length":
+                lengths.update(value.replace(b",", b" ").split() or [b""])
+            elif name == b"transfer-encoding":
+                codings += value.lower()
+            elif name == b"connection":
+                options += value.lower()
         self.keeps_connection = b"close" not in options and (b"keep-alive" in options or not is_http_10)
         if status in _WITHOUT_BODY:
             self.is_complete = True

@@ -10,6 +10,7 @@ from mcp_task_proxy.wire.values import (
     Json,
     Object,
     detached,
+    is_array,
     is_null,
     is_object,
     items,
@@ -54,13 +55,14 @@ def decode(data: bytes | bytearray) -> Request | Response:
 def decode_from_upstream(data: bytes | bytearray) -> list[Request | Response]:
     """The messages in a server's body or event, which may be a batch, read as tolerantly as the official SDKs do."""
     whole = parse_tolerantly(data)
-    return [read_from_upstream(each) for each in items(whole) or [whole]]
+    return list(map(read_from_upstream, (is_array(whole) and items(whole)) or [whole]))
 
 
 def read_from_upstream(value: Json) -> Request | Response:
     """Like `read_message`, but drops what some servers write beside a result, such as `"method": null`."""
     fields = members(value)
-    if is_object(fields.get("result")) or is_object(fields.get("error")):
+    has_stray = "method" in fields or "error" in fields
+    if has_stray and (is_object(fields.get("result")) or is_object(fields.get("error"))):
         fields.pop("method", None)
         if not is_object(fields.get("error")):
             fields.pop("error", None)

@@ -267,7 +267,12 @@ def quoted(value: Json) -> Raw:
 
 
 def text(value: Json) -> str | None:
-    return None if value is None else _read(value, _open_text, str)
+    if type(value) is not Raw:
+        return value if type(value) is str else None
+    try:
+        return _open_text(value)
+    except msgspec.ValidationError:
+        return None
 
 
 def number(value: Json) -> float | None:
@@ -292,6 +297,8 @@ def is_null(value: Json) -> bool:
 
 
 def boolean(value: Json) -> bool | None:
+    if value is None:
+        return None
     if value is True or _begins(value, b"t"):
         return True
     return False if value is False or _begins(value, b"f") else None
