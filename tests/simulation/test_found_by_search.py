@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from tests.simulation.kinds import MODERN, OLD
+from tests.simulation.kinds import MODERN, OLD, RESUMING
 from tests.simulation.promises import check
 from tests.simulation.test_scenarios import REDIS, call, repeat, statuses, told
 from tests.simulation.troubles import Fault
@@ -61,4 +61,29 @@ def test_a_repeat_joins_the_call_that_ran_and_not_an_abandoned_copy_in_the_queue
     last = repeat(abandoned, replica=2)
     world.clock.advance(15)
     assert (told(last), len(abandoned.intent.executions)) == (["result"], 1)
+    check(world)
+
+
+def test_a_repeat_that_arrives_within_replay_seconds_joins_however_slow_the_store_is(start_world):
+    world = start_world(replay_seconds=3)
+    first = call(world.client("alice", MODERN), seconds=1)
+    world.clock.advance(5, until=lambda: first.answers)
+    world.clock.advance(2.8)
+    world.cause(Fault.STORE_SLOW, 5)
+    second = repeat(first)
+    world.clock.advance(8)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])
+    check(world)
+
+
+def test_a_question_goes_to_the_client_that_still_waits_when_a_later_one_has_left(start_world):
+    world = start_world(keys="header")
+    client = world.client("alice", RESUMING)
+    waiting = call(client, seconds=5, asks_after=3)
+    world.clock.advance(1)
+    gone = repeat(waiting)
+    world.clock.advance(1)
+    gone.cut(away=inf)
+    world.clock.advance(15)
+    assert told(waiting) == ["result"]
     check(world)

@@ -119,7 +119,7 @@ def pause_between_streams(call: Call, policy: Policy, deadlines: Deadlines, now:
 
 def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) -> Decision:
     """`earlier` are the held calls that have one of the request's tags or keys."""
-    if keyed := [call for call in earlier if now < call.keyed_until(arrival.keys)]:
+    if keyed := [call for call in earlier if _has_its_key(call, arrival, now)]:
         return Join(keyed)
     joinable = [call for call in earlier if _is_joinable(call, arrival, view, now)]
     if not joinable:
@@ -143,7 +143,7 @@ def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) 
     """Judge a candidate again after its access check, during which another request may have joined it."""
     if access is not Access.GRANTED:
         return Match.UNSURE if access is Access.UNSURE else Match.NONE
-    if now < call.keyed_until(arrival.keys):
+    if _has_its_key(call, arrival, now):
         return Match.EXACT
     if not _is_joinable(call, arrival, view, now):
         return Match.NONE
@@ -160,6 +160,11 @@ def choose(matches: Mapping[str, Match]) -> str | Run | Refuse:
             "an identical call was made earlier, and the upstream cannot confirm now that it is this caller's"
         )
     return Run() if matches[best] is Match.NONE else best
+
+
+def _has_its_key(call: Call, arrival: Arrival, now: float) -> bool:
+    """A key counts if it lasted until the request arrived, however long the decision about the request then takes."""
+    return min(arrival.asked_at, now) < call.keyed_until(arrival.keys)
 
 
 def _is_joinable(call: Call, arrival: Arrival, view: View, now: float) -> bool:

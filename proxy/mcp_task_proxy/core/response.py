@@ -280,7 +280,15 @@ def _catch_up(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...
 
 def _is_to_ask(call: Call, ticket: Ticket) -> bool:
     has_questions = bool(call.questions and call.questions_for(ticket))
-    return has_questions and call.newest.id == ticket.id and not call.cancelled_at
+    return has_questions and _ticket_to_ask(call).id == ticket.id and not call.cancelled_at
+
+
+def _ticket_to_ask(call: Call) -> Ticket:
+    """The newest ticket, unless its client was cut off and may never return, and an older one's client still waits."""
+    newest = call.newest
+    if newest.replica or newest.sent_away or newest.closing:
+        return newest
+    return next((each for each in reversed(call.tickets) if each.replica and not each.closing), newest)
 
 
 def _must_push_question(call: Call, ticket: Ticket, response: Response) -> bool:

@@ -104,7 +104,7 @@ class Admission:
             return self._start(call, submission, partial(try_to_record, self._repository) if tries else None)
         call.phase = Phase.QUEUED
         self._locks.admit(call, asked.boards, ticket)
-        others_with_key = frozenset(self._repository.keyed(ticket.keys))
+        others_with_key = frozenset(self._repository.keyed(ticket))
         return self._start(call, submission, partial(self._record, ticket, others_with_key))
 
     async def _catch_up_fully(self, ticket: Ticket) -> bool:
@@ -125,12 +125,12 @@ class Admission:
             if self._repository.has_format_1(submission.name):
                 tags += await self.describer.format_1_tags(submission, self._store.secret)
         while True:
-            keyed = set(self._repository.keyed(ticket.keys))
+            keyed = set(self._repository.keyed(ticket))
             earlier = await self._repeats.earlier_call(tags, ticket, submission.caller, submission.policy)
             if earlier and not await self._locks.outlast_orphan(earlier):
                 return earlier
             # A parallel request with the same key may have become a call during those waits.
-            if keyed.issuperset(self._repository.keyed(ticket.keys)):
+            if keyed.issuperset(self._repository.keyed(ticket)):
                 return None
 
     def _new_call(self, submission: Submission, asked: Operation, ticket: Ticket) -> Call:
@@ -162,7 +162,7 @@ class Admission:
     async def _take_key(self, live: LiveCall, ticket: Ticket, no_rivals: set[str]) -> None:
         is_stored, recorded_at = await self._repository.committed(live), self._clock.now()
         while is_stored and await self._feed.sync(self._clock.now()) and await self._load_keyed(ticket):
-            rivals = [each.call for each in self._repository.keyed(ticket.keys) if each.call.id not in no_rivals]
+            rivals = [each.call for each in self._repository.keyed(ticket) if each.call.id not in no_rivals]
             match keys.race(rivals, live.call, recorded_at, self._clock.now()):
                 case keys.Race.WON:
                     return

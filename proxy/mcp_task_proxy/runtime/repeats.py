@@ -33,7 +33,7 @@ class Repeats:
         """The call to join, if any. Raises `Refused` if neither joining nor running is safe."""
 
         def candidates() -> list[LiveCall]:
-            return self._repository.awaiting(tags) + self._repository.keyed(ticket.keys)
+            return self._repository.awaiting(tags) + self._repository.keyed(ticket)
 
         if not (at_arrival := candidates()):
             return None

@@ -10,7 +10,7 @@ from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import context, principal
 from mcp_task_proxy.core.call import Effect, apply
 from mcp_task_proxy.core.merge import merge
-from mcp_task_proxy.core.record import Call
+from mcp_task_proxy.core.record import Call, Ticket
 from mcp_task_proxy.runtime import records
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
@@ -114,10 +114,10 @@ class Repository:
                 found.update(dict.fromkeys(islice(attached, _ATTACHED_CANDIDATES)))
         return list(found)
 
-    def keyed(self, keys: Collection[str]) -> list[LiveCall]:
-        """The calls in memory that a request with these keys would join now."""
-        found, now = dict.fromkeys(live for key in keys for live in self._index.get(key)), self._clock.now()
-        return [live for live in found if now < live.call.keyed_until(keys)]
+    def keyed(self, ticket: Ticket) -> list[LiveCall]:
+        """The calls in memory that had one of a request's keys when it arrived, or have got one since."""
+        found = dict.fromkeys(live for key in ticket.keys for live in self._index.get(key))
+        return [live for live in found if ticket.asked_at < live.call.keyed_until(ticket.keys)]
 
     async def get(self, call_id: str) -> LiveCall | None:
         """The call from memory or the store. Raises `StoreUnavailable` if the store cannot say whether it exists."""
