@@ -12,6 +12,8 @@ _RETURN_SECONDS = 10
 """How long a queue waits for a client that the proxy sent away."""
 _HAND_OVER_SECONDS = 1
 _CLOCK_ERROR_SECONDS = 0.1
+_ROUND_TRIPS = 20
+"""To the store, for a call to be admitted and to take its key and its lock."""
 
 
 def locked_runs_never_overlap(world, requests):
@@ -63,7 +65,7 @@ def no_call_waits_for_a_free_board(world, requests):
             ahead = [each for each in requests if each is not request and _took_its_turn_at(each) < until]
             free_at = max(_queued_at(request), _free_at(request.board, ahead, process, until))
             is_hindered = history.could_not_start_at_once(request, free_at, until)
-            if until > free_at + _HAND_OVER_SECONDS and not is_hindered:
+            if until > free_at + _HAND_OVER_SECONDS + _ROUND_TRIPS * 2 * world.database.latency and not is_hindered:
                 yield "idle board", f"{request} waited {until - free_at:.1f} s for a board that was free"
 
 

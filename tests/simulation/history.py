@@ -90,6 +90,10 @@ def is_another_caller(earlier, later):
     return has_opaque_token and not same_session and renewed_token(earlier, earlier.sent_at, later.posts[-1].opened_at)
 
 
+def is_another_program(earlier, later):
+    return earlier.client.kind.user_agent != later.client.kind.user_agent
+
+
 # The store
 
 
@@ -225,7 +229,7 @@ def could_not_see_withdrawal(run, until):
 def sightings_of_end(run):
     """Each time at which a process was told that a run had ended, with that process."""
     world = run.request.world
-    polls = [(at, poller) for at, poller in zip(run.polls, run.pollers, strict=True) if at >= run.ended_at]
+    polls = [(at, poller) for at, poller in run.own_polls if at >= run.ended_at]
     answered = [(at, poller) for at, poller in polls if not world.troubles.between(at, at + 0.1, OF_THE_UPSTREAM)]
     if not run.has_task and run.reported_at < inf:
         answered.append((run.reported_at, run.process))

@@ -1,13 +1,14 @@
 """One run of the proxy, as `serve` and uvicorn would have it."""
 
 import asyncio
+from contextvars import Context
 from functools import partial
 from math import inf
 
 from mcp_task_proxy.app import Proxy
 from tests.simulation.clock import Loop
 from tests.simulation.store import Connection
-from tests.simulation.upstream import Transport
+from tests.simulation.upstream import FOR_A_REQUEST, Transport
 
 
 class Process:
@@ -33,7 +34,9 @@ class Process:
         return self.listening and self.stopping_at == inf and self.loop.backlog is None
 
     def serve(self, exchange):
-        handler = self.loop.create_task(self._proxy.app(exchange.scope, exchange.receive, exchange.send))
+        (context := Context()).run(FOR_A_REQUEST.set, True)
+        serving = self._proxy.app(exchange.scope, exchange.receive, exchange.send)
+        handler = self.loop.create_task(serving, context=context)
         self._handlers[exchange] = handler
         handler.add_done_callback(partial(self._served, exchange))
 

@@ -1,6 +1,5 @@
 """What must be true of a world's history. Each promise looks at the requests about one board, so all are linear."""
 
-from collections import defaultdict
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple
@@ -83,14 +82,12 @@ def _pairs_with_one_key(world, requests):
     """Each two successive runs that an idempotency key, or `replay_seconds`, should have made one."""
     for intent in intents_of(requests) if world.keys else ():
         yield from pairwise(history.runs_on(intent.requests))
-    by_caller = defaultdict(list)
-    for each in requests if world.settings.replay_seconds else ():
-        # Where the upstream cannot say who owns a call, another program of the same user is another caller.
-        program = each.client.kind.user_agent if world.legacy else ""
-        by_caller[each.client.user, program, each.intent.image].append(each)
-    for alike in by_caller.values():
-        pairs = pairwise(history.runs_on(alike))
-        yield from ((first, second) for first, second in pairs if history.is_in_replay_time(first, second.request))
+    for run in history.runs_on(requests) if world.settings.replay_seconds else ():
+        earlier = [each for each in history.runs_on(history.alike(run.request)) if each.started_at < run.started_at]
+        same_program = [each for each in earlier if not history.is_another_program(each.request, run.request)]
+        for first in (same_program or earlier)[-1:]:
+            if history.is_in_replay_time(first, run.request):
+                yield first, run
 
 
 def never_stale(world, requests):

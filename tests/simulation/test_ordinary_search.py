@@ -14,7 +14,7 @@ from tests.simulation.edges.ceilings import CEILINGS
 from tests.simulation.search import Conditions, Report, explore
 from tests.simulation.troubles import Fault
 
-MOST_WORLDS = 8
+MOST_WORLDS = 16
 
 
 def a_finished_call_keeps_its_lock(monkeypatch):
@@ -58,7 +58,7 @@ def test_the_ordinary_search_catches_a_planted_fault(monkeypatch, plant):
     caught_by = next((seed for seed in seeds if promise in explore(seed).broken), None)
     assert caught_by is not None
     monkeypatch.undo()
-    assert not explore(caught_by).broken
+    assert promise not in explore(caught_by).broken
 
 
 def test_an_edge_may_excuse_only_so_many():

@@ -1,6 +1,7 @@
 """A task server that remembers who made it do what."""
 
 import asyncio
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import inf
 
@@ -17,6 +18,9 @@ TOOLS = {"flash": 0, "flash_after_a_while": 3, "flash_if_confirmed": 0, "slow": 
 """How long each takes to answer with a task. Some make none, and `stammer` asks for input without saying what."""
 
 HANG_SECONDS = 15
+
+FOR_A_REQUEST = ContextVar("FOR_A_REQUEST", default=False)
+"""The proxy is acting for a client's request. A poll then only checks that client's token, and changes no call."""
 
 SCHEMA = {"type": "object", "properties": {"board": {"type": "string"}, "verify": {"default": True}}}
 _LATENCY = 0.005
@@ -63,6 +67,8 @@ class Execution:
     withdrawn_at: float = inf
     polls: list = field(default_factory=list)
     pollers: list = field(default_factory=list)
+    own_polls: list = field(default_factory=list)
+    """The time and the process of each poll by which the proxy followed the task."""
     cancels: list = field(default_factory=list)
     cancellers: list = field(default_factory=list)
     waiters: list = field(default_factory=list)
@@ -180,6 +186,8 @@ class Server:
     def note_poll(self, execution, process):
         execution.polls.append(self.clock.now)
         execution.pollers.append(process)
+        if not FOR_A_REQUEST.get():
+            execution.own_polls.append((self.clock.now, process))
 
     def first_held(self, tool):
         """When a call of this tool first showed that it is slow, and to which process."""

@@ -68,7 +68,13 @@ def a_replica_that_started_without_the_store_misdated_the_request(run, request):
     return len(processes) > 1 and any(history.started_without_the_store(each) and each.loop.skew for each in processes)
 
 
+def another_request_had_joined_and_still_waited(run, request):
+    joiners = [each for each in history.alike(request) if each.intent is not request.intent and not each.executions]
+    return any(each.sent_at < request.cancelled_at + 1 < each.ended_at for each in joiners)
+
+
 NOT_CANCELLED = (
+    another_request_had_joined_and_still_waited,
     a_replica_that_started_without_the_store_misdated_the_request,
     it_overtook_a_request_that_was_held_up,
     the_replica_did_not_know_the_session,

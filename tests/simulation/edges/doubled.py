@@ -82,6 +82,13 @@ def the_caller_has_a_new_opaque_token_and_a_new_session(first, second):
     return history.is_another_caller(first.request, second.request)
 
 
+def another_program_called_and_the_upstream_could_not_vouch_for_it(first, second):
+    """Without the upstream's word, a request with another User-Agent counts as another caller's."""
+    cannot_vouch = first.request.world.legacy or first.reported_at > second.request.sent_at or not first.has_task
+    is_forgotten = first.forgotten_at < second.started_at
+    return history.is_another_program(first.request, second.request) and (cannot_vouch or is_forgotten)
+
+
 def the_first_call_could_not_be_known_yet(first, second):
     """A tool's first slow call is stored only after 2 s, and any call only when the store takes it."""
     world = first.request.world
@@ -174,7 +181,10 @@ BY_DEFAULT = (
     another_agent_with_the_same_credentials_had_joined,
     a_replica_started_without_the_store_and_had_the_wrong_time,
 )
-DESPITE_A_KEY = (the_caller_has_a_new_opaque_token_and_a_new_session,)
+DESPITE_A_KEY = (
+    the_caller_has_a_new_opaque_token_and_a_new_session,
+    another_program_called_and_the_upstream_could_not_vouch_for_it,
+)
 """A key belongs to its caller. No fault excuses a second run for the same caller."""
 AFTER_A_PROMISED_JOIN = (
     the_caller_has_a_new_opaque_token_and_a_new_session,

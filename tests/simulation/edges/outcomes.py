@@ -8,6 +8,9 @@ from tests.simulation.news import known_at, stored_at
 from tests.simulation.troubles import Fault
 from tests.simulation.users import WITH_JWTS
 
+_BACKOFF_SECONDS = 2
+"""A poll that fails this shortly before a task ends can put off the next until the task is forgotten."""
+
 # A new call got the outcome of an earlier one
 
 
@@ -47,15 +50,13 @@ def the_upstream_forgot_the_task(request, answer):
         period = run.ended_at, run.forgotten_at
         pollers = {run.process, *run.pollers}
         return (
-            history.upstream_failed(world, *period)
+            history.upstream_failed(world, run.ended_at - _BACKOFF_SECONDS, run.forgotten_at)
             or any(world.troubles.between(*period, [Fault.PAUSED], each) for each in pollers)
             or any(each.stopping_at < run.forgotten_at for each in pollers)
         )
 
     def was_out_of_sight(run):
-        # A check of a caller's token may see the end too, but only the poller, which may be backing off, takes note.
-        sightings = history.sightings_of_end(run)
-        if not sightings or history.upstream_failed(world, run.ended_at, sightings[0][0]):
+        if not (sightings := history.sightings_of_end(run)):
             return could_not_be_polled(run)
         return all(
             known_at(answer.stream.process, witness, at) > answer.at or history.was_emptied(world, at, answer.at)
