@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from bench.client import Client
 from bench.connection import Connection
 from bench.contract import TASK_TOOL, Wrong
-from bench.pulse import Pulse
 from bench.report import KIB, MIB, TIMES, Row, ratio
 from bench.servers import STORES, Proxy, Server, proxied
 from mcp_task_proxy import Settings
@@ -44,7 +43,7 @@ class _Costs(NamedTuple):
     search_seconds: float
     searched_page_share: float
     cancel_seconds: float
-    cancel_pause: float
+    cancel_wait: float
 
 
 async def measure(folder: Path, store: str, count: int, window: float) -> list[Row]:
@@ -68,7 +67,7 @@ async def measure(folder: Path, store: str, count: int, window: float) -> list[R
         Row(f"{label}: memory for `calls list`", many.list_memory / MIB, " MiB"),
         Row(f"{label}: share of one core for an open page", many.page_share * 100, "%"),
         Row(f"{label}: CPU for a new search", many.search_seconds, " s"),
-        Row(f"{label}: longest pause for a stray cancel", many.cancel_pause, " s"),
+        Row(f"{label}: slowest stray cancel", many.cancel_wait, " s"),
     ]
 
 
@@ -83,9 +82,9 @@ async def _costs(folder: Path, store: str, count: int, window: float) -> _Costs:
             await proxy.terminate()
             await _multiply(proxy, count)
             await proxy.start()
-            await client.reconnect()
             listings = [_list(proxy, count) for _ in range(_LISTINGS)]
             page = await _watch(proxy, count, window)
+            await client.reconnect()
             return _Costs(*map(median, zip(*listings, strict=True)), *page, *await _cancel(proxy, client))
 
 
@@ -158,11 +157,10 @@ async def _watch(proxy: Proxy, count: int, window: float) -> tuple[float, float,
 
 
 async def _cancel(proxy: Proxy, client: Client) -> tuple[float, float]:
-    """The proxy's CPU seconds for a cancel that names no request, and its longest pause during such cancels."""
-    before = proxy.cpu_seconds()
+    """The proxy's CPU seconds for a cancel that names no request, and the longest that one takes to be accepted."""
+    before, waits = proxy.cpu_seconds(), []
     for number in range(_CANCELS):
+        began = time.monotonic()
         await client.notify("notifications/cancelled", {"requestId": f"stray-{number}"})
-    spent = proxy.cpu_seconds() - before
-    async with Pulse(proxy.port) as pulse:
-        await client.notify("notifications/cancelled", {"requestId": "stray"})
-    return spent / _CANCELS, pulse.longest
+        waits.append(time.monotonic() - began)
+    return (proxy.cpu_seconds() - before) / _CANCELS, max(waits)

@@ -38,9 +38,12 @@ class StoredCalls:
     async def latest_ids(self, limit: int) -> list[str]:
         return list(map(records.call_id_of, await self.store.latest(records.ALL_CALLS, limit)))
 
+    async def all_ids(self) -> list[str]:
+        return await self.latest_ids(await self.count() + KEYS_PER_PAGE)  # More calls may arrive after the count.
+
     async def scan(self) -> AsyncIterator[list[Summary]]:
         """Every call, a page at a time, so that they are never all in memory."""
-        ids = await self.latest_ids(await self.count() + KEYS_PER_PAGE)  # More calls may arrive after the count.
+        ids = await self.all_ids()
         for start in range(0, len(ids), KEYS_PER_PAGE):
             yield await self.read(ids[start : start + KEYS_PER_PAGE])
 

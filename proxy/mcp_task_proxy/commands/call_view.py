@@ -12,7 +12,7 @@ from mcp_task_proxy.logs import printable, printable_json
 from mcp_task_proxy.settings import DEFAULT_ROUTE
 from mcp_task_proxy.wire.values import Json, Object
 
-_SHORT_ID = 8
+SHORT_ID = 8
 _LONGEST_CELL = 200
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "error": "red"}
 
@@ -42,7 +42,7 @@ def listing(calls: Sequence[Summary], total: int, width: int) -> RenderableType:
 
 def _cells(call: Summary) -> dict[str, str]:
     return {
-        "CALL": call.call_id[:_SHORT_ID],
+        "CALL": call.call_id[:SHORT_ID],
         "TOOL": call.tool,
         "TASK": call.task_id,
         "STATE": call.label,

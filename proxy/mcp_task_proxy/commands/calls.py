@@ -167,8 +167,10 @@ async def _one_call(store: StoredCalls, call_id: str) -> Summary:
 async def _find(store: StoredCalls, wanted: str) -> Summary:
     if not wanted:  # An unset shell variable must not pick the only call there is.
         raise StartupError("the id is empty")
-    if wanted.isalnum() and (call := await store.get(wanted)):
-        return call
+    # An id as the list prints it is found among the keys. Only a search for a task's id has to read every call.
+    ids = [each for each in await store.all_ids() if each.startswith(wanted)] if len(wanted) >= view.SHORT_ID else []
+    if len(ids) == 1:
+        return await _one_call(store, ids[0])
     calls = [
         call
         async for page in store.scan()
