@@ -98,6 +98,12 @@ def may_be_taken(request, answer):
     return request.sent_at < _free_at(request.board, others, answer.stream.process, answer.at)
 
 
+def stays_taken(request):
+    """Whether another call's run keeps the board until an operator steps in."""
+    others = [each for each in request.world.boards[request.board] if each.executions or each.was_unanswered]
+    return any(_free_at(request.board, others, each.process, inf) == inf for each in request.posts)
+
+
 def _free_at(board, requests, observer, until):
     """By when a process can know that these requests, and any hold that was ordered by `until`, have freed a board."""
     world, moments = observer.world, [_frees_board_at(each, observer) for each in requests]

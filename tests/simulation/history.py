@@ -168,12 +168,19 @@ def could_not_decide(request, stream):
     """Whether a process could not tell if a request belongs to an earlier call, or could not record a new one."""
     period, first = (stream.opened_at, stream.handled_at), alike(request)[0]
     follows_another = stream is not next(iter(request.world.boards[request.board][0].streams), None)
-    return store_failed(stream.process, *period) or (
-        follows_another
-        and (
-            a_peer_was_silent(stream.process, *period)
-            or renewed_token(request, first.sent_at, stream.opened_at)
-            or upstream_failed(request.world, *period)
+    # A process that has just started waits for any peer that is writing back what the store may lack.
+    is_new = stream.opened_at < stream.process.started_at + _LEASE_SECONDS
+    waits_for_a_peer = is_new and any(store_failed(each, *period) for each in request.world.processes)
+    return (
+        waits_for_a_peer
+        or store_failed(stream.process, *period)
+        or (
+            follows_another
+            and (
+                a_peer_was_silent(stream.process, *period)
+                or renewed_token(request, first.sent_at, stream.opened_at)
+                or upstream_failed(request.world, *period)
+            )
         )
     )
 

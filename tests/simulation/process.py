@@ -1,14 +1,13 @@
 """One run of the proxy, as `serve` and uvicorn would have it."""
 
 import asyncio
-from contextvars import Context
 from functools import partial
 from math import inf
 
 from mcp_task_proxy.app import Proxy
 from tests.simulation.clock import Loop
 from tests.simulation.store import Connection
-from tests.simulation.upstream import FOR_A_REQUEST, Transport
+from tests.simulation.upstream import Transport
 
 
 class Process:
@@ -34,9 +33,7 @@ class Process:
         return self.listening and self.stopping_at == inf and self.loop.backlog is None
 
     def serve(self, exchange):
-        (context := Context()).run(FOR_A_REQUEST.set, True)
-        serving = self._proxy.app(exchange.scope, exchange.receive, exchange.send)
-        handler = self.loop.create_task(serving, context=context)
+        handler = self.loop.create_task(self._proxy.app(exchange.scope, exchange.receive, exchange.send))
         self._handlers[exchange] = handler
         handler.add_done_callback(partial(self._served, exchange))
 

@@ -129,11 +129,21 @@ def the_board_was_taken(request):
     return request.answers[0].blames_the_board and boards.may_be_taken(request, request.answers[0])
 
 
+def it_kept_timing_out_behind_a_taken_board(request):
+    """The client's own deadline is shorter than its wait in the queue, so it may never hear the refusal."""
+    is_impatient = request.client.kind.deadline < request.world.settings.lock_wait_seconds
+    return is_impatient and not request.executions and boards.stays_taken(request)
+
+
 def never_hung(world, requests):
     for intent in intents_of(requests):
         last = intent.requests[-1]
         if last in world.hung:
-            yield "hung", f"{last} got no outcome", excuse(outcomes.HUNG, last)
+            yield (
+                "hung",
+                f"{last} got no outcome",
+                excuse((it_kept_timing_out_behind_a_taken_board, *outcomes.HUNG), last),
+            )
         elif (
             last.outcome not in _NO_OUTCOME
             and last.answers
@@ -145,7 +155,8 @@ def never_hung(world, requests):
             due = max(intent.requests[0].sent_at, held_until, *renewals)
             due += intent.plan.transfer_seconds * sum(each.was_reset for each in history.streams_of(intent))
             if last.ended_at > due + _PROMPT_SECONDS and last.ended_at > _calm_from(world, due) + _PROMPT_SECONDS:
-                yield "late", f"{last} got {runs[0]} {last.ended_at - due:.0f} s after its end"
+                words = f"{last} got {runs[0]} {last.ended_at - due:.0f} s after its end"
+                yield "late", words, excuse(outcomes.LATE, last)
 
 
 def cancels_are_true(world, requests):

@@ -2,6 +2,7 @@
 
 from tests.simulation import history
 from tests.simulation.troubles import OF_THE_UPSTREAM, Fault
+from tests.simulation.users import OVERLAP_SECONDS
 
 _KEEPS_A_CALL_UNSENT = (Fault.REFUSES, Fault.THROTTLES)
 
@@ -74,10 +75,9 @@ def was_given_up(intent, at):
 def _could_not_start(request, answer):
     """A repeat may have joined a call that was then not started, so every request for the operation counts."""
     posts = [post for each in history.alike(request) for post in each.posts if post.opened_at <= answer.at]
-    token_expired_during_a_question = request.tool == "flash_if_confirmed" and history.renewed_token(
-        request, history.alike(request)[0].sent_at, answer.at
-    )
-    if token_expired_during_a_question or _raced_its_own_repeat(request) or _could_not_list_the_tools(request, answer):
+    asked_at = history.alike(request)[0].sent_at if request.tool == "flash_if_confirmed" else request.sent_at
+    token_expired_first = history.renewed_token(request, asked_at, answer.at - OVERLAP_SECONDS)
+    if token_expired_first or _raced_its_own_repeat(request) or _could_not_list_the_tools(request, answer):
         return True
     return any(
         history.upstream_failed(request.world, post.opened_at, min(post.handled_at, answer.at), _KEEPS_A_CALL_UNSENT)
@@ -85,7 +85,7 @@ def _could_not_start(request, answer):
         or post.left_at < answer.stream.opened_at  # The client was away when its call would have been sent.
         or history.could_not_decide(request, post)
         for post in posts
-        if post in request.posts or post.handled_at > request.sent_at
+        if post in request.posts or post.handled_at > request.sent_at or request.world.settings.lock_wait_seconds
     )
 
 

@@ -1,13 +1,13 @@
 """A task server that remembers who made it do what."""
 
 import asyncio
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import inf
 
 import httpx
 from msgspec import json
 
+from mcp_task_proxy.runtime.supervisor import Supervisor
 from tests.simulation.troubles import Fault
 from tests.support.protocol import MODERN, TASKS, elicitation, text_result
 
@@ -18,9 +18,6 @@ TOOLS = {"flash": 0, "flash_after_a_while": 3, "flash_if_confirmed": 0, "slow": 
 """How long each takes to answer with a task. Some make none, and `stammer` asks for input without saying what."""
 
 HANG_SECONDS = 15
-
-FOR_A_REQUEST = ContextVar("FOR_A_REQUEST", default=False)
-"""The proxy is acting for a client's request. A poll then only checks that client's token, and changes no call."""
 
 SCHEMA = {"type": "object", "properties": {"board": {"type": "string"}, "verify": {"default": True}}}
 _LATENCY = 0.005
@@ -186,7 +183,8 @@ class Server:
     def note_poll(self, execution, process):
         execution.polls.append(self.clock.now)
         execution.pollers.append(process)
-        if not FOR_A_REQUEST.get():
+        # The supervisor's tasks follow calls. A poll from any other task only checks a token, and changes no call.
+        if asyncio.current_task().get_coro().__qualname__.startswith(Supervisor.__name__):
             execution.own_polls.append((self.clock.now, process))
 
     def first_held(self, tool):

@@ -197,7 +197,12 @@ def its_reply_was_held_up_until_its_process_or_token_died(request):
     return any(reply.status == 202 and died_first(reply) for reply in request.replies)
 
 
-HUNG = (its_reply_was_held_up_until_its_process_or_token_died,)
+def its_result_takes_longer_to_cross_the_link_than_the_client_waits(request):
+    return request.intent.plan.transfer_seconds > request.client.kind.deadline and runs_of(request)
+
+
+LATE = (its_result_takes_longer_to_cross_the_link_than_the_client_waits,)
+HUNG = (its_reply_was_held_up_until_its_process_or_token_died, *LATE)
 
 
 # An agent was refused until it gave up
