@@ -44,14 +44,16 @@ def test_leaving_at_another_time_cancels(start_world, kind):
     check(world)
 
 
-@pytest.mark.parametrize("seconds", [299, 299.9, 300.05, 301, 330])
+@pytest.mark.parametrize("seconds", [299, 299.9, 300, 300.05, 301])
 def test_a_task_that_ends_at_the_silent_deadline_of_adk_for_java_runs_once(start_world, seconds):
     world = start_world()
     adk = kinds.JAVA._replace(deadline=300)
     intent = Intent(Plan(seconds=seconds))
     first = Request(world.client("alice", adk), "flash", "board", 0, intent)
-    world.clock.advance(300.1)
-    if first.outcome != "result":  # It retries by itself, on a new session.
+    world.clock.advance(300)
+    if first.outcome != "result":
+        # It retries by itself after 100 ms, once it has opened a new session.
+        world.clock.advance(1.1)
         Request(world.client("alice", adk), "flash", "board", 0, intent)
     world.clock.advance(60)
 
