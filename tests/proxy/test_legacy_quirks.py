@@ -1,8 +1,13 @@
 """Legacy servers that work with a direct client, in ways that the official servers do not show."""
 
+import asyncio
+import json
+
 import httpx
 import pytest
 
+from mcp_task_proxy.runtime.records import ALL_CALLS
+from mcp_task_proxy.store import store_at
 from tests.support import ROOT, text_of, text_result, wait_until
 from tests.support.calls import disconnect, verdict
 from tests.support.environment import PATIENCE, Runtime
@@ -182,3 +187,30 @@ def test_the_one_session_of_a_server_that_names_it_in_every_answer_is_not_ended(
 
     assert not upstream.deletes
     assert first.call("echo").text() == "echo"
+
+
+def test_a_plain_call_that_the_last_release_sent_is_resumed_by_its_string_id(upstream, start_proxy, connect):
+    proxy = start_proxy(upstream, keepalive_seconds=0.1)
+    call = connect(proxy).call("manual")
+    upstream.wait_for_call().write(b"id: 1\ndata:\n\n")
+    upstream.calls[0].notify("notifications/message")
+    call.wait_for("notifications/message")
+    proxy.stop()
+
+    async def store_as_format_2():
+        store = store_at(proxy.settings["store_url"])
+        try:
+            [entry] = await store.read(await store.find(ALL_CALLS))
+            record = json.loads(entry.value)
+            del record["request_number"]
+            await store.write([entry._replace(value=json.dumps(record | {"format": 2}).encode())])
+        finally:
+            await store.close()
+        return record["id"]
+
+    call_id = asyncio.run(store_as_format_2())
+    proxy.start()
+    call.resume()
+    upstream.send({"jsonrpc": "2.0", "id": f"mcp-task-proxy-{call_id}", "result": text_result("flashed")})
+
+    assert (call.text(), upstream.executions) == ("flashed", 1)

@@ -37,6 +37,8 @@ class Race(Enum):
 
 def given_by(caller: Caller, meta: Object) -> list[str]:
     """The keys that the client sent. The header's standard form is in quotes, which most clients leave out."""
+    if META_KEY not in meta and HEADER not in caller.headers:
+        return []
     in_meta = meta.get(META_KEY)
     words = "" if is_null(in_meta) else text(in_meta)
     in_header = caller.headers.get(HEADER, "").strip('"')

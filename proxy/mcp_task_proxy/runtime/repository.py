@@ -116,6 +116,8 @@ class Repository:
 
     def keyed(self, ticket: Ticket) -> list[LiveCall]:
         """The calls in memory that had one of a request's keys when it arrived, or have got one since."""
+        if not ticket.keys:
+            return []
         found = dict.fromkeys(live for key in ticket.keys for live in self._index.get(key))
         return [live for live in found if ticket.asked_at < live.call.keyed_until(ticket.keys)]
 

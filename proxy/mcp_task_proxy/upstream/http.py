@@ -8,7 +8,7 @@ import re
 import socket
 import ssl
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from string import punctuation
 from typing import TypeAlias, cast
@@ -66,27 +66,20 @@ class Incoming:
         self.waited: float | None = response.extensions.get("waited")
         """The seconds from the request's last byte to this response's head, if the transport knows them."""
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
-        try:
-            async for chunk in decompressed(self._body, self.headers):
-                yield chunk
-        except _FAILURES as error:
-            raise Unanswered(f"the upstream's answer broke off ({_reason(error)})") from error
-
     async def read(self) -> bytearray:
         """The whole body. One that breaks off still counts if its JSON is complete, or if the status is an error."""
         body, announced = bytearray(), self.headers.get("content-length", "")
         if announced.isdecimal():
             await self._share.cover(min(int(announced), limits.UPSTREAM_MESSAGE_BYTES))
         try:
-            async for chunk in self._chunks():
+            async for chunk in decompressed(self._body, self.headers):
                 await self._share.cover(len(body) + len(chunk))
                 body += chunk
                 if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
                     break
-        except Unanswered as failure:
+        except _FAILURES as error:
             if self.may_have_result and not await _is_whole_message(body):
-                raise Unanswered(str(failure), unread=body) from failure
+                raise _broke_off(error, body) from error
         if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
             limit = limits.UPSTREAM_MESSAGE_BYTES // limits.MIB
             raise Oversized(f"the upstream's answer is larger than the limit of {limit} MiB", unread=body)
@@ -96,22 +89,22 @@ class Incoming:
         """The stream's events. A last one that lacks its closing blank line still counts if its JSON is complete."""
         decoder, failure = sse.Decoder(limits.UPSTREAM_MESSAGE_BYTES), None
         try:
-            async for chunk in self._chunks():
+            async for chunk in decompressed(self._body, self.headers):
                 await self._share.cover(decoder.size + len(chunk))
                 for event in decoder.feed(chunk):
                     yield event
                     self._share.release()
         except OverLimit as error:
             raise Oversized(f"in the upstream's answer, {error}", unread=decoder.unfinished_event().data) from error
-        except Unanswered as error:
+        except _FAILURES as error:
             failure = error
         if await _is_whole_message((last := decoder.unfinished_event()).data):
             yield last
-        elif last.data:
-            problem = failure or "the upstream's stream ended in the middle of an event"
-            raise Unanswered(str(problem), unread=last.data) from failure
+            last = sse.Event(b"")
         if failure:
-            raise failure
+            raise _broke_off(failure, last.data) from failure
+        if last.data:
+            raise Unanswered("the upstream's stream ended in the middle of an event", unread=last.data)
 
     def cookies(self) -> Headers:
         if "set-cookie" not in self.headers:
@@ -119,9 +112,13 @@ class Incoming:
         pairs = (line.partition(";")[0].partition("=") for line in self.headers["set-cookie"].split("\n"))
         return {name.strip(): value.strip() for name, _, value in pairs}
 
-    async def close(self) -> None:
+    def close(self) -> Awaitable[None]:
         self._share.release()
-        await self._body.aclose()
+        return self._body.aclose()
+
+
+def _broke_off(error: Exception, received: bytes | bytearray) -> Unanswered:
+    return Unanswered(f"the upstream's answer broke off ({_reason(error)})", unread=received)
 
 
 async def _is_whole_message(data: bytes | bytearray) -> bool:

@@ -91,7 +91,7 @@ class Channel(asyncio.Protocol):
 
 
 class Response(httpx.AsyncByteStream):
-    """One response as it arrives. Await `head`, iterate over the body, and close it."""
+    """One response as it arrives. Await `with_head`, iterate over the body, and close it."""
 
     def __init__(self, channel: Channel, read_timeout: float | None) -> None:
         self.waited = 0.0
@@ -113,9 +113,15 @@ class Response(httpx.AsyncByteStream):
     def headers(self) -> list[tuple[bytes, bytes]]:
         return self._parser.headers
 
-    async def head(self) -> None:
-        while not self._parser.status:
-            await self._more()
+    async def with_head(self) -> Self:
+        """Wait for the head, and close the response if none comes."""
+        try:
+            while not self._parser.status:
+                await self._more()
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     def __aiter__(self) -> Self:
         return self

@@ -1,7 +1,7 @@
 """One upstream MCP server: which era it speaks, and how a modern request is put to it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from enum import Enum, auto
@@ -227,9 +227,9 @@ class Upstream:
         finally:
             await incoming.close()
 
-    async def _post(self, message: Object, headers: Headers, read_timeout: float | None) -> Incoming:
+    def _post(self, message: Object, headers: Headers, read_timeout: float | None) -> Awaitable[Incoming]:
         routing = http_headers.routing(MODERN.name, message["method"], message["params"])
-        return await self.http.open("POST", headers | POSTING | routing, encode(message), read_timeout=read_timeout)
+        return self.http.open("POST", headers | POSTING | routing, encode(message), read_timeout=read_timeout)
 
     async def answer_in_body(
         self, incoming: Incoming, as_answer: Callable[[jsonrpc.Request | jsonrpc.Response], Object]
@@ -243,7 +243,8 @@ class Upstream:
         if status not in (401, 403):
             try:
                 messages = await decode_answer(data, jsonrpc.decode_from_upstream)
-                return as_answer(next((each for each in messages if isinstance(each, jsonrpc.Response)), messages[0]))
+                responses = [each for each in messages if isinstance(each, jsonrpc.Response)]
+                return as_answer((responses or messages)[0])
             except OverLimit as error:
                 raise Oversized(f"in the upstream's answer, {error}", unread=data) from error
             except Malformed as error:

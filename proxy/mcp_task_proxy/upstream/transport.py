@@ -16,7 +16,7 @@ from aiohappyeyeballs import AddrInfoType, start_connection
 
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.upstream.forward_proxy import authorization, forward_proxy
-from mcp_task_proxy.upstream.http11 import Channel, Response, request_head
+from mcp_task_proxy.upstream.http11 import Channel, request_head
 from mcp_task_proxy.upstream.tls import TlsContexts, refuses_certificate
 
 _CONNECT_SECONDS = 10
@@ -75,7 +75,7 @@ class ConnectionPool(httpx.AsyncBaseTransport):
             channel.release(reusable=True)
             raise
         try:
-            response = await _head_of(channel.send(head, request.content, request.extensions["timeout"]["read"]))
+            response = await channel.send(head, request.content, request.extensions["timeout"]["read"]).with_head()
         except OSError as error:
             self._certificate_trusted_until = 0
             if refuses_certificate(error):
@@ -159,7 +159,7 @@ class ConnectionPool(httpx.AsyncBaseTransport):
         host = _host(self._origin)
         authority = f"{f'[{host}]' if ':' in host else host}:{_port(self._origin)}".encode()
         head = request_head("CONNECT", authority, [(b"host", authority), *authorization(self._proxy)])
-        response = await _head_of(channel.send(head, b"", None))
+        response = await channel.send(head, b"", None).with_head()
         if response.status >= 300:
             response.close()
             if self._tls or response.status not in _NO_TUNNELS:
@@ -195,15 +195,6 @@ async def _wait_for_certificate_verdict(channel: Channel) -> None:
         raise
     if channel.lost.done():
         raise CertificateRefused("no connection") from channel.lost.result() or ConnectionResetError()
-
-
-async def _head_of(response: Response) -> Response:
-    try:
-        await response.head()
-    except BaseException:
-        response.close()
-        raise
-    return response
 
 
 class _ReadToEndSocket(socket.socket):

@@ -276,7 +276,7 @@ def text(value: Json) -> str | None:
 
 
 def number(value: Json) -> float | None:
-    found: float | None = _read(value, _open_number, int, float)
+    found: float | None = None if value is None else _read(value, _open_number, int, float)
     return found if found is not None and abs(found) < 1e300 else None
 
 
@@ -305,4 +305,7 @@ def boolean(value: Json) -> bool | None:
 
 
 def without(fields: Object, *keys: str) -> Object:
-    return {key: value for key, value in fields.items() if key not in keys}
+    kept = fields.copy()
+    for key in keys:
+        kept.pop(key, None)
+    return kept
