@@ -66,7 +66,8 @@ def never_twice(world, requests):
         twins = history.twins_of(intent)
         runs = sorted((run for each in twins for run in each.executions), key=lambda run: run.started_at)
         cannot_ask = world.settings.hold == "json" or any(each.refuses_questions for each in intent.requests)
-        given_up = sum(cannot_ask and run.plan.asks_after < inf and run.status == "cancelled" for run in runs[:-1])
+        asking = [run for run in runs[:-1] if cannot_ask and run.plan.asks_after < inf]
+        given_up = sum(run.status == "cancelled" or bool(run.cancels) for run in asking)
         if len(runs) > len(twins) + given_up:  # One twin may have taken the other's run.
             for first, second in pairwise(sorted(intent.executions, key=lambda run: run.started_at)):
                 words = f"{second} ran after {first}"
@@ -165,7 +166,8 @@ def cancels_are_true(world, requests):
         last, runs = intent.requests[-1], intent.executions
         for run in runs:
             for at in run.cancels[:1]:
-                is_spare = len(runs) > 1 and last.client.kind.is_modern  # It came back for only one run.
+                has_another_call = len(runs) > 1 or any(each.was_unanswered for each in intent.requests)
+                is_spare = has_another_call and last.client.kind.is_modern  # The client came back for only one.
                 if not (is_spare or truth.was_given_up(intent, at)):
                     yield "cancelled unasked", f"{run} got tasks/cancel", excuse(cancels.CANCELLED_UNASKED, run)
             for (earlier, sender), (_, next_sender) in pairwise(zip(run.cancels, run.cancellers, strict=True)):

@@ -9,6 +9,7 @@ from mcp_task_proxy.core import answers
 from mcp_task_proxy.core.record import Call
 from mcp_task_proxy.upstream.failures import UpstreamFailure
 from mcp_task_proxy.upstream.modern import ModernDriver
+from tests.simulation import promises
 from tests.simulation.edges import cancels, doubled, outcomes
 from tests.simulation.edges.ceilings import CEILINGS
 from tests.simulation.search import Conditions, Report, explore
@@ -71,4 +72,4 @@ def test_an_edge_may_excuse_only_so_many():
 
 
 def test_each_ceiling_belongs_to_an_edge():
-    assert set(CEILINGS) <= {*vars(doubled), *vars(outcomes), *vars(cancels)}
+    assert set(CEILINGS) <= {name for module in (doubled, outcomes, cancels, promises) for name in vars(module)}

@@ -27,6 +27,12 @@ def the_repeat_overtook_the_news_that_a_large_result_was_cut(first, second):
     return any(second.request.sent_at < known_at(second.process, each.process, each.reset_at) for each in streams)
 
 
+def the_proxy_was_stopping_when_a_large_result_was_cut(first, second):
+    """A process that is stopping no longer watches what becomes of the results that it has written."""
+    streams = [each.stream for each in history.final_answers(first, until=second.started_at)]
+    return any(each.was_reset and each.process.stopping_at < each.reset_at for each in streams)
+
+
 def a_silent_client_gave_up_while_a_large_result_was_on_its_way(first, second):
     """The client goes on reading, so the result arrives whole, and nothing shows that nobody wanted it any more."""
     return any(
@@ -166,6 +172,7 @@ def join_promised_to(repeat):
 
 
 BY_DEFAULT = (
+    the_proxy_was_stopping_when_a_large_result_was_cut,
     a_silent_client_gave_up_while_a_large_result_was_on_its_way,
     the_repeat_overtook_the_news_that_a_large_result_was_cut,
     the_answer_was_lost_on_the_wire,
