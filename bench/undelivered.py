@@ -19,7 +19,7 @@ _COLLECTORS = 10
 _KINDS = {
     "tasks that end together": (TASK_TOOL, {"hint": 1}, 200, 1.5),
     "50 calls a second with no task": (QUICK_TOOL, {"seconds": _TASKLESS_SECONDS}, 50, 1.5),
-    # The proxy cannot hold back an answer that it did not poll for. So this figure depends on the store's speed.
+    # Each answer that waits for the store keeps a connection and its first bytes, so this depends on the store's speed.
     "200 calls a second with no task": (QUICK_TOOL, {"seconds": _TASKLESS_SECONDS}, 200, None),
 }
 """Each has a tool, its arguments, the calls a second, and the most memory allowed, against the budget."""

@@ -10,6 +10,7 @@ That also lets through a message that is larger than the whole allowance.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 from mcp_task_proxy.limits import MIB, SMALL_BYTES, SPOOL_BYTES
@@ -34,6 +35,8 @@ class Allowance:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = self._free = capacity
+        self.throttle: Callable[[], Awaitable[None]] | None = None
+        """Small messages take no share. If they can pile up in this stage, this waits until there are fewer."""
         self._overdrawn_by: Share | None = None
         self._waiting: dict[asyncio.Future[None], tuple[Share, int]] = {}
 
@@ -48,6 +51,11 @@ class Allowance:
         A message that moves at a client's pace leaves memory then, so that slow clients can never make others wait.
         """
         return self._overdrawn_by is not None or self._free - more < self.capacity / 2
+
+    async def wait_for_backlog(self) -> None:
+        """Call this before taking in a message that may be too small to need a share."""
+        if self.throttle:
+            await self.throttle()
 
     def share(self) -> "Share":
         return Share(self)

@@ -1,7 +1,7 @@
 """The second part of a call: following its task to the end. `core.polling` and `core.endings` decide."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from random import uniform
 
 from mcp_task_proxy.core import endings
@@ -23,19 +23,10 @@ _SLOT_SECONDS = 0.5
 
 
 class Poller:
-    __slots__ = ("_clock", "_live", "_polling", "_wait_for_store")
+    __slots__ = ("_clock", "_live", "_polling")
 
-    def __init__(
-        self,
-        live: LiveCall,
-        clock: Clock,
-        replica: str,
-        outage_seconds: float,
-        wait_for_store: Callable[[], Awaitable[None]],
-        *,
-        is_new: bool,
-    ) -> None:
-        self._live, self._clock, self._wait_for_store = live, clock, wait_for_store
+    def __init__(self, live: LiveCall, clock: Clock, replica: str, outage_seconds: float, *, is_new: bool) -> None:
+        self._live, self._clock = live, clock
         self._polling = Polling(replica, outage_seconds, clock.now() if is_new else 0, stirred_at=live.call.since)
 
     async def run(self, is_wanted: Callable[[LiveCall], bool]) -> None:
@@ -111,7 +102,7 @@ class Poller:
         timer = None
         try:
             # This comes after taking the slot, or every poll that is due would pass before the first result arrived.
-            await self._wait_for_store()
+            await live.upstream.budget.results.wait_for_backlog()
             timer = asyncio.get_running_loop().call_later(_SLOT_SECONDS, release)
             live.upstream.metrics.polls.inc()
             task = await live.driver.watch(link := CallLink(live))

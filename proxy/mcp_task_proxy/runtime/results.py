@@ -61,7 +61,8 @@ class Results:
         """The small results that await the store, and those that are in memory only in case the store loses them."""
         self._spooled: set[LiveCall] = set()
         """Calls whose stream sends the result from a temporary file, and so no longer needs it in memory."""
-        buffer.on_large_failure = self._make_room
+        self._turn = asyncio.Lock()
+        buffer.on_large_failure, allowance.throttle = self._make_room, self._wait_for_store
 
     def count(self, live: LiveCall) -> None:
         """Give a large result that has just been read from the upstream its share of the memory budget."""
@@ -91,10 +92,16 @@ class Results:
 
         self._buffer.put(entry.key, lambda: entry, done)
 
-    async def wait_for_store(self) -> None:
-        """Wait while the store catches up with small results. Call this before a poll, which may bring another."""
-        if self._unstored.total > self._most_small_bytes:
-            await self._buffer.committed()
+    async def _wait_for_store(self) -> None:
+        """Wait while the store catches up with small results.
+
+        Waiters go on one at a time, so that each sees the results of those before it, and may have to wait again.
+        """
+        if self._turn.locked() or self._unstored.total > self._most_small_bytes:
+            async with self._turn:
+                await asyncio.sleep(0)
+                if self._unstored.total > self._most_small_bytes:
+                    await self._buffer.committed()
 
     def spooled(self, live: LiveCall) -> None:
         """Note that a stream has copied the result to a temporary file, so that it may leave memory once stored."""

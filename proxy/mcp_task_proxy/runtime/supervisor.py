@@ -83,7 +83,7 @@ class Supervisor:
                 self._unsendable[live] = None
             if not live.runner and self._polls(live):
                 outage = self._repository.settings.upstream_outage_seconds
-                poller = Poller(live, self._clock, self._replica, outage, self._results.wait_for_store, is_new=is_new)
+                poller = Poller(live, self._clock, self._replica, outage, is_new=is_new)
                 self._run(live, partial(poller.run, self._polls))
         self._set_timer(live)
 

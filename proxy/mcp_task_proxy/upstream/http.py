@@ -38,6 +38,8 @@ REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 
 _WITHOUT_CONTENT = (202, 204)
 _REDIRECTS = 5
+_UNTHROTTLED_BYTES = 8 * 1024
+"""An answer of up to this size is read at once, even while other results are waiting for the store."""
 _GATEWAY_FAILURES = (502, 503, 504)
 _QUERY_SAFE = punctuation.replace("#", "")
 _UNPASSABLE_NAME = re.compile(rb"[^!#-'*+.0-9A-Z^-z|~-]")
@@ -66,6 +68,12 @@ class Incoming:
         self.waited: float | None = response.extensions.get("waited")
         """The seconds from the request's last byte to this response's head, if the transport knows them."""
 
+    async def _make_room(self, size: int, more: int) -> None:
+        """Wait until a message of `size` bytes may grow by `more`."""
+        if size <= _UNTHROTTLED_BYTES < size + more:
+            await self._share.allowance.wait_for_backlog()
+        await self._share.cover(size + more)
+
     async def read(self) -> bytearray:
         """The whole body. One that breaks off still counts if its JSON is complete, or if the status is an error."""
         body, announced = bytearray(), self.headers.get("content-length", "")
@@ -73,7 +81,7 @@ class Incoming:
             await self._share.cover(min(int(announced), limits.UPSTREAM_MESSAGE_BYTES))
         try:
             async for chunk in decompressed(self._body, self.headers):
-                await self._share.cover(len(body) + len(chunk))
+                await self._make_room(len(body), len(chunk))
                 body += chunk
                 if len(body) > limits.UPSTREAM_MESSAGE_BYTES:
                     break
@@ -90,7 +98,7 @@ class Incoming:
         decoder, failure = sse.Decoder(limits.UPSTREAM_MESSAGE_BYTES), None
         try:
             async for chunk in decompressed(self._body, self.headers):
-                await self._share.cover(decoder.size + len(chunk))
+                await self._make_room(decoder.size, len(chunk))
                 for event in decoder.feed(chunk):
                     yield event
                     self._share.release()

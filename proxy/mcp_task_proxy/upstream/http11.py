@@ -10,7 +10,10 @@ import httpx
 from mcp_task_proxy.upstream.response_parser import ResponseParser
 
 _WRITE_BYTES = 256 * 1024
-_UNREAD_BYTES = 64 * 1024
+_READ_BYTES = 256 * 1024
+_UNREAD_BYTES = 12 * 1024
+"""Reading pauses once this much awaits the response's reader, so that the rest of a held-back answer stays in TCP."""
+_FIRST_READ_BYTES = 16 * 1024
 
 
 def request_head(method: str, target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
@@ -21,7 +24,7 @@ def request_head(method: str, target: bytes, headers: Iterable[tuple[bytes, byte
     return head
 
 
-class Channel(asyncio.Protocol):
+class Channel(asyncio.BufferedProtocol):
     """A connection. It carries one exchange at a time, and goes to `on_idle` when it can carry another."""
 
     transport: asyncio.Transport
@@ -76,7 +79,15 @@ class Channel(asyncio.Protocol):
         self._writable = True
         asyncio.get_running_loop().call_soon(self._write)  # A TLS transport cannot be written to from this callback.
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        """Reads are small until the response's reader has come back for more, since it may have to wait for memory."""
+        is_flowing = self._response and self._response.is_flowing
+        self._buffer = memoryview(bytearray(_READ_BYTES if is_flowing else _FIRST_READ_BYTES))
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = bytes(self._buffer[:nbytes])
+        del self._buffer
         if self._response:
             self._response.feed(data)
         else:  # Data on an idle connection, such as a 408, means that the server is closing it.
@@ -100,7 +111,9 @@ class Response(httpx.AsyncByteStream):
         self._read_timeout = read_timeout
         self._chunks: list[bytes] = []
         self._parser = ResponseParser(self._chunks.append)
-        self._unread = 0
+        self.is_flowing = False
+        """Whether the reader has asked for more after taking a full read, as it does in the course of a long body."""
+        self._unread = self._last_chunk_bytes = 0
         self._closed = False
         self._error: Exception | None = None
         self._arrival: asyncio.Future[None] | None = None
@@ -127,6 +140,7 @@ class Response(httpx.AsyncByteStream):
         return self
 
     async def __anext__(self) -> bytes:
+        self.is_flowing = self._last_chunk_bytes > _UNREAD_BYTES
         while not self._chunks:
             if self._parser.is_complete:
                 raise StopAsyncIteration
@@ -135,7 +149,7 @@ class Response(httpx.AsyncByteStream):
         self._chunks.clear()
         if self._unread > _UNREAD_BYTES and not self._channel.transport.is_closing():
             self._channel.transport.resume_reading()
-        self._unread = 0
+        self._unread, self._last_chunk_bytes = 0, len(chunk)
         return chunk
 
     async def aclose(self) -> None:
