@@ -20,8 +20,7 @@ pytestmark = pytest.mark.timeout(300)
 def test_a_job_runs_once_through_a_write_timeout_a_kill_and_a_sigterm(running, launch, spawn_proxy, start_client, era):
     lab = JobTools(running(era()))
     # Clients try to resume only twice, and a busy machine may take seconds to start the proxy again.
-    # A call younger than `rejoin_after_seconds` would get a shorter pause than `reconnect_seconds`.
-    patient = {"reconnect_seconds": 6, "rejoin_after_seconds": 0}
+    patient = {"reconnect_seconds": 6}
     proxy = spawn_proxy(upstreams=lab.upstreams(lock=["board"]), max_stream_seconds=WRITE_TIMEOUT, **patient)
     caddy = launch(Caddy, proxy, WRITE_TIMEOUT).wait_until_ready()
     arguments = {name: {"board": name, "image": "firmware.bin"} for name in ADKS}

@@ -65,3 +65,13 @@ def test_a_twin_runs_although_it_comes_between_two_short_streams(start_world, af
     twin = call(first.client, seconds=20)
     world.clock.advance(40)
     assert (told(first), told(twin), statuses(world)) == (["result"], ["result"], ["completed"] * 2)
+
+
+def test_a_repeat_joins_when_its_first_client_has_died_between_two_short_streams(start_world):
+    world = start_world(max_stream_seconds=3)
+    first = call(world.client("alice", RESUMING), seconds=20)
+    world.clock.advance(2.7)
+    first.cut(away=HOUR)
+    second = repeat(first)
+    world.clock.advance(28)
+    assert (told(second), statuses(world)) == (["result"], ["completed"])

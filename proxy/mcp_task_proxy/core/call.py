@@ -368,7 +368,7 @@ def _end(call: Call, event: on.Ended, now: float) -> bool:
     call.detail = DETAILS.get(event.reason, "") if event.reason and not event.detail else event.detail
     call.is_error, call.result_bytes, call.unread_answer = event.is_error, event.result_bytes, event.unread_answer
     call.held |= bool(call.unread_answer)  # Even a quick call is stored then, since the operator reads the store.
-    call.questions, call.answers = [], {}
+    call.repeat_of, call.questions, call.answers = event.repeat_of, [], {}
     return _enter(call, Phase.FINISHED, now)
 
 

@@ -41,6 +41,10 @@ class Client(Struct, frozen=True, omit_defaults=True, gc=False):
     def can_resume(self, revision: Revision) -> bool:
         return revision.resumes if self.resumes is None else self.resumes
 
+    def surely_resumes(self, revision: Revision) -> bool:
+        """Whether the client can be relied on to resume. The modern revision leaves that to the table."""
+        return bool(self.resumes) if revision.modern else self.can_resume(revision)
+
     def timed_out(self, age: float) -> bool:
         """Whether leaving a request of this age looks like a deadline, and not like a user's wish."""
         return any(abs(age - each) <= _slack(each) for each in (*self.default_deadlines, self.deadline) if each)

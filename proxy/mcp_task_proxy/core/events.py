@@ -156,6 +156,7 @@ class Ended(Event, frozen=True):
     result_bytes: int = 0
     reason: Reason | None = None
     unread_answer: str = ""
+    repeat_of: str = ""
 
 
 # These events come from the proxy itself.

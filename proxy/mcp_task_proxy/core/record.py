@@ -296,6 +296,8 @@ class Call(Struct, omit_defaults=True):
     """Why the call ended or is unreachable, in words for people. No decision reads them."""
     unread_answer: str = ""
     """The beginning of an answer that arrived but could not be read. Only the operator is shown it."""
+    repeat_of: str = ""
+    """The id of the earlier call that this one turned out to repeat before it was sent. Its tickets move there."""
     is_error: bool = False
     """The call completed, and its result has the tool's own `isError`."""
     result_bytes: int = 0

@@ -8,18 +8,19 @@ from enum import IntEnum, auto
 from math import inf
 from typing import NamedTuple, Self, TypeAlias
 
+from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Access, Caller
 from mcp_task_proxy.core.deadlines import Deadlines
-from mcp_task_proxy.core.record import Call, Closing, Phase, Ticket
+from mcp_task_proxy.core.record import Call, Closing, Outcome, Phase, Ticket
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
+from mcp_task_proxy.translate.revisions import REVISIONS
 
 _NEWS_SECONDS = 0.4
 """How long another replica's delivery of a result may take to become known here."""
 _CLOCK_ERROR_SECONDS = 0.1
 _SKEW_SECONDS = 1
 """A call that seems to start further in the future than this shows that this replica's clock cannot tell its age."""
-_SHARE_OF_WAIT = 0.6
 _SHORTEST_WAIT_SECONDS = 0.5
 _SHORTEST_WAIT_FOR_PEERS_SECONDS = 2
 
@@ -105,18 +106,6 @@ def longest_wait(deadlines: Deadlines, *, has_peers: bool) -> float:
     return max(min(deadlines.keepalive, deadlines.stream_life / 2), shortest)
 
 
-def pause_between_streams(call: Call, policy: Policy, deadlines: Deadlines, now: float) -> float:
-    """How long a client whose stream is ended now is told to wait before it resumes.
-
-    Only that client's return shows that an identical request is a twin. So while the call is young enough to have one,
-    the pause must be shorter than the time for which such a request can wait.
-    """
-    may_have_twin = call.newest.tags and now < call.started_at + policy.rejoin_after_seconds
-    if deadlines.draining or not may_have_twin:
-        return deadlines.reconnect
-    return min(deadlines.reconnect, longest_wait(deadlines, has_peers=False) * _SHARE_OF_WAIT)
-
-
 def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) -> Decision:
     """`earlier` are the held calls that have one of the request's tags or keys."""
     if keyed := [call for call in earlier if _has_its_key(call, arrival, now)]:
@@ -167,6 +156,28 @@ def _has_its_key(call: Call, arrival: Arrival, now: float) -> bool:
     return min(arrival.asked_at, now) < call.keyed_until(arrival.keys)
 
 
+def may_be_twin(chosen: Call, arrival: Arrival, now: float) -> bool:
+    """Whether the request has had to stop waiting while the chosen call's client is still due to resume.
+
+    That client may take longer than a response can stay silent, and only a call's response can be kept alive. So the
+    request becomes a call of its own, which is not sent until `twin_or_repeat` has decided.
+    """
+    ticket = chosen.newest
+    # A client that cannot resume takes the end of its stream for a failure, so the request is probably its repeat.
+    will_resume = not ticket.closing and (ticket.stream > 1 or ticket.client.surely_resumes(REVISIONS[ticket.revision]))
+    return will_resume and _is_between_streams(chosen, arrival, now) and now >= chosen.keyed_until(arrival.keys)
+
+
+def twin_or_repeat(earlier: Call, ticket_id: str, stream: int, now: float) -> Run | LookAgain | on.Ended:
+    """The fate of a call that waits to see whether `earlier`'s client resumes after that stream of that ticket."""
+    ticket = earlier.ticket(ticket_id)
+    if ticket and (ticket.stream > stream or ticket.closing is Closing.WITHDRAWN):
+        return Run()
+    if ticket and ticket.is_returning(now) and not ticket.closing:
+        return LookAgain()
+    return on.Ended(Outcome.NOT_STARTED, f"it repeats the call {earlier.id}, and joins that", repeat_of=earlier.id)
+
+
 def _is_joinable(call: Call, arrival: Arrival, view: View, now: float) -> bool:
     if not call.awaited:
         return call.delivered and (call.newest.id in arrival.came_before or _joined_meanwhile(call.newest, arrival))
@@ -211,4 +222,9 @@ def _may_change(call: Call, arrival: Arrival, view: View, now: float) -> bool:
     # The client of a closed ticket does not come back, but a repeat on another replica may have just joined the call.
     if ticket.closing not in (None, Closing.ROUND):
         return view.expects_news
-    return view.expects_news or (ticket.is_returning(now) and not _is_too_old_for_a_twin(call, arrival, now))
+    return view.expects_news or _is_between_streams(call, arrival, now)
+
+
+def _is_between_streams(call: Call, arrival: Arrival, now: float) -> bool:
+    """Whether the request would be the call's twin, were the call's client not away for a moment."""
+    return call.newest.is_returning(now) and not _is_too_old_for_a_twin(call, arrival, now)

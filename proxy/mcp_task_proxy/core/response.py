@@ -82,6 +82,8 @@ class Response(Stream):
     probed_at: float = -inf
     findable: bool = False
     """The last `COMMIT` showed that a repeat will find the call, wherever that repeat lands."""
+    cannot_move: bool = False
+    """A `MOVE` did not find the earlier call, so the client is told that its own call was not started."""
     fetch_began_at: float = 0
     refetch_at: float = 0
     """A fetch has failed, and is not tried again before this."""
@@ -123,6 +125,8 @@ class Do(Enum):
     """Mark the call as one that is stored, and outlives this response."""
     COMMIT = auto()
     """Wait until the store has the record or has failed, and tell `Response.committed` which."""
+    MOVE = auto()
+    """Move the ticket to the earlier call that its own call has turned out to repeat."""
     BEGIN_EVENTS = auto()
     BEGIN_JSON = auto()
     PROBE = auto()
@@ -154,6 +158,8 @@ def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tu
     http = response.http
     if response.state is State.FETCHING:
         return Sleep(inf)
+    if call.repeat_of and not (ticket.closing or response.cannot_move):
+        return (Do.MOVE,)
     # After a slow fetch a gateway's limit or the client's deadline may have passed, so all is checked again. A resumed
     # stream goes ahead even so: its client comes back, and streams shorter than the fetch would never deliver.
     if response.state is State.READY and (response.resumed or now <= response.fetch_began_at + PROBE_SECONDS):
@@ -232,11 +238,6 @@ def _shows_notifications(call: Call, ticket: Ticket, response: Response) -> bool
     return response.http.accepts.events and response.policy.hold != "json" and not _redirects(call, ticket, response)
 
 
-def _surely_resumes(response: Response) -> bool:
-    """Whether the client can be relied on to resume. The modern revision does not require that, so the table must."""
-    return bool(response.client.resumes) if response.revision.modern else response.client_resumes
-
-
 def _continues(call: Call, ticket: Ticket, response: Response) -> bool:
     """Whether an `input_required` result with no questions would bring the client back."""
     rounds_left = response.revision.modern and ticket.round < ticket.client.rounds
@@ -251,7 +252,7 @@ def _redirects(call: Call, ticket: Ticket, response: Response) -> bool:
         and response.http.takes_status
         and response.http.accepts.json
         and response.number <= ticket.client.redirects
-        and not (response.resumed or response.deadlines.draining or _surely_resumes(response))
+        and not (response.resumed or response.deadlines.draining or response.client.surely_resumes(response.revision))
         and not (_continues(call, ticket, response) or _must_push_question(call, ticket, response))
     )
 

@@ -12,7 +12,6 @@ from mcp_task_proxy.core import answers, delivery
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import WITH_PAYLOAD, Call, Closing, Question, Ticket
-from mcp_task_proxy.core.rejoin import pause_between_streams
 from mcp_task_proxy.core.response import Do, Response, Sleep, Step, next_steps
 from mcp_task_proxy.core.shortening import shortened
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
@@ -48,7 +47,6 @@ class CallResponse(StreamLoop):
         "_fetch",
         "_live",
         "_receipt",
-        "_retry_seconds",
         "_service",
         "_share",
         "_ticket",
@@ -70,23 +68,22 @@ class CallResponse(StreamLoop):
         self._fetch: asyncio.Task[None] | None = None
         self._answer: _Answer | None = None
         self._receipt: Receipt | None = None
-        self._retry_seconds = service.deadlines.reconnect
 
     async def run(self) -> None:
-        reply, live = self._reply, self._live
+        reply = self._reply
         # The call hears of a hang-up at once, even while a step waits for the store. Otherwise the client's repeat
         # would find this request still attached, and run as its twin.
-        reply.on_gone = lambda: live.apply(self._detached())
+        reply.on_gone = lambda: self._live.apply(self._detached())
         try:
             await self._keep_open()
             self._drop_answer()
             # A quick call is not stored, so its result stays in memory only for as long as this stream is attached.
-            if not live.call.held:
+            if not self._live.call.held:
                 await self._watch_for_cut(holds_memory=True)
         finally:
             reply.on_gone = None
             self._drop_answer()
-            self._service.detach(live, reply.waker, self._detached())
+            self._service.detach(self._live, reply.waker, self._detached())
         await self._watch_for_cut(holds_memory=False)
 
     async def _take_turn(self) -> float | None:
@@ -108,7 +105,7 @@ class CallResponse(StreamLoop):
 
     def _detached(self) -> on.Detached:
         reply, number = self._reply, self._stream.number
-        progress, retry_seconds = self._events.progress, self._retry_seconds
+        progress, retry_seconds = self._events.progress, self._stream.deadlines.reconnect
         return on.Detached(self._ticket.id, number, not reply.complete, progress, reply.survived, retry_seconds)
 
     def _current_ticket(self) -> Ticket:
@@ -131,6 +128,8 @@ class CallResponse(StreamLoop):
             case Do.COMMIT:
                 stored = await service.repository.committed(self._live)
                 response.committed(stored=stored, has_peers=bool(service.membership.peers))
+            case Do.MOVE:
+                await self._move()
             case Do.BEGIN_EVENTS | Do.BEGIN_JSON:
                 as_events = step is Do.BEGIN_EVENTS
                 await self._begin(events=as_events, event_id=events.next_id() if as_events else None)
@@ -143,9 +142,7 @@ class CallResponse(StreamLoop):
             case Do.SHOW_PROGRESS:
                 await events.report_progress()
             case Do.ROTATE:
-                pause = pause_between_streams(self._live.call, response.policy, response.deadlines, reply.clock.now())
-                self._retry_seconds = pause
-                await reply.event(fields=events.fields(END, response.retry_field(pause)), last=True)
+                await reply.event(fields=events.fields(END), last=True)
             case Do.REDIRECT:
                 await self._redirect()
             case Do.DISMISS:
@@ -159,6 +156,23 @@ class CallResponse(StreamLoop):
                 self._live.apply(step)
                 if self._live.call.ticket(step.ticket) is None:
                     self._ticket.closing, self._ticket.reason = step.closing, step.reason
+
+    async def _move(self) -> None:
+        service, reply, response, own = self._service, self._reply, self._stream, self._live
+        try:
+            earlier = await service.find(own.upstream, own.call.repeat_of, reply.clock.now())
+        except Undecided:
+            earlier = None
+        if reply.gone or not earlier:
+            response.cannot_move = True
+            return
+        ticket = self._current_ticket()
+        attachment = service.move(ticket, earlier, self._caller, reply.waker)
+        own.apply(on.Closed(ticket.id, Closing.DELIVERED))
+        service.detach(own, reply.waker, on.Detached(ticket.id, response.number, cut=False))
+        self._live, self._ticket, response.number = attachment
+        self._ticket.progress, response.shown = self._events.progress, None
+        self._events = EventWriter(reply, self._live, self._ticket, response, None)
 
     async def _redirect(self) -> None:
         """Answer 307. The location is only a query, so that it also works behind a gateway that strips a prefix."""

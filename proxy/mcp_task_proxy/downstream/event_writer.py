@@ -53,8 +53,8 @@ class EventWriter:
         position = (response.number, mark or str(self._events), response.asked, self._told)
         return str(EventId(call.id, ticket.id, *position, call.method == TOOL_CALL, ticket.request_id))
 
-    def fields(self, mark: str | None = None, retry_seconds: float | None = None) -> bytes:
-        return sse.fields(self.next_id(mark), retry_seconds) if is_resumable(self._response) else b""
+    def fields(self, mark: str | None = None) -> bytes:
+        return sse.fields(self.next_id(mark)) if is_resumable(self._response) else b""
 
     async def ask(self, question: Question) -> None:
         call = self._live.call

@@ -19,6 +19,8 @@ def observe(live: LiveCall, event: on.Event) -> None:
         case on.Closed():
             if event.closing in (Closing.HANDED_OFF, Closing.RESEND):
                 metrics.handoffs.inc()
+        case on.Ended() if event.repeat_of:
+            metrics.rejoins.inc()
         case on.Detached(cut=True):
             metrics.cuts.inc()
         case _ if call.method != TOOL_CALL:

@@ -51,6 +51,8 @@ class LogLines:
                 pass
             case on.Closed():
                 log_call(live, level, _CLOSINGS[event.closing], reason=event.reason)
+            case on.Ended() if event.repeat_of:
+                log_call(live, INFO, "rejoined", reason=event.detail)
             case on.Ended() | on.Refused():
                 if reason := refusal(live, event):
                     log_call(live, WARNING, "refused", self._refusals, reason=reason)

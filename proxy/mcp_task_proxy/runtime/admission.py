@@ -17,7 +17,7 @@ from mcp_task_proxy.runtime.describer import Describer
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.lock_keeper import LockKeeper
 from mcp_task_proxy.runtime.recording import SlowTools, try_to_record
-from mcp_task_proxy.runtime.repeats import Repeats
+from mcp_task_proxy.runtime.repeats import Repeats, TwinCheck
 from mcp_task_proxy.runtime.replicas import ChangeFeed
 from mcp_task_proxy.runtime.repository import Repository
 from mcp_task_proxy.runtime.submission import Submission
@@ -90,14 +90,15 @@ class Admission:
     ) -> LiveCall:
         is_required = admission.must_record(asked, ticket, submission.policy)
         is_current = await (self._catch_up_fully(ticket) if is_required else self._feed.catch_up(ticket.asked_at))
-        if earlier := await self._earlier_call(submission, asked, ticket):
+        earlier = await self._earlier_call(submission, asked, ticket)
+        if isinstance(earlier, LiveCall):
             admission.check_joining(earlier.call, client_has_left=reply.gone, is_current=is_current)
             ticket.joined = True
             return earlier
         if unless_joined or (is_required and not is_current):
             raise unless_joined or Refused(NO_STORE)
-        call = self._new_call(submission, asked, ticket)
-        if not is_required:
+        call, twin_check = self._new_call(submission, asked, ticket), earlier
+        if not (is_required or twin_check):
             # This is asked only now, because catching up may have shown that another replica found the tool slow.
             is_known_slow = self._slow_tools.has(submission.driver.upstream.id, submission.name)
             tries = admission.tries_to_record(ticket, submission.policy, is_known_slow=is_known_slow)
@@ -105,7 +106,7 @@ class Admission:
         call.phase = Phase.QUEUED
         self._locks.admit(call, asked.boards, ticket)
         others_with_key = frozenset(self._repository.keyed(ticket))
-        return self._start(call, submission, partial(self._record, ticket, others_with_key))
+        return self._start(call, submission, partial(self._record, ticket, others_with_key, twin_check))
 
     async def _catch_up_fully(self, ticket: Ticket) -> bool:
         """Read what was stored before the ticket's request, and the settled calls with its keys. Returns success."""
@@ -118,7 +119,9 @@ class Admission:
             return False
         return True
 
-    async def _earlier_call(self, submission: Submission, asked: Operation, ticket: Ticket) -> LiveCall | None:
+    async def _earlier_call(
+        self, submission: Submission, asked: Operation, ticket: Ticket
+    ) -> LiveCall | TwinCheck | None:
         tags: tuple[str, ...] = ()
         if submission.policy.rejoin and not ticket.takes_tasks:
             tags = ticket.tags = rejoin.tags(asked.signatures, submission.caller)
@@ -127,11 +130,11 @@ class Admission:
         while True:
             keyed = set(self._repository.keyed(ticket))
             earlier = await self._repeats.earlier_call(tags, ticket, submission.caller, submission.policy)
-            if earlier and not await self._locks.outlast_orphan(earlier):
+            if isinstance(earlier, LiveCall) and not await self._locks.outlast_orphan(earlier):
                 return earlier
             # A parallel request with the same key may have become a call during those waits.
             if keyed.issuperset(self._repository.keyed(ticket)):
-                return None
+                return None if isinstance(earlier, LiveCall) else earlier
 
     def _new_call(self, submission: Submission, asked: Operation, ticket: Ticket) -> Call:
         """Raises `Refused` if there is no room for one."""
@@ -153,10 +156,14 @@ class Admission:
         self._supervisor.start(live, submission.outgoing, first)
         return live
 
-    async def _record(self, ticket: Ticket, other_callers: frozenset[LiveCall], live: LiveCall) -> None:
+    async def _record(
+        self, ticket: Ticket, other_callers: frozenset[LiveCall], twin_check: TwinCheck | None, live: LiveCall
+    ) -> None:
         """Put the call in the store, with its key and its lock. `other_callers` have calls with the same key."""
         if ticket.keys:
             await self._take_key(live, ticket, {live.call.id, *(each.call.id for each in other_callers)})
+        if twin_check:
+            await twin_check(live)
         await self._locks.take_turn(live)
 
     async def _take_key(self, live: LiveCall, ticket: Ticket, no_rivals: set[str]) -> None:

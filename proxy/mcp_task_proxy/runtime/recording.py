@@ -1,6 +1,5 @@
 """`record_first = "auto"`: the calls of tools that are known to be slow are stored before they are sent."""
 
-
 from cachetools import LRUCache
 
 from mcp_task_proxy.core import events as on

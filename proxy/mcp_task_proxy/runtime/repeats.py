@@ -1,8 +1,11 @@
 """Finding the earlier call that a request repeats. `core.rejoin` decides."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
+from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core import rejoin
 from mcp_task_proxy.core.access import Access, Caller
 from mcp_task_proxy.core.deadlines import Deadlines
@@ -19,6 +22,9 @@ _LOOK_SECONDS = 0.05
 _HANG_UP_SECONDS = 0.01
 """A repeat may overtake its client's hang-up on the first request, so it gives that hang-up a moment to arrive."""
 
+TwinCheck: TypeAlias = Callable[[LiveCall], Awaitable[None]]
+"""Returns once an unsent call has turned out to be a twin. If it is a repeat, this ends it and raises `Refused`."""
+
 
 class Repeats:
     def __init__(
@@ -29,8 +35,8 @@ class Repeats:
 
     async def earlier_call(
         self, tags: Sequence[str], ticket: Ticket, caller: Caller, policy: Policy
-    ) -> LiveCall | None:
-        """The call to join, if any. Raises `Refused` if neither joining nor running is safe."""
+    ) -> LiveCall | TwinCheck | None:
+        """The call to join, or what must pass before the request runs. Raises `Refused` if neither is safe."""
 
         def candidates() -> list[LiveCall]:
             return self._repository.awaiting(tags) + self._repository.keyed(ticket)
@@ -53,7 +59,22 @@ class Repeats:
             choice = await self._check([earlier[call.id] for call in decision.calls], caller, arrival, view)
         if isinstance(choice, rejoin.Refuse):
             raise Refused(choice.reason)
-        return earlier[choice] if isinstance(choice, str) else None
+        if not isinstance(choice, str):
+            return None
+        chosen = earlier[choice]
+        if rejoin.may_be_twin(chosen.call, arrival, clock.now()):
+            return partial(self._await_client, chosen, chosen.call.newest.id, chosen.call.newest.stream)
+        return chosen
+
+    async def _await_client(self, earlier: LiveCall, ticket_id: str, stream: int, live: LiveCall) -> None:
+        while True:
+            match rejoin.twin_or_repeat(earlier.call, ticket_id, stream, self._clock.now()):
+                case on.Ended() as ended:
+                    live.apply(ended)
+                    raise Refused(ended.detail)
+                case rejoin.Run():
+                    return
+            await asyncio.sleep(_LOOK_SECONDS)
 
     async def _check(
         self, candidates: list[LiveCall], caller: Caller, arrival: rejoin.Arrival, view: rejoin.View

@@ -162,6 +162,11 @@ class CallService:
         by_gateway = after_cut and (not ticket.replica or ticket.replica in self.membership.heard)
         return self._attach(live, on.Attached(ticket, stream, self.replica, by_gateway), caller, waker)
 
+    def move(self, ticket: Ticket, earlier: LiveCall, caller: Caller, waker: Waker) -> Attachment:
+        """Let a ticket of another call join `earlier`. A client that resumes by an old event id is moved again."""
+        moved = earlier.call.ticket(ticket.id) or replace(ticket, joined=True, order=0)
+        return self.reattach(earlier, moved, caller, waker, max(moved.stream, ticket.stream) + 1)
+
     def renewed_tags(self, live: LiveCall, ticket: Ticket, caller: Caller) -> tuple[str, ...]:
         """The ticket's first tags, and those by which the caller's present credentials would look for its call."""
         renewed = rejoin.tags([live.call.signature], caller) if ticket.tags else ()
