@@ -15,7 +15,7 @@ from bench.contract import Wrong
 from bench.report import Row, print_report, record
 from bench.servers import ROOT, STORES
 
-PAGE = ROOT / "docs/performance.md"
+PAGE = ROOT / "docs/reference/performance.md"
 
 _SPARE_SECONDS = 300
 
@@ -26,7 +26,7 @@ def argument_parser(name: str, description: str, stores: list[str]) -> ArgumentP
     parser.add_argument("--ramp", type=float, default=300, help="new held calls a second")
     parser.add_argument("--store", nargs="+", choices=STORES, default=stores, help="the stores to run on")
     parser.add_argument("--keep", type=Path, help="a folder to keep logs and stores in, and proxy.pid for a profiler")
-    parser.add_argument("--record", action="store_true", help="put the figures in docs/performance.md")
+    parser.add_argument("--record", action="store_true", help="put the figures in docs/reference/performance.md")
     return parser
 
 

@@ -28,7 +28,7 @@ class Row:
     aim: float | None = None
     at_least: bool = False
     on_page: bool = True
-    """Whether docs/performance.md should show it, if it has a `must`."""
+    """Whether docs/reference/performance.md should show it, if it has a `must`."""
 
     @property
     def failed(self) -> bool:

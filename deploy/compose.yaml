@@ -2,7 +2,7 @@
 #
 #   docker compose -f deploy/compose.yaml up --build --wait
 #
-# MCP is then at http://127.0.0.1:8080/mcp. docs/deployment.md has the rest.
+# MCP is then at http://127.0.0.1:8080/mcp. docs/reference/deployment.md has the rest.
 name: mcp-task-proxy
 
 services:

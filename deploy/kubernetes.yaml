@@ -1,5 +1,5 @@
 # Three replicas on a Redis of your own. In a copy, fill in the Secret, the image and the upstream's URL.
-# MCP is then at http://mcp-task-proxy/lab/mcp. docs/deployment.md has the rest.
+# MCP is then at http://mcp-task-proxy/lab/mcp. docs/reference/deployment.md has the rest.
 apiVersion: v1
 kind: Secret
 metadata:

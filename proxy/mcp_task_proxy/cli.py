@@ -35,8 +35,8 @@ variables:
   with __ between levels and commas in a list.
       MCP_TASK_PROXY_AUTH_TOKENS=first-token,second-token
       MCP_TASK_PROXY_UPSTREAMS__LAB__URL=https://lab.example.com/mcp
-  Flags beat variables, which beat the file. docs/configuration.md lists every
-  setting."""
+  Flags beat variables, which beat the file. docs/reference/configuration.md
+  lists every setting, and docs/guide.md says where to start."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -236,7 +236,7 @@ def _hint(name: str, shape: type[BaseModel], layer: _Layer) -> str:
     longer = [known for known in shape.model_fields if name and known.startswith(name)]
     if close := longer or get_close_matches(name, shape.model_fields, n=1):
         return f"did you mean {' or '.join(close)}?"
-    return "docs/configuration.md lists them all"
+    return "docs/reference/configuration.md lists them all"
 
 
 def _tables(shape: type[BaseModel]) -> list[str]:

@@ -21,7 +21,7 @@ def lab(upstream):
 
 
 def suggested_settings(report):
-    return tomllib.loads(textwrap.dedent(report.text.partition("(docs/jobs.md):\n")[2]))
+    return tomllib.loads(textwrap.dedent(report.text.partition("(docs/reference/jobs.md):\n")[2]))
 
 
 def test_a_job_that_fits_its_server_passes(check, lab):

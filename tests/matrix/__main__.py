@@ -1,6 +1,6 @@
 """Run real clients through real gateways and the proxy, and count what ran at the server.
 
-A run with no filter also writes the tables in docs/compatibility.md. Exits with 1 if a cell fails.
+A run with no filter also writes the tables in docs/reference/compatibility.md. Exits with 1 if a cell fails.
 """
 
 import argparse

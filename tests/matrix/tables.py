@@ -1,4 +1,4 @@
-"""The generated part of docs/compatibility.md."""
+"""The generated part of docs/reference/compatibility.md."""
 
 import re
 
@@ -7,7 +7,7 @@ from tests.support.real_clients import REAL_CLIENTS
 
 from .scenarios import ALL, CONTROLS, DELIVERY, EDGES, ON_EACH_SERVER
 
-PAGE = ROOT / "docs/compatibility.md"
+PAGE = ROOT / "docs/reference/compatibility.md"
 
 
 def describe(verdict):

@@ -140,7 +140,7 @@ def _metrics(page):
 
 def _logging(checkout):
     """The events, and the fields that are passed beside one."""
-    manual = "".join(page.read_text() for page in sorted((checkout / "docs").glob("*.md")))
+    manual = "".join(page.read_text() for page in sorted((checkout / "docs").rglob("*.md")))
     section = re.search(r"^## Logs$(.*?)^## ", manual, re.DOTALL | re.MULTILINE)
     table = "".join(re.sub(r"\(.*?\)", "", line) for line in section[1].splitlines() if line.startswith("|"))
     listed = set(re.findall(r"`(.*?)`", table))

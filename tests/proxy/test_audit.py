@@ -37,7 +37,7 @@ def start_audited(start_proxy, upstream, audit):
 def who_flashed_board_7(audit):
     """Runs the manual's own line."""
     require("jq")
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     (command,) = set(re.findall(r'(?m)^jq .*"flash".* audit\.jsonl$', manual))
     printed = subprocess.check_output(command, shell=True, cwd=audit.parent)
     return [json.loads(line) for line in printed.splitlines()]

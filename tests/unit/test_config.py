@@ -475,7 +475,7 @@ def test_the_example_and_the_reference_name_every_setting():
     }
     keys = re.findall(r"(?m)^(?:# )?(\w+ =|\[.*\])", EXAMPLE.read_text("utf-8"))
     assert settings <= set(re.findall(r"\w+", " ".join(keys)))
-    first_column = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/configuration.md").read_text("utf-8"))
+    first_column = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/reference/configuration.md").read_text("utf-8"))
     assert settings == set(re.findall(r"`(\w+)`", " ".join(first_column)))
 
 

@@ -43,7 +43,7 @@ def job_notes(tools: list[Tool], route: Route) -> Iterator[str]:
         starts = name_list([each.start for each in triplets])
         yield f"These tools seem only to start an operation, which the model must then poll: {starts}."
         yield "A lock on such a tool protects nothing, since it is freed when the tool answers. Make each one a job."
-        yield "Here is one to start from. Compare id, state, succeeded and failed with real answers (docs/jobs.md):"
+        yield "Here is a draft. Compare id, state, succeeded and failed with real answers (docs/reference/jobs.md):"
         yield from (f"    {line}" for line in _as_settings(triplets[0], tools, route))
 
 

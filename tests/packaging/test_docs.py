@@ -1,0 +1,87 @@
+"""The manual: its links lead somewhere, and the settings that the guide and the README print are valid."""
+
+import re
+import sys
+import tomllib
+
+import pytest
+
+from mcp_task_proxy.config import load_settings
+from tests.support import PROXY_COMMAND, ROOT, free_port
+from tests.support.processes import Process
+
+README, GUIDE = ROOT / "README.md", ROOT / "docs/guide.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def toml_blocks(page):
+    return [body for language, body in FENCED.findall(page.read_text("utf-8")) if language == "toml"]
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text("utf-8"))
+
+
+def links(page):
+    """Each relative link, as the file that it names and its anchor."""
+    for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)):
+        if "://" not in target:
+            path, _, anchor = target.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def combined(blocks):
+    """One file, as a reader builds it: a block that begins with a table goes at the end, and any other at the top."""
+    first, *additions = blocks
+    tables = [block for block in additions if block.startswith("[")]
+    return "\n".join([*(block for block in additions if block not in tables), first, *tables])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_relative_link_resolves(page):
+    broken = [
+        f"{file}#{anchor}"
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    assert set(PAGES) - {file for file, _ in links(README)} == {README}
+
+
+@pytest.mark.parametrize("page", [README, GUIDE], ids=lambda page: page.name)
+def test_the_settings_load_after_each_block_is_added(page, tmp_path):
+    for team in ("firmware", "qa"):
+        (tmp_path / f"{team}.token").write_text(f"the-token-of-{team}\n")
+    blocks = toml_blocks(page)
+    assert blocks
+    for count in range(1, len(blocks) + 1):
+        (tmp_path / "lab.toml").write_text(combined(blocks[:count]))
+        assert load_settings(tmp_path / "lab.toml").upstreams["lab"].lock
+
+
+def test_the_readme_prints_the_guides_recommended_settings():
+    assert tomllib.loads(toml_blocks(README)[0]) == tomllib.loads(toml_blocks(GUIDE)[0])
+
+
+def test_the_guides_job_flashes_the_simulated_board(launch, connect, tmp_path):
+    adapter_port, proxy_port = free_port(), free_port()
+    recommended, *additions = toml_blocks(GUIDE)
+    settings = combined([recommended, *(block for block in additions if ".jobs." in block)])
+    (tmp_path / "lab.toml").write_text(settings.replace(":8000/", f":{adapter_port}/"))
+    adapt = [PROXY_COMMAND, "adapt", "--port", str(adapter_port), "--", sys.executable, ROOT / "deploy/job_server.py"]
+    serve = [PROXY_COMMAND, "serve", "--port", str(proxy_port), "--config", tmp_path / "lab.toml"]
+    launch(Process, adapt, port=adapter_port).wait_until_ready()
+    launch(Process, serve, port=proxy_port, env={"XDG_STATE_HOME": tmp_path}).wait_until_ready()
+
+    answer = connect(f"http://127.0.0.1:{proxy_port}/lab/mcp").call("flash", {"board": "7", "seconds": 0.5})
+    assert answer.text() == "Flashed 7 (flashes so far: 1)"
