@@ -121,6 +121,17 @@ def test_the_get_stream_is_opened_again_if_it_ends_before_the_result(upstream, c
     assert call.text() == "flashed"
 
 
+def test_a_result_on_the_get_stream_counts_while_the_calls_own_stream_is_being_resumed(upstream, client):
+    listen(client, upstream)
+    call = client.call("manual")
+    upstream.wait_for_call().write(b"id: 1\ndata:\n\n")
+    upstream.calls[0].end()
+    wait_until(lambda: any("last-event-id" in each.headers for each in upstream.requests), "a resume")
+    upstream.finish(upstream.calls[0], "flashed")
+
+    assert call.text() == "flashed"
+
+
 def test_a_relayed_request_gets_its_202_and_its_answer_on_the_get_stream(upstream, client):
     upstream.methods["resources/read"] = lambda request: request.respond(202)
     stream, read = listen(client, upstream), client.request("resources/read", {"uri": "log://a"})

@@ -1,11 +1,12 @@
 """Requests within a session of a legacy upstream: a client's session, or one of the proxy's own."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from itertools import count
 from secrets import randbelow
+from typing import Any
 
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.translate.revisions import LATEST_LEGACY
@@ -85,8 +86,10 @@ class LegacySession:
                     if expected.done() or incoming.status == _ACCEPTED:
                         answer = await self._await_on_session_stream(expected, headers, incoming, read_timeout)
                     elif position.event_id and not isinstance(failure, Oversized):
-                        cookies = incoming.cookies()
-                        answer = await self.resume(id, position, on_message, cookies, read_timeout, failure.unread)
+                        resuming = self.resume(
+                            id, position, on_message, incoming.cookies(), read_timeout, failure.unread
+                        )
+                        answer = await _first_answer(resuming, expected)
                     else:
                         raise
                 finally:
@@ -214,6 +217,16 @@ class LegacySession:
         await incoming.close()
         answer = HttpAnswer(incoming.status, incoming.headers)
         raise self._upstream.failure(f"the upstream answered HTTP {answer.status}", answer)
+
+
+async def _first_answer(resuming: Coroutine[Any, Any, Object], on_session_stream: asyncio.Future[Object]) -> Object:
+    """The answer from whichever stream brings it. A server may fall back to the session's when a request's is cut."""
+    resumed = asyncio.create_task(resuming)
+    try:
+        await asyncio.wait((resumed, on_session_stream), return_when=asyncio.FIRST_COMPLETED)
+        return (on_session_stream if on_session_stream.done() else resumed).result()
+    finally:
+        resumed.cancel()
 
 
 def _answer_to(id: int | str, method: str, status: int, message: jsonrpc.Request | jsonrpc.Response) -> Object:
