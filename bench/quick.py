@@ -102,7 +102,7 @@ def _rows(contestants: dict[str, Contestant], at_once: int) -> list[Row]:
     rows = []
     if "echo" in contestants:
         name = f"CPU for a quick call, {at_once} at once, against the echo"
-        rows.append(Row(name, ratio("proxy", "echo"), TIMES, must=6, aim=4))
+        rows.append(Row(name, ratio("proxy", "echo"), TIMES, must=5, aim=4))
     if "redis" in contestants:
         name = "CPU for a quick call on Redis, against SQLite"
         rows.append(Row(name, ratio("redis", "proxy"), TIMES, must=1.4, aim=1.1))
