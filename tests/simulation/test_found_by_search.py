@@ -87,3 +87,17 @@ def test_a_question_goes_to_the_client_that_still_waits_when_a_later_one_has_lef
     world.clock.advance(15)
     assert told(waiting) == ["result"]
     check(world)
+
+
+def test_a_hold_that_was_released_during_a_replicas_pause_stays_released(start_world):
+    world = start_world(**REDIS, lock=["board"])
+    world.spawn(world.operator.hold("board", 2))
+    world.clock.advance(1)
+    world.cause(Fault.PAUSED, 6)
+    world.clock.advance(15)
+    client = world.client("alice", MODERN)
+    for replica in (0, 1):
+        request = call(client, replica=replica, seconds=1)
+        world.clock.advance(5)
+        assert told(request) == ["result"]
+    check(world)

@@ -148,7 +148,7 @@ class LockKeeper:
             stored = {entry.key for entry in entries}
             for record_id, entry in list(self._others.items()):
                 if entry.key not in stored and changes.lost:
-                    self._write_back(entry)
+                    self._write_back(record_id, entry)
                 elif entry.key not in stored:
                     self._forget_other(record_id)
         changed = []
@@ -223,9 +223,14 @@ class LockKeeper:
         self._others.pop(record_id, None)
         self._put(record_id, None)
 
-    def _write_back(self, entry: Entry) -> None:
-        """Restore an entry that the store has lost, unless another process has done so first."""
-        self._buffer.put(entry.key, lambda: entry._replace(replaces=""))
+    def _write_back(self, record_id: str, entry: Entry) -> None:
+        """Restore an entry that the store seems to have lost. If the store has a later one with no lock, drop ours."""
+
+        def done(_: Entry, stored: Entry | None) -> None:
+            if stored and records.LOCKS not in stored.tags and self._others.get(record_id) is entry:
+                self._forget_other(record_id)
+
+        self._buffer.put(entry.key, lambda: entry._replace(replaces=""), done)
 
     def _lock_calls_in_flight(self, calls: Iterable[LiveCall]) -> None:
         """Give boards to the running calls that began before their tool had a lock, as far as their records tell."""

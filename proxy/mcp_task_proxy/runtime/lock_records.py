@@ -11,9 +11,16 @@ from mcp_task_proxy.logs import log
 from mcp_task_proxy.runtime.records import CALL_PREFIX, LOCKED_SECONDS, LOCKS, read_call
 from mcp_task_proxy.store import Entry, Store
 
+_LIFTED = "lifted-holds"
+"""A store tells the replicas only of entries that have a tag."""
+_LIFTED_SECONDS = 7 * 24 * 3600
+
 
 def hold_entry(hold: Hold, *, lifted: bool = False) -> Entry:
-    return Entry(f"hold:{hold.id}", msgspec.json.encode(hold), 0 if lifted else LOCKED_SECONDS, (LOCKS,), token_hex(8))
+    """A lifted hold leaves an empty entry, so that a replica which missed the release cannot write the hold back."""
+    if lifted:
+        return Entry(f"hold:{hold.id}", b"", _LIFTED_SECONDS, (_LIFTED,), token_hex(8))
+    return Entry(f"hold:{hold.id}", msgspec.json.encode(hold), LOCKED_SECONDS, (LOCKS,), token_hex(8))
 
 
 async def read_all(store: Store) -> list[Entry]:
