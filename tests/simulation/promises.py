@@ -98,7 +98,10 @@ def never_stale(world, requests):
         if last.answers and last.answers[0].is_final and last.ended_at <= first.sent_at:
             for request in later.requests:
                 if request.answers and (old := request.answers[0].run_names & last.answers[0].run_names):
-                    replays = first.sent_at < last.ended_at + world.settings.replay_seconds
+                    # An abandoned request that resumes is a delivery too, and `replay_seconds` counts from the last.
+                    written = [each.at for other in earlier.requests for each in other.written_answers]
+                    delivered_at = max([last.ended_at, *(at for at in written if at < first.sent_at)])
+                    replays = first.sent_at < delivered_at + world.settings.replay_seconds
                     is_marked = request.answers[0].facts.get("rejoined") or request.outcome == "error"
                     if not (replays and is_marked):
                         yield "stale", f"{request} got {min(old)}", excuse(outcomes.STALE, last.answers[0], later)

@@ -61,7 +61,7 @@ class Database:
             self.tagged[tag].pop(entry.key, None)
         for tag in entry.tags:
             self.tagged[tag][entry.key] = None
-        if entry.tags or old_tags:
+        if entry.tags if entry.ttl else old_tags:
             self.log.append((writer, entry.key))
 
 

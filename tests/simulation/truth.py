@@ -18,7 +18,8 @@ def is_true(request, answer):
             return "forgotten" in statuses
         case "cancelled":
             is_sent = any(run.cancels for run in history.runs_of(request))
-            return is_sent or "cancelled" in statuses or was_given_up(request.intent, answer.at)
+            is_given_up = any(was_given_up(each, answer.at) for each in history.intents_of(history.alike(request)))
+            return is_sent or "cancelled" in statuses or is_given_up
         case "not_started":
             return not request.executions and (answer.blames_the_board or _could_not_start(request, answer))
         case "out_of_contact":
