@@ -38,7 +38,10 @@ class Cancel(NamedTuple):
             and (not ticket.closing or (ticket.closing is Closing.DELIVERED and self._is_timeout(ticket)))
             and canonical(Raw(ticket.request_id)) == self.request_id
         ]
-        return max(matches, key=lambda each: (each[1].closing is None, each[1].asked_at), default=None)
+        # A ticket that has moved to an earlier call is in both records, and only the earlier call has its result.
+        return max(
+            matches, key=lambda each: (each[1].closing is None, each[1].asked_at, not each[0].repeat_of), default=None
+        )
 
     def closing(self, call: Call, ticket: Ticket, access: Access) -> Closing | None:
         """How the ticket is closed, or None if the cancel has no effect.

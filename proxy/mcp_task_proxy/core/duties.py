@@ -95,7 +95,9 @@ def expiry(call: Call, retention_seconds: float) -> float:
 
 def is_wanted(call: Call) -> bool:
     """Whether a call that has not been sent yet still has a client."""
+    if any(each.replica and not each.closing for each in call.tickets):
+        return True
     ticket = call.newest
     if ticket.closing:
         return ticket.closing in (Closing.HANDED_OFF, Closing.ROUND)
-    return bool(ticket.replica) or ticket.sent_away
+    return ticket.sent_away

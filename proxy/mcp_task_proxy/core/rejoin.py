@@ -87,6 +87,8 @@ class Match(IntEnum):
     """The call may be this caller's, but nothing confirms that now."""
     UNSENT = auto()
     """The call is this caller's, but queued. Joining it in place of one that was sent would cause a second run."""
+    MAYBE_TWIN = auto()
+    """The call is this caller's, but its own client may be about to resume it. See `may_be_twin`."""
     SHARED = auto()
     """The call is this caller's, but a parallel repeat has it too."""
     EXACT = auto()
@@ -138,6 +140,8 @@ def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) 
         return Match.NONE
     if call.phase is Phase.QUEUED:
         return Match.UNSENT
+    if may_be_twin(call, arrival, now):
+        return Match.MAYBE_TWIN
     return Match.EXACT if call.awaited and not call.is_attached_at(view.heard) else Match.SHARED
 
 

@@ -75,7 +75,9 @@ def is_kept(call: Call) -> bool:
 
 def stored_until(call: Call, settings: Settings) -> float:
     expiry = duties.expiry(call, settings.retention_seconds)
-    return max(expiry, call.since + settings.keep_undelivered_seconds) if is_kept(call) else expiry
+    # A call that expires while asking never ran. If its record stayed, the next process would read it as a held lock.
+    outlives_expiry = is_kept(call) and call.phase is not Phase.ASKING
+    return max(expiry, call.since + settings.keep_undelivered_seconds) if outlives_expiry else expiry
 
 
 def call_entry(call: Call, replaces: str, now: float, settings: Settings) -> Entry:

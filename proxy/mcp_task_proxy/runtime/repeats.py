@@ -55,16 +55,23 @@ class Repeats:
                 break
             await asyncio.sleep(_LOOK_SECONDS)
         choice: str | rejoin.Decision = decision
+        matches: dict[str, rejoin.Match] = {}
         if isinstance(decision, rejoin.Join):
-            choice = await self._check([earlier[call.id] for call in decision.calls], caller, arrival, view)
+            matches = await self._check([earlier[call.id] for call in decision.calls], caller, arrival, view)
+            choice = rejoin.choose(matches)
         if isinstance(choice, rejoin.Refuse):
             raise Refused(choice.reason)
         if not isinstance(choice, str):
             return None
-        chosen = earlier[choice]
-        if rejoin.may_be_twin(chosen.call, arrival, clock.now()):
-            return partial(self._await_client, chosen, chosen.call.newest.id, chosen.call.newest.stream)
-        return chosen
+        if not rejoin.may_be_twin(earlier[choice].call, arrival, clock.now()):
+            return earlier[choice]
+        # The request may repeat any call that suits it as well as the chosen one, so each of their clients must return.
+        alike = (earlier[call_id] for call_id, match in matches.items() if match is matches[choice])
+        return partial(self._await_clients, [(each, each.call.newest.id, each.call.newest.stream) for each in alike])
+
+    async def _await_clients(self, streams: list[tuple[LiveCall, str, int]], live: LiveCall) -> None:
+        for earlier, ticket_id, stream in streams:
+            await self._await_client(earlier, ticket_id, stream, live)
 
     async def _await_client(self, earlier: LiveCall, ticket_id: str, stream: int, live: LiveCall) -> None:
         while True:
@@ -78,7 +85,7 @@ class Repeats:
 
     async def _check(
         self, candidates: list[LiveCall], caller: Caller, arrival: rejoin.Arrival, view: rejoin.View
-    ) -> str | rejoin.Decision:
+    ) -> dict[str, rejoin.Match]:
         """Find out whose the candidates are, one by one, until one suits exactly."""
         matches = {}
         for live in candidates:
@@ -88,4 +95,4 @@ class Repeats:
             matches[live.call.id] = rejoin.match(live.call, access, before_check, view, self._clock.now())
             if matches[live.call.id] is rejoin.Match.EXACT:
                 break
-        return rejoin.choose(matches)
+        return matches
