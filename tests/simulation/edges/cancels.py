@@ -16,7 +16,9 @@ def the_task_was_lost(run, request):
 
 def the_credentials_died_with_the_process(run, request):
     """The process that had the client's credentials stopped before it could send the cancel."""
-    needs_credentials = request.client.user.headers or request.world.legacy
+    # A task that the upstream denies for a moment is parked too, as it may only be hidden from a stranger.
+    is_denied = request.world.troubles.between(request.cancelled_at, inf, [Fault.LAGS])
+    needs_credentials = request.client.user.headers or request.world.legacy or is_denied
     holder = _last_exchange(request).process
     due = _cancel_due_at(run, request)
     return needs_credentials and due > request.cancelled_at + 0.2 and holder.stopping_at < due
