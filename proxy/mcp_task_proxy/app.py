@@ -32,7 +32,8 @@ _LAST_WORDS_SECONDS = 2
 _LEASE_OVER_SECONDS = 5
 _CHECK_SECONDS = 0.02
 _TICKS_PER_WARNING = 120
-# `identity_headers` is among these because, with other ones, the callers of held calls would not be recognised.
+# The settings that a reload cannot change. `identity_headers` is one of them because callers are identified by those
+# headers, so after a change the callers of held calls would not be recognised.
 _NEED_A_RESTART = ("host", "port", "store_url", "identity_headers", "max_sessions", "max_buffered_mib")
 
 
@@ -77,12 +78,13 @@ class Proxy:
             stack.push_async_callback(service.buffer.committed)
             stack.push_async_callback(self._close_upstreams)
             await service.feed.read()
-            # This heartbeat adopts the calls of dead replicas, which the read has just loaded.
+            # The read has loaded the stored calls. This heartbeat takes over those whose replica has died.
             await service.membership.heartbeat()
             for chore in (service.feed.run, self._sessions.run):
                 stack.push_async_callback(_cancel, _keep_running(chore))
             stack.push_async_callback(_cancel, asyncio.create_task(self._warn_of_left_behind()))
-            # Peers decide from their own memory until they notice this replica, so it serves nothing before they have.
+            # Give the other replicas time to notice this one before it serves anything. Until they do, they may act as
+            # if they were alone, without checking the store for this replica's calls.
             if service.membership.peers:
                 await asyncio.sleep(2 * TICK_SECONDS)
             yield
@@ -120,7 +122,10 @@ class Proxy:
         return ignored
 
     def settle(self) -> bool:
-        """Stop serving each upstream that a reload removed, once it has no calls. Returns whether any has some."""
+        """Stop serving each upstream that a reload removed, once its calls are over.
+
+        Returns whether any removed upstream still has calls, so that this must be called again.
+        """
         if self._routes.settle():
             self.app.serve(self.settings, self._routes.endpoints)
         return bool(self._routes.outgoing())
@@ -130,9 +135,10 @@ class Proxy:
         self.app.serve(self.settings, self._routes.endpoints)
 
     async def drain(self, is_hurried: Callable[[], bool] = lambda: False) -> None:
-        """End every response. Tasks go on upstream, for the next process or another replica to pick up.
+        """Prepare to stop, by ending every open response.
 
-        Once `is_hurried` returns True, the calls that have no task are waited for no longer.
+        Tasks go on upstream, for the next process or another replica to pick up. A call with no task cannot be picked
+        up, so it is given time to finish, until `is_hurried` returns True.
         """
         supervisor, deadlines = self._service.supervisor, self._service.deadlines
         supervisor.adopts, deadlines.draining = False, True
@@ -147,7 +153,8 @@ class Proxy:
         )
         for live in supervisor.without_task():
             live.apply(endings.INTERRUPTED if live.times_sent else STOPPED_IN_QUEUE)
-        # The responses of those calls probe their gateways before they answer.
+        # Give the responses of the calls that were just ended time to answer. Each may first send a keepalive and wait,
+        # to check that its gateway has not hung up.
         await _until(lambda: not self._open_replies, 3 * PROBE_SECONDS)
         deadlines.drain_by = self._service.clock.now()
         self._wake_responses()
@@ -163,7 +170,8 @@ class Proxy:
 
     async def _join(self) -> None:
         """Open the store, and wait for any older release to leave it."""
-        with suppress(StoreUnavailable):  # The change feed's first read reports this.
+        # A failure to open the store is ignored here, since the first read of its changes reports it.
+        with suppress(StoreUnavailable):
             await self.store.open()
         for tick in count():
             try:
@@ -176,7 +184,8 @@ class Proxy:
                 return
 
     async def _warn_of_left_behind(self) -> None:
-        # A proxy that was killed just now still looks like a peer that follows its calls.
+        # If there seem to be other replicas, wait until a dead one's lease would have run out. Until then, a proxy that
+        # was just killed would seem to be following its calls.
         await asyncio.sleep(_LEASE_OVER_SECONDS if self._service.membership.peers else 0)
         with suppress(StoreUnavailable):
             for each in await left_behind(self.store, self.routes, self.settings.retention_seconds):
@@ -197,12 +206,18 @@ class Proxy:
 
 
 def _must_finish(call: Call) -> bool:
-    """Whether a call with no task is running a tool whose settings show that it should not be cut short."""
+    """Whether shutdown should wait for this call, which has no task and could be aborted by a hang-up.
+
+    It should if the call is running, is not cancelled, and has a lock or `on_cancel = "keep"`.
+    """
     return call.phase is Phase.SENDING and bool(call.keep_on_cancel or call.lock) and not call.cancelled_at
 
 
 def _callers_with_other_tools(before: Settings, after: Settings, upstream: str) -> set[str]:
-    """The callers to whom the new settings show other tools of this upstream. Unnamed ones have an empty name."""
+    """The names of the callers whose list of this upstream's tools differs between the two settings.
+
+    The empty name stands for all callers that are not named under `callers`.
+    """
     old, new = before.upstreams.get(upstream), after.upstreams.get(upstream)
     if old and new and old.jobs != new.jobs:
         return {"", *after.callers}

@@ -18,12 +18,16 @@ from mcp_task_proxy.limits import MIB, SMALL_BYTES, SPOOL_BYTES
 
 class Budget:
     def __init__(self, mebibytes: int) -> None:
-        # An allowance counts a message once, but memory holds up to two copies of a request and four of a result.
+        # Each of the three stages gets the same capacity. It counts a message once, but memory holds up to two copies
+        # of a request being read, two of one being sent, and four of a result. Hence the divisor.
         capacity = mebibytes * MIB // (2 + 2 + 4)
         self.intake = Allowance(capacity)
         """For requests that are being read. When it is full, the next request waits."""
         self.sending = Allowance(capacity)
-        """For requests that the upstream has yet to answer. That may take hours, so the next request is refused."""
+        """For requests that the upstream has yet to answer.
+
+        When it is full, the next large request is refused instead of waiting, since room may not come for hours.
+        """
         self.results = Allowance(capacity)
         """For answers, until they are stored and sent. When it is full, the next answer waits at the upstream."""
         self.spool = Allowance(SPOOL_BYTES)
@@ -36,7 +40,7 @@ class Allowance:
     def __init__(self, capacity: int) -> None:
         self.capacity = self._free = capacity
         self.throttle: Callable[[], Awaitable[None]] | None = None
-        """Small messages take no share. If they can pile up in this stage, this waits until there are fewer."""
+        """If set, a function that waits while too many small messages, which the budget does not count, are pending."""
         self._overdrawn_by: Share | None = None
         self._waiting: dict[asyncio.Future[None], tuple[Share, int]] = {}
 
@@ -46,14 +50,15 @@ class Allowance:
         return bool(self._waiting)
 
     def is_short(self, more: int = 0) -> bool:
-        """Whether over half of the room would be in use, with `more` bytes added.
+        """Whether over half of the capacity would be in use, with `more` bytes added.
 
-        A message that moves at a client's pace leaves memory then, so that slow clients can never make others wait.
+        If so, messages that a client is still sending or reading are moved to temporary files, so that slow clients
+        cannot make others wait for memory.
         """
         return self._overdrawn_by is not None or self._free - more < self.capacity / 2
 
     async def wait_for_backlog(self) -> None:
-        """Call this before taking in a message that may be too small to need a share."""
+        """Wait while too many small messages are pending. Call this before reading one, as the budget ignores them."""
         if self.throttle:
             await self.throttle()
 
@@ -86,7 +91,8 @@ class Allowance:
             self._free += share.size
         share.size = 0
         if self._waiting:
-            # The message may only be changing hands, so its next holder gets this turn of the loop to `take_over`.
+            # Admit the waiting messages only in the next turn of the loop. The released message may still be in memory,
+            # and its next holder must first have the chance to claim the room with `take_over`.
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
@@ -97,7 +103,7 @@ class Allowance:
 
 
 class Share:
-    """Room for one message. It begins empty, and can be used again once it is released."""
+    """One message's reservation of memory in an `Allowance`. It begins empty, and can be reused after `release`."""
 
     __slots__ = ("allowance", "size")
 
@@ -119,7 +125,10 @@ class Share:
             await self.allowance._wait(self, size)
 
     def take_over(self, size: int) -> None:
-        """Count a message that is in memory already, and whose last share was released in this turn of the loop."""
+        """Reserve `size` bytes at once, even if there is no room, for a message that is already in memory.
+
+        Call this in the same turn of the event loop in which the message's previous holder released its share.
+        """
         self.allowance._grant(self, size)
 
     def release(self) -> None:

@@ -57,7 +57,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: Namespace) -> int:
-    """Each command is imported when it is chosen, so that a server does not carry the others' libraries."""
+    """Run the chosen command, and return its exit status.
+
+    Each command is imported only when it is chosen, so that `serve` does not load the others' libraries.
+    """
     if options.command == "calls":
         return _run_action(options)
     if options.command == "locks":

@@ -261,6 +261,7 @@ def _anchored_path(value: object, folder: Path) -> object:
 
 
 def _refusal(key: Key, layer: _Layer, problem: str) -> StartupError:
-    # People paste a whole "Name: secret" header as a key, so whatever follows a colon or an equals sign is hidden.
+    # Hide whatever follows a colon or an equals sign in the key, since people paste a whole "Name: secret" header there
+    # by mistake.
     setting = ".".join(re.sub(r"(?s)(?<=[:=]).+", "…", part) for part in key)
     return StartupError(printable(f"{setting} (from {layer.origin}): {problem}"))

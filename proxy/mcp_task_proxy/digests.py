@@ -4,7 +4,8 @@ from hashlib import blake2b
 
 import msgspec
 
-_spell = msgspec.json.Encoder().encode  # as a list, so that ("ab", "c") and ("a", "bc") differ
+# The parts are encoded as a JSON list, and not simply joined, so that ("ab", "c") and ("a", "bc") differ.
+_spell = msgspec.json.Encoder().encode
 
 
 def digest(key: bytes, *parts: str) -> str:

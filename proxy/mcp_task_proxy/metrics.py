@@ -19,7 +19,7 @@ _FAILURE_KINDS = ("not_sent", "rejected", "challenged", "unanswered")
 
 
 class UpstreamMetrics(NamedTuple):
-    """One upstream's series. All exist from the start, since Prometheus misses a counter's first rise otherwise."""
+    """One upstream's metrics. All are created in advance, since Prometheus would miss a new counter's first rise."""
 
     calls: dict[str, Counter]
     errors: dict[str, Counter]

@@ -28,7 +28,8 @@ async def offload(size: int, function: Callable[[*_Args], _T], *args: *_Args) ->
         return function(*args)
     if (turn := _turn.get(None)) is None:
         _turn.set(turn := Lock())
-    # A very large message needs several jobs in a row, so it rests even when no other job is waiting.
+    # Pause before the job if it had to queue, or if its message is very large. Such a message needs several jobs in a
+    # row, which would otherwise starve the event loop.
     needs_rest = turn.locked() or size > _LONG_JOB_BYTES
     async with turn:
         await sleep(_REST_SECONDS if needs_rest else 0)
@@ -36,8 +37,8 @@ async def offload(size: int, function: Callable[[*_Args], _T], *args: *_Args) ->
 
 
 async def decode_answer(data: _Data, decode: Callable[[_Data], _T]) -> _T:
-    """Like `offload`, but an upstream's small answer is always decoded at once, which takes a few milliseconds at most.
+    """Decode an upstream's answer: at once if it is small, which takes a few milliseconds, and otherwise on a thread.
 
-    Small answers have no share of the memory budget, so nothing would bound a queue of them for the thread.
+    The memory budget does not count small answers, so nothing would limit how many queued up for the thread.
     """
     return decode(data) if len(data) <= SMALL_BYTES else await offload(len(data), decode, data)

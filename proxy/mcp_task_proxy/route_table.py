@@ -82,13 +82,15 @@ class RouteTable:
     def apply(self, plan: Plan) -> None:
         """Give the existing upstreams their new settings at once. Adding and removing upstreams is left to `settle`."""
         known = {mount.upstream.id: mount for mount in self._mounts()}
-        if not known:  # The process is starting, and the change feed's first read loads the calls.
+        # The process is starting. Mark every upstream's stored calls to be loaded by the first read of the store.
+        if not known:
             self._service.feed.unread.update(upstream.id for upstream in plan.upstreams)
         self._clients = client_table(plan.settings)
         self._wanted = {}
         for fresh in plan.upstreams:
             mount = self._wanted[fresh.route.path] = known.get(fresh.id) or self._mount(fresh, plan)
-            # A request that is under way keeps its connection from the old HTTP client.
+            # Switch to the new settings and HTTP client. A request that is under way keeps its connection from the old
+            # client.
             mount.upstream.route, mount.upstream.http = fresh.route, fresh.http
         for mount in self._mounts():
             route = mount.upstream.route
@@ -103,7 +105,8 @@ class RouteTable:
             if self._served.get(path) is not mount:
                 try:
                     await self._service.repository.load_unsettled(mount.upstream.id)
-                except StoreUnavailable:  # The change feed loads the calls when the store is back.
+                except StoreUnavailable:
+                    # Mark this upstream's calls to be loaded later, when the store is back.
                     self._service.feed.unread.add(mount.upstream.id)
 
     def settle(self) -> bool:

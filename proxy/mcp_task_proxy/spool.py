@@ -1,6 +1,6 @@
 """Temporary files for large messages, so that clients on slow links do not hold the memory that others wait for.
 
-A spool is only ever an improvement. Where no file can be written, the message stays in memory under its share.
+Nothing depends on them: if no file can be written, the message simply stays in memory.
 """
 
 import errno
@@ -28,7 +28,7 @@ class Spool:
         self._size = 0
 
     async def append(self, data: bytes | bytearray) -> bool:
-        """Returns False, and leaves the contents as they were, if the file cannot take the data."""
+        """Add `data` to the end of the file. Returns False, and leaves the contents as they were, if that fails."""
         try:
             if not self._share.try_cover(self._size + len(data)):
                 raise OSError(errno.EDQUOT, "the proxy's limit on temporary files is reached")
@@ -77,10 +77,11 @@ class ArrivingMessage:
         self._memory.write(chunk)
 
     async def whole(self) -> bytes:
-        """The message, under its share of memory, for which this may wait."""
+        """Return the whole message, first waiting until the memory budget has room for it."""
         await self._share.cover(self.size)
         start = await to_thread.run_sync(self._spool.__getitem__, slice(None)) if len(self._spool) else b""
-        return start + self._memory.getvalue()  # Neither is copied while the other is empty.
+        # Usually one of the two parts is empty, and Python then returns the other without copying it.
+        return start + self._memory.getvalue()
 
     def close(self) -> None:
         self._spool.close()

@@ -26,7 +26,7 @@ Status: TypeAlias = Literal["working", "completed", "failed", "cancelled"]
 
 class Question(NamedTuple):
     request: Object
-    """Its `method` and `params`."""
+    """The question's `method` and `params`."""
     on_answer: Callable[[Json], None]
     """Takes the client's answer, or None if none will come."""
 
@@ -34,7 +34,10 @@ class Question(NamedTuple):
 class Call:
     def __init__(self, request: jsonrpc.Request, received: Headers) -> None:
         self.id = token_urlsafe(24)
-        """Also its task id and its `requestState`. Whoever knows it may read, answer and cancel the call."""
+        """The call's id, which is also its task id and is in its `requestState`.
+
+        Whoever knows the id may read, answer and cancel the call.
+        """
         self.is_published = False
         """The client has been given the id, and will come back with it."""
         self.request = request
@@ -51,7 +54,7 @@ class Call:
         self.created_at = self.updated_at = datetime.now(UTC)
         self.questions: dict[str, Question] = {}
         self.notifications: deque[Object] | None = None
-        """Those not yet written to the client's response. None while no response is open."""
+        """The notifications not yet written to the client's response. None while no response is open."""
         self.changed = asyncio.Event()
         self.cancel_requested: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.is_abandoned = False
@@ -85,7 +88,10 @@ class Call:
             self.cancel_requested.set_result(None)
 
     def abandon(self) -> None:
-        """The client has hung up. A tool goes on, since it may be in mid-flash, but any other request is cancelled."""
+        """Note that the client has hung up, and cancel the request unless it is a tool call.
+
+        A tool is left to run, since stopping it halfway could do harm, as in a firmware flash.
+        """
         self.is_abandoned = True
         self.decline_questions()
         if self.request.method != TOOL_CALL:
@@ -102,13 +108,13 @@ class Call:
             self._notify("notifications/progress", params | {"progressToken": self.request.meta["progressToken"]})
 
     def show_log(self, params: Object) -> None:
-        """A modern client gets log messages only from the level that its request names."""
+        """Pass a server's log message to the client, if it is at or above the log level that the request asked for."""
         wanted, level = text(self.request.meta.get(LOG_LEVEL_META_KEY)), text(params.get("level"))
         if wanted in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(wanted) :]:
             self._notify("notifications/message", params)
 
     def ask(self, question: Question) -> str | None:
-        """Put a question to the client. Returns its key, or None if this client cannot be asked it."""
+        """Add a question for the client to answer. Returns its key, or None if the client cannot be asked it."""
         abilities = questions.abilities(self.request.meta[CLIENT_CAPABILITIES_META_KEY], MODERN)
         is_listening = not (self.ended or self.is_abandoned or self.cancel_requested.done())
         has_room = len(self.questions) < _MOST_OPEN_QUESTIONS
@@ -145,7 +151,7 @@ class Call:
 
 
 def _progress_in_words(params: Object) -> str | None:
-    """A task has only a line of text for its progress, so the numbers go into that."""
+    """A progress notification as one line of text, such as "Erasing (40%)", for a task's `statusMessage`."""
     message, done, total = text(params.get("message")), number(params.get("progress")), number(params.get("total"))
     if done is None:
         return message

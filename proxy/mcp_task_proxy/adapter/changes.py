@@ -1,4 +1,4 @@
-"""Shares the one session's change notifications among all the clients that listen."""
+"""Passes the server's change notifications, which arrive on the adapter's one session, to every listening client."""
 
 import asyncio
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Listener:
         self.honoured: Object = dict.fromkeys(lists, True) | ({_RESOURCES: sorted(self.uris)} if self.uris else {})
         self.topics = {(_LIST_CHANGES[flag], None) for flag in lists} | {(_UPDATED, uri) for uri in self.uris}
         self.unsent: dict[tuple[str, str | None], Object] = {}
-        """The newest params for each topic. A notification only says to look again, so one stands for many."""
+        """The newest unsent params for each method and URI. A notification only says to look again, so one will do."""
         self.changed = asyncio.Event()
 
     def offer(self, method: str, params: Object) -> None:
@@ -89,7 +89,10 @@ class Changes:
             listener.offer(notification.method, notification.params)
 
     def _announce_everything(self) -> None:
-        """A server that has started again knows of no subscription, and anything in it may have changed."""
+        """After the server has restarted, subscribe again, and send each listener every change that it listens for.
+
+        The new server knows of no subscription, and anything in it may have changed.
+        """
         self._resubscribe()
         for listener in self._listeners:
             for method, uri in listener.topics:

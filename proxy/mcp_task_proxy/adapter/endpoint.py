@@ -26,12 +26,13 @@ from mcp_task_proxy.wire.values import Object, members, text, without
 QUICK_SECONDS = 0.2
 """A tool call that takes longer becomes a task. Until it is one, a restart of the proxy loses its result."""
 POLL_MS = 300
-"""The proxy adds up to a tenth, and so sees a task's end within half a second."""
+"""The poll interval that tasks ask for. The proxy adds up to 10%, and so sees a task's end within half a second."""
 
 _SUBSCRIBE_SECONDS = 2
 _STATE_PREFIX = "mcp-task-proxy-adapt."
 _TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
-# The modern revision has none of these. Passed on, they would let one client change the session that all share.
+# These methods exist only in legacy revisions, and are refused. All clients share the adapter's one session with the
+# server, so passing them on would let one client change it for the rest.
 _LEGACY_METHODS = ("initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 _HTTP_STATUS: dict[float | None, int] = {METHOD_NOT_FOUND: 404, MISSING_REQUIRED_CLIENT_CAPABILITY: 400}
 
@@ -89,7 +90,7 @@ class Endpoint:
             await reply.finish(jsonrpc.response(request.id, {"result": result}))
 
     async def _continue(self, call_id: str, request: jsonrpc.Request, reply: Reply) -> None:
-        """A client that takes no tasks is back with its answers to the questions of a call that is still running."""
+        """Serve a request that answers an `input_required` result: give the call its answers, and wait again."""
         call = self._calls.find(call_id)
         if call is None or call.request.method != request.method:
             await _answer(reply, request, jsonrpc.error(INVALID_PARAMS, "Unknown requestState"))
@@ -134,7 +135,10 @@ class Endpoint:
 
 
 async def _pass_on_notifications(call: Call, reply: Reply) -> None:
-    """Return once the call has ended, has a question, or is due to become a task, or once the client has left."""
+    """Write the call's notifications to the response for as long as the request has to wait.
+
+    Returns once the call has ended, has a question, or is due to become a task, or once the client has left.
+    """
     loop, notifications = asyncio.get_running_loop(), call.open_response()
     is_slow = False
 
@@ -158,7 +162,8 @@ async def _pass_on_notifications(call: Call, reply: Reply) -> None:
 
 async def _answer(reply: Reply, request: jsonrpc.Request, body: Object) -> None:
     if "result" in body:
-        # A legacy server does not say for how long a result may be cached, so it may not be.
+        # The modern revision wants caching fields on some results, and a legacy server gives none. Default to "do not
+        # cache". A modern server's own values override these.
         is_cacheable = request.method in CACHEABLE_METHODS and tasks.result_type(body["result"]) == "complete"
         caching = {"ttlMs": 0, "cacheScope": "private"} if is_cacheable else {}
         body = body | {"result": caching | _complete(body["result"])}
@@ -182,7 +187,7 @@ def _task(call: Call) -> Object:
 
 
 def _details(call: Call) -> Object:
-    """What `tasks/get` adds to a task."""
+    """The fields that `tasks/get` adds to a task's status: its result, its error or its open questions."""
     if call.status == "completed":
         return {"result": _complete(call.body["result"])}
     if call.status == "failed":

@@ -32,7 +32,7 @@ class Reply:
 
     @property
     def client_left(self) -> bool:
-        """Known only once `wait` has been called."""
+        """Whether the client has hung up. It is always False before the first `wait`, which starts the watching."""
         return self._hang_up is not None and self._hang_up.done()
 
     async def wait(self, changed: asyncio.Event) -> None:
@@ -71,7 +71,10 @@ class Reply:
         await self._send({"type": "http.response.start", "status": status, "headers": headers.to_pairs(fields)})
 
     async def _end(self, data: bytes) -> None:
-        """Uvicorn lets its buffer drain before each write, so the empty last write returns once `data` has left."""
+        """Write `data` and end the response, returning only once the data has been handed to the socket.
+
+        Uvicorn lets its buffer drain before each write, so the empty second write is what waits for the first.
+        """
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
         await self._send({"type": "http.response.body"})
 
@@ -106,7 +109,9 @@ class HttpApp:
         else:
             if jsonrpc.wants_answer(message):
                 await self._handle(message, received, reply)
-            else:  # A modern client's notifications name nothing that the shared session could act on.
+            else:
+                # The message is a notification or a response, and is accepted but ignored. Passing it on could affect
+                # other clients, since all of them share one session with the server.
                 await reply.whole(202, b"", {})
 
     def _screen(self, scope: _Message, received: Headers) -> None:

@@ -23,7 +23,8 @@ from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.tasks import Task
 from mcp_task_proxy.wire.values import Object, array, each_item, is_null, member, members, text, without
 
-# Roots are not offered: a server keeps them for the session, so one client's roots would apply to all.
+# The capabilities that the adapter declares to the server. Roots are left out: a server keeps them for the session,
+# which all clients share, so one client's roots would apply to all.
 _CAPABILITIES: Object = {"elicitation": {"form": {}, "url": {}}, "sampling": {}}
 _MODERN_META = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, LOG_LEVEL_META_KEY)
 _TASK_TTL_MS = 24 * 3600 * 1000
@@ -53,7 +54,8 @@ class LegacyServer(Server):
 
     async def perform(self, call: Call) -> Object:
         method, params = call.request.method, without(call.request.params, "task")
-        if not is_null(params.get("requestState")):  # The server would ignore it, and run the tool a second time.
+        # A legacy server never issues a `requestState`. It would ignore this one, and run the tool a second time.
+        if not is_null(params.get("requestState")):
             return jsonrpc.error(INVALID_PARAMS, "Unknown requestState")
         if method == TOOL_CALL and self._offers_tasks and await self._should_be_task(call):
             params["task"] = {"ttl": _TASK_TTL_MS}
@@ -120,14 +122,15 @@ class LegacyServer(Server):
         raise InDoubt(f"the server's task {task.status}, but its result cannot be fetched: {problem}")
 
     async def _invite_questions(self, about: Object) -> None:
-        """A server holds back a task's questions until a `tasks/result` request is open."""
+        """Keep a `tasks/result` request open, since a legacy server sends a task's questions only while one is."""
         with suppress(NotStarted, InDoubt):
             await self.session.request("tasks/result", about)
 
 
 def _in_modern_form(method: str, body: Object) -> Object:
     if method == "tools/list" and "result" in body:
-        # `execution` tells a client to ask for a 2025-11-25 task, which the adapter does in the client's place.
+        # Remove each tool's `execution` field. It tells a client to ask for a 2025-11-25 task, which the adapter does
+        # in the client's place.
         tools = each_item(member(body["result"], "tools"))
         return body | {"result": body["result"] | {"tools": array(without(members(t), "execution") for t in tools)}}
     if method == "resources/read" and jsonrpc.error_code(body) == _RESOURCE_NOT_FOUND:

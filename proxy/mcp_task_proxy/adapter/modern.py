@@ -41,7 +41,9 @@ class ModernServer(Server):
                 if call.server_task_id:
                     return await self._follow(call)
             result = body.get("result", {})
-            # A client that is still waiting on its own request can make the next round itself.
+            # Return any final answer. Also return `input_required` if the client's own request is still open (the call
+            # is not published), since the client can then answer the server's questions directly. Otherwise the adapter
+            # collects the answers below, and sends the request again.
             if tasks.result_type(result) != "input_required" or not call.is_published:
                 return body
             params = without(params, "requestState", "inputResponses")
@@ -88,7 +90,7 @@ class ModernServer(Server):
 
 
 def _ask(call: Call, request: Json, on_answer: Callable[[Json], None]) -> None:
-    """Put a question to the call's client. `on_answer` gets a refusal if the client gives no answer."""
+    """Ask the call's client a question. `on_answer` gets the answer, or a refusal if the client gives none."""
     fields = members(request)
     refusal = declined(text(fields.get("method"))).get("result", {})
     if not call.ask(Question(fields, lambda answer: on_answer(refusal if answer is None else answer))):

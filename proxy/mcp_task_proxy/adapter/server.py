@@ -26,7 +26,7 @@ class Server(ABC):
     def __init__(self, session: Session, description: Object) -> None:
         self.session = session
         self.description = description
-        """Its capabilities, instructions and name, as `server/discover` gives them."""
+        """The server's capabilities, instructions and name, in the form of a `server/discover` result."""
 
     @classmethod
     @abstractmethod
@@ -35,7 +35,10 @@ class Server(ABC):
 
     @abstractmethod
     async def perform(self, call: Call) -> Object:
-        """Run the call to its end, and return its `result` or `error`. Raises one of `failures` if there is none."""
+        """Run the call to its end, and return the server's `result` or `error`.
+
+        If the server gives neither, raises `NotStarted`, `InDoubt` or `Stopped`.
+        """
 
     @abstractmethod
     async def watch_resources(self, uris: frozenset[str]) -> None:
@@ -46,7 +49,10 @@ class Server(ABC):
         """Forget what is known of the server's tools."""
 
     async def _reports(self, call: Call, about: Object) -> AsyncIterator[Task]:
-        """Poll a task of the server's own, which `about` names, and pass on its status and the client's cancel."""
+        """Poll a task that the server itself created, and yield each report. `about` is the params that name the task.
+
+        The task's status message is copied to the call, and the client's cancel is sent on to the server.
+        """
         missed, cancel_sent = 0, False
         while True:
             try:

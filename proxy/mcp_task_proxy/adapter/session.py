@@ -18,12 +18,16 @@ from mcp_task_proxy.wire.values import Json, Object, encode, member, number, tex
 CONFIRM_SECONDS = 5
 """How long the server has to answer a request after being told to cancel it."""
 MAY_STILL_ASK_SECONDS = 3600
-"""How long a call whose cancel was not confirmed counts as a possible source of the server's questions."""
+"""How long a call is remembered after a cancel that the server did not confirm.
+
+Its tool may still be running and asking questions, which must not be mistaken for another call's.
+"""
 
 # The server numbers its own requests from 0 or 1. Ours start far above, so that a server which prints the
 # messages it receives cannot seem to answer one of ours.
 _FIRST_ID = 1_000_001
-# Python's `mcp` 1.x sends this code the moment that a cancel arrives, while a tool's thread or subprocess goes on.
+# The error code with which Python's `mcp` 1.x answers a request as soon as it is cancelled. It does not prove that the
+# tool has stopped, since the tool's thread or subprocess goes on.
 _CANCEL_RECEIVED = 0
 _RELATED_TASK = "io.modelcontextprotocol/related-task"
 _ELICIT = "elicitation/create"
@@ -31,7 +35,10 @@ _ELICIT = "elicitation/create"
 Send: TypeAlias = Callable[[Object], None]
 """Queues a message for the server. Raises `NotStarted` if it cannot."""
 Transport: TypeAlias = Callable[["Session"], AbstractAsyncContextManager[Send]]
-"""Reaches the server, and reports to the session by `receive`, `fail` and `close`."""
+"""Connects a session to the server, and gives the function that sends messages.
+
+It reports what comes back by calling the session's `receive`, `fail` and `close`.
+"""
 
 
 class Session:
@@ -39,7 +46,7 @@ class Session:
         self.send: Send = self._refuse
         self.revision: str | None = None
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Gives the reason."""
+        """Resolves, with the reason in words, when the session closes."""
         self._on_change = on_change
         self._ids = count(_FIRST_ID)
         self._answers: dict[float | None, asyncio.Future[Object]] = {}
@@ -73,7 +80,10 @@ class Session:
 
     @contextmanager
     def working_on(self, call: Call) -> Iterator[int]:
-        """Gives a request id for `forward`. Inside the block, the server's progress and questions reach the call."""
+        """Register the call under a new request id, and yield that id for use with `forward`.
+
+        Inside the block, the server's progress and questions reach the call.
+        """
         request_id, is_over = next(self._ids), True
         self._calls[request_id] = call
         try:
@@ -133,7 +143,10 @@ class Session:
     # From the transport
 
     def receive(self, message: jsonrpc.Request | jsonrpc.Response, stream_of: int | None = None) -> None:
-        """`stream_of` is the id of the request on whose HTTP response the message came, if it came on one."""
+        """Handle one message from the server.
+
+        `stream_of` is the id of the request on whose HTTP response the message came, if it came on one.
+        """
         if isinstance(message, jsonrpc.Response):
             self._take_answer(number(message.id), message.body)
         elif message.id is None:
@@ -142,7 +155,9 @@ class Session:
             self._take_question(message, stream_of)
         elif message.method == "ping":
             self._reply(message, {"result": {}})
-        elif number(message.id) not in self._answers:  # With an id of ours, it is our own request, printed back.
+        elif number(message.id) not in self._answers:
+            # Refuse any other request. One with the id of a pending request of ours is ignored instead: it is our own
+            # request, which the server has echoed to its output.
             self._reply(message, jsonrpc.error(METHOD_NOT_FOUND, "Method not found"))
 
     def fail(self, request_id: float | None, failure: NotStarted | InDoubt) -> None:
@@ -157,7 +172,10 @@ class Session:
             self.fail(request_id, InDoubt(reason))
 
     def _take_answer(self, request_id: float | None, body: Object) -> None:
-        """A task's id is noted at once, because the very next message may be a question that names the task."""
+        """Give the server's answer to the request that is waiting for it.
+
+        If the answer creates a task, its id is noted here, since the very next message may be a question that names it.
+        """
         if not (answer := self._answers.pop(request_id, None)) or answer.done():
             return
         call, result = self._calls.get(request_id), body.get("result", {})
@@ -187,10 +205,10 @@ class Session:
                 self._on_change(message)
 
     def _source_of(self, message: jsonrpc.Request, stream_of: int | None) -> Call | None:
-        """The call that caused a message, if that is certain.
+        """The call that caused a message from the server, or None if that is not certain.
 
-        A pipe does not say which request a message belongs to. Unless it names a task, it can be placed only while
-        the server is working on a single call.
+        A message may name its task, or arrive on a request's HTTP response. Failing both, as over stdio, its call is
+        known only if the server is working on just one.
         """
         if task_id := text(member(message.meta.get(_RELATED_TASK), "taskId")):
             return self._calls_by_task.get(task_id)

@@ -27,7 +27,7 @@ _STDIN, _STDOUT, _STDERR = 0, 1, 2
 _EXIT_SECONDS = 2
 """How long the child has to exit after its input closes, and again after SIGTERM."""
 _LAST_OUTPUT_SECONDS = 0.5
-"""A child's exit and the end of its output come in either order. This is the wait for the second of them."""
+"""How long to wait for the child's output to end after it has exited, or for it to exit after its output has ended."""
 _EDGE_BYTES = 256
 """How much of each end of an unreadable line is searched for the id of the request that it answers."""
 _LONGEST_ERROR_LINE = 4096
@@ -76,7 +76,8 @@ class _Child(asyncio.SubprocessProtocol):
             raise NotStarted("the server has closed its standard input")
         if self._input.get_write_buffer_size() > limits.REQUEST_BYTES:
             raise NotStarted("the server is not reading its standard input")
-        # A client's JSON passes as it was written, and line breaks in JSON can only be spacing.
+        # Each message must be one line, but a client's JSON is passed on as written and may have line breaks. They are
+        # safe to remove, since JSON allows them only as whitespace.
         self._input.write(encode(message).translate(None, b"\r\n") + b"\n")
 
     async def stop(self) -> None:
@@ -94,7 +95,7 @@ class _Child(asyncio.SubprocessProtocol):
             self._process.close()
 
     def _signal_group(self, number: int) -> bool:
-        """Returns whether the group still has a process."""
+        """Send a signal to the child's process group. Returns whether the group still has a process."""
         try:
             os.killpg(self._process.get_pid(), number)
         except (ProcessLookupError, PermissionError):
@@ -145,7 +146,8 @@ class _Child(asyncio.SubprocessProtocol):
         if is_cut:
             self._give_up_on(line, f"it is larger than the limit of {limits.UPSTREAM_MESSAGE_BYTES // limits.MIB} MiB")
             return
-        # Text that was printed with no line break, such as "Erasing...", shares its line with the next message.
+        # Text that was printed with no line break, such as "Erasing...", shares its line with the next message. So try
+        # each place in the line where a message could start.
         for start in islice(_MESSAGE_START.finditer(line), _MOST_STARTS_TRIED):
             with suppress(Malformed):
                 for message in jsonrpc.decode_from_upstream(line[start.start() :]):

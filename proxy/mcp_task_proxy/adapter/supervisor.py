@@ -29,11 +29,12 @@ class Supervisor:
     def __init__(self, transports: Sequence[Transport], *, modern_only: bool) -> None:
         """The transports are tried in order, and the first on which the server answers is used."""
         self.server: Server | None = None
-        """The latest to have answered the handshake, even if its session has since closed."""
+        """The server as of the latest successful handshake, even if that session has since closed."""
         self.on_change: Callable[[jsonrpc.Request], None] = lambda _: None
         self.on_connect: Callable[[], None] = lambda: None
         self._transports = transports
-        # A server that knows both revisions can push questions only in a legacy session, and most servers push them.
+        # Try the legacy handshake first. Most servers ask questions by sending requests of their own, which even a
+        # server that knows both revisions can do only in a legacy session.
         self._kinds: Sequence[type[Server]] = (ModernServer,) if modern_only else (LegacyServer, ModernServer)
         self._connected = asyncio.Event()
         self._problem = "it has not started yet"
@@ -52,7 +53,11 @@ class Supervisor:
         return self.server
 
     async def run(self) -> NoReturn:
-        """Raises `StartupError` if the very first attempt fails, since that is most likely a mistake in the command."""
+        """Keep the server connected, reconnecting with growing pauses whenever its session ends.
+
+        Raises `StartupError` if the very first attempt fails, since that is most likely a mistake in the command or
+        URL.
+        """
         pause = _FIRST_PAUSE_SECONDS
         while True:
             try:

@@ -19,7 +19,7 @@ class Filter(msgspec.Struct, frozen=True):
     upstream: str = ""
     caller: str = ""
     arguments: tuple[str, ...] = ()
-    """Each is `name=value`."""
+    """Required argument values, each written as `name=value`."""
     terms: tuple[str, ...] = ()
     """What was typed into a search box, as `search_terms` splits it."""
 
@@ -37,12 +37,15 @@ class Filter(msgspec.Struct, frozen=True):
 
 
 def search_terms(search: str) -> tuple[str, ...]:
-    """Split at spaces, except between double quotes."""
+    """Split a search into lower-case terms at spaces, except between double quotes."""
     return tuple(filter(None, (term.replace('"', "") for term in _TERM.findall(search.casefold()))))
 
 
 def has_terms(terms: Iterable[str], arguments: Iterable[str], words: Iterable[str]) -> bool:
-    """A term of the form `name=value` must be a whole argument or a whole word. Any other may be part of one."""
+    """Whether every search term is found among the `arguments` or the `words`.
+
+    A term of the form `name=value` must equal a whole argument or word. Any other term may be a part of one.
+    """
     prose = "\n".join(words).casefold()
     arguments = list(arguments)
 

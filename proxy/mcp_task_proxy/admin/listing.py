@@ -17,7 +17,7 @@ _RECENT_CALLS = 200
 
 
 class Reading(NamedTuple):
-    """One look at the store."""
+    """A snapshot of the store's open and recent calls, with the number of all its calls."""
 
     calls: dict[str, Summary]
     """The open calls and the most recent closed ones, by id."""
@@ -45,7 +45,7 @@ class Listing:
         self._store, self._wanted = store, wanted
         self._reading = Reading({}, 0)
         self._closed_matches: dict[str, _Match] = {}
-        """By call id. These are kept only when there is a filter."""
+        """The finished calls that match the filter, by call id. This stays empty when there is no filter."""
         self._scan: asyncio.Task[None] | None = None
 
     @property
@@ -54,7 +54,10 @@ class Listing:
         return bool(self._scan and not self._scan.done())
 
     async def update(self, reading: Reading, patience: float | None = None) -> None:
-        """Take in a reading. If the filter must scan the store, wait for that for up to `patience` seconds."""
+        """Update the list from a new snapshot of the store.
+
+        If the filter needs a scan of the whole store, wait up to `patience` seconds for it, and leave it running after.
+        """
         before, self._reading = self._reading.calls, reading
         matches = (call for call in reading.calls.values() if call.is_open and self._wanted.matches(call))
         self.open_calls, self.total = sorted(matches, key=lambda call: call.place), reading.total
@@ -83,7 +86,8 @@ class Listing:
     async def _find_closed_matches(self, before: dict[str, Summary], patience: float | None) -> None:
         reading = self._reading
         if not self.is_scanning and not _overlap(before, reading.calls):
-            # This is the first reading, the store was emptied, or calls may have passed unseen between two readings.
+            # The new snapshot does not connect with the last: it is the first, the store was emptied, or many calls
+            # ended in between. The matches may be incomplete, so start again.
             self._closed_matches = {}
             self._scan = asyncio.create_task(self._scan_store()) if reading.total > len(reading.calls) else None
         if self._scan:
@@ -91,7 +95,8 @@ class Listing:
             if self._scan.done():
                 scan, self._scan = self._scan, None
                 if error := scan.exception():
-                    self._reading = Reading({}, 0)  # The next update starts the scan again.
+                    # Forget the snapshot, so that the next update starts the scan again.
+                    self._reading = Reading({}, 0)
                     raise error
         newly_closed = [each for each, call in before.items() if call.is_open and each not in reading.calls]
         self._note([*await self._store.read(newly_closed), *reading.calls.values()])
@@ -112,5 +117,5 @@ class Listing:
 
 
 def _overlap(before: dict[str, Summary], after: dict[str, Summary]) -> bool:
-    """Whether two readings share a closed call, which shows that the second takes up where the first left off."""
+    """Whether two snapshots of recent calls share a finished call, which shows that none was missed between them."""
     return any(each in after for each, call in before.items() if not call.is_open)

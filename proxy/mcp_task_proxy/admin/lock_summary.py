@@ -37,14 +37,14 @@ class Waiter(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class LockSummary(msgspec.Struct, frozen=True, rename="camel"):
-    """One board. One that is out of service may still have a call running on it."""
+    """The state of one board, which is whatever a call locks. One that is out of service may still run a call."""
 
     upstream: str
     """The upstream's name, or that of its `lock_group`."""
     id: str
-    """Stands for the board's values in a hold or a release."""
+    """A short id that an operator can give to `hold` or `release` in place of the board's values."""
     name: str
-    """The values as one text, or the id if `show_arguments` did not let them be stored."""
+    """The board's values as one text, or its id if `show_arguments` did not let them be stored."""
     values: Values
     state: State
     since: datetime | None
@@ -78,7 +78,7 @@ class Locks:
                 self._table.put(record.id, claim)
 
     def targets(self) -> list[Target]:
-        """Each board that something claims, with its values if any record has them."""
+        """Every board that a call or an operator has a claim on, with its values if any record has them."""
         found: dict[tuple[str, str], Target] = {}
         for claim in sorted(self._table.claims.values(), key=lambda each: each.order):
             # A call of store format 2 has only the digest of its lock, which stands in for a board's key.
@@ -89,11 +89,11 @@ class Locks:
         return list(found.values())
 
     def claims_on(self, target: Target) -> list[Claim]:
-        """All that may keep another caller off the board."""
+        """The claims that may keep another caller off the board: locks, operators' holds and reservations."""
         return [*self._holders(target), *self._table.reservations(*target, self._now)]
 
     def is_followed(self, claim: Claim) -> bool:
-        """Whether a proxy is hearing from the upstream that the operation is still running."""
+        """Whether the claim's call is still running, and a live proxy is following it."""
         return claim.kind is Kind.IN_USE and claim.call.poller in self._alive and claim.call.phase is not Phase.PARKED
 
     def summary(self, target: Target) -> LockSummary:

@@ -11,7 +11,7 @@ from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.wire.values import Json, Object, detached, encode, items, members, text, without
 
 _LONGEST_BASE64 = 16 * 1024
-# Base64 comes on one line, or wrapped as in MIME and PEM. Inside JSON, its line breaks are escapes.
+# Matches a run of base64, on one line or wrapped as in MIME and PEM. The line breaks may be JSON escapes.
 _BASE64 = re.compile(r"(?<![\w+/-])(?:[A-Za-z0-9+/_-]{60,}+=*+(?:\r?\n|(?:\\r)?\\n)?)++")
 
 
@@ -83,7 +83,7 @@ def _json(value: Json) -> Prose:
 
 def _shortened(found: re.Match[str]) -> str:
     run = found[0]
-    # Hex dumps, bit strings and ruled lines also fit the pattern, but they lack these letters.
+    # Hex dumps, bit strings and lines of dashes also match the pattern. Only base64 has letters past F in both cases.
     is_base64 = len(run) > _LONGEST_BASE64 and re.search("[G-Z]", run) and re.search("[g-z]", run)
     return f"{run[:32]}[... {_size(len(run))} of base64 left out]" if is_base64 else run
 

@@ -20,7 +20,8 @@ from mcp_task_proxy.store.formats import KEYS_PER_PAGE
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.values import Object, members
 
-_RESULT_WAIT_SECONDS = 3  # A large result is written after the record that says that its call has ended.
+# How long to wait for an ended call's result to appear. A large one is stored later than the call's record.
+_RESULT_WAIT_SECONDS = 3
 _RESULT_CHECK_SECONDS = 0.1
 
 
@@ -39,7 +40,8 @@ class StoredCalls:
         return list(map(records.call_id_of, await self.store.latest(records.ALL_CALLS, limit)))
 
     async def all_ids(self) -> list[str]:
-        return await self.latest_ids(await self.count() + KEYS_PER_PAGE)  # More calls may arrive after the count.
+        # Ask for a page more than the count, since more calls may arrive between the two requests.
+        return await self.latest_ids(await self.count() + KEYS_PER_PAGE)
 
     async def scan(self) -> AsyncIterator[list[Summary]]:
         """Every call, a page at a time, so that they are never all in memory."""
@@ -58,7 +60,10 @@ class StoredCalls:
         return next(iter(await self.read([call_id])), None)
 
     async def result(self, call: Summary) -> Object:
-        """`{"result": ...}`, `{"error": ...}`, or empty if the call has neither. This does not count as delivery."""
+        """The call's `{"result": ...}` or `{"error": ...}`, or `{}` if it has neither.
+
+        Reading it here does not mark the result as delivered to its client.
+        """
         if call.state not in WITH_PAYLOAD:
             return {}
         deadline = monotonic() + _RESULT_WAIT_SECONDS
@@ -77,12 +82,13 @@ class StoredCalls:
             return None
         payload = records.read_result(result) if result else {}
         if call.gives_handle and tasks.is_handle(members(payload.get("result"))):
-            payload = {}  # The task's handle is stored in the place that its result will take.
+            # What is stored is the answer that announced the task, and not yet the task's result.
+            payload = {}
         may_have_none = call.outcome is Outcome.FAILED and not call.result_bytes
         return payload if payload or may_have_none else None
 
     async def cancel(self, call: Summary) -> Summary:
-        """Write an order into the call's record, where it stands until a proxy carries it out."""
+        """Record a cancel order in the call's stored record, for a proxy to carry out. Returns the updated call."""
         took_effect = False
         if not call.ended_at:
             call, took_effect = await self._apply(call.call_id, events.CancelOrdered(operator_name()), "cancel")
@@ -104,7 +110,10 @@ class StoredCalls:
         return call
 
     async def _apply(self, call_id: str, event: events.Event, action: str) -> tuple[Summary, bool]:
-        """Returns the call as it then stands, and whether the event changed it. Only a change is audited."""
+        """Apply an operator's event to a stored call. Returns the updated call, and whether the event changed it.
+
+        `action` is written to the audit file only if there was a change.
+        """
         changed = await records.apply_in_store(self.store, call_id, event, self._settings)
         if changed and (path := self._settings.audit_file):
             await asyncio.to_thread(record_operator_action, path, changed, action, operator_name(), self._command)
@@ -131,7 +140,10 @@ def operator_name() -> str:
 
 @asynccontextmanager
 async def stored_calls(settings: Settings, command: str) -> AsyncIterator[StoredCalls]:
-    """Open the store, but never create it: an empty one at the wrong place would pass for a lab with no calls."""
+    """Open the store for an operator's command. Raises `StartupError` if it does not exist.
+
+    It is never created here, since an empty store at a mistaken location would look as if no calls were running.
+    """
     store = store_at(settings.store, verify=False)
     try:
         if not await store.exists():

@@ -30,9 +30,10 @@ class Change(NamedTuple):
 
 
 class StoredLocks:
-    """`via` names the command or the page in the audit file. `upstream` may also be the name of a `lock_group`.
+    """Lists, holds and releases boards for an operator. Bad input raises `Refused`.
 
-    `values` name boards as a call's arguments would, or are ids from the list. Bad input raises `Refused`.
+    `via` is the name of the command or page, for the audit file. In the methods, `upstream` may also be the name of a
+    `lock_group`, and `values` name boards as a call's arguments would, or by their ids from the list.
     """
 
     def __init__(self, store: Store, settings: Settings, via: str) -> None:
@@ -70,7 +71,10 @@ class StoredLocks:
         return changes
 
     async def release(self, values: Sequence[str], upstream: str | None = None, *, force: bool = False) -> list[Change]:
-        """Lift holds, and free reservations and locks in doubt. With `force`, also the lock of a running call."""
+        """Free boards that are out of service, reserved, or locked by a call whose fate is unknown.
+
+        With `force`, also free a board whose call is known to be still running.
+        """
         locks = await self._read()
         targets = self._targets(locks, self._scope_to_release(locks, upstream), values)
         return [await self._release(locks, target, force=force) for target in targets]
@@ -115,7 +119,10 @@ class StoredLocks:
         return routes[_chosen(routes, self._group_or_name(upstream))]
 
     def _scope_to_release(self, locks: Locks, upstream: str | None) -> str:
-        """Among the scopes that have a lock, in the store or in the settings."""
+        """The scope (an upstream or a lock group) that `upstream` names, or the only scope if it is None.
+
+        A scope counts if the settings give it a lock, or if the store still has a lock in it.
+        """
         scopes = {scope_of(route.id, route.lock_group) for route in self._routes if route.has_lock}
         by_name = {locks.scope_names[scope]: scope for scope in (*scopes, *(each.scope for each in locks.targets()))}
         if not by_name:

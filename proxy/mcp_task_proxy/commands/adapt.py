@@ -53,7 +53,8 @@ def _route(options: Namespace) -> Route:
     """The URL and its headers, checked by the same rules as an upstream of the proxy."""
     headers = {}
     for name, variable in _pairs("--header-variable", "VARIABLE", options.header_variable):
-        if variable not in os.environ:  # The message leaves the variable out, as it may be the secret itself.
+        # The error leaves the variable's name out, since the user may have typed the secret itself in its place.
+        if variable not in os.environ:
             raise StartupError(f"--header-variable {name}: no variable has the given name")
         headers[name] = os.environ[variable]
     files = dict(_pairs("--header-file", "FILE", options.header_file))

@@ -32,7 +32,7 @@ def listing(calls: Sequence[Summary], total: int, width: int) -> RenderableType:
 
     table = Table(box=None, pad_edge=False)
     for headings in columns:
-        # In a narrow terminal, rich takes the room from the columns that may wrap.
+        # Mark the short columns as `no_wrap`, so that in a narrow terminal rich shrinks only the others.
         table.add_column("\n".join(headings), no_wrap=_NEVER_CUT.issuperset(headings))
     for row in rows:
         table.add_row(*(Group(*(_cell(heading, row[heading]) for heading in headings)) for headings in columns))

@@ -61,7 +61,10 @@ def _chosen(routes: list[Route], name: str | None) -> list[Route]:
 
 
 def _client_headers(lines: Sequence[str], routes: list[Route], settings: Settings) -> Headers:
-    """The `--header` lines, which are refused unless they go to one upstream and `serve` would forward them too."""
+    """Parse the `--header` options into headers to send upstream, as a client would.
+
+    They are refused if several upstreams are being checked, or if `serve` would not forward them either.
+    """
     if not (given := read_headers(lines)):
         return {}
     if len(routes) > 1:

@@ -21,7 +21,7 @@ class Diagnosis(NamedTuple):
 
 
 def setting(route: Route, name: str) -> str:
-    """How the operator would write one of this upstream's settings."""
+    """The full name of this upstream's setting `name`, as the operator would write it, for use in advice."""
     if route.path != "/mcp":
         return f"upstreams.{route.name}.{name}"
     return "upstream_url" if name == "url" else f"upstreams.<name>.{name} (a named upstream, in place of upstream_url)"

@@ -53,7 +53,10 @@ class _Triplet(NamedTuple):
 
 
 def _triplets(tools: list[Tool]) -> Iterator[_Triplet]:
-    """A guess from names and descriptions. Where a server has no status tool, one that gives a job's output will do."""
+    """Guess, from names and descriptions, which tools start a job, and pair each with its status tool.
+
+    If the server has no status tool, one that gives a job's output is used instead.
+    """
     readers = [tool for tool in tools if _id_argument(tool)]
     statuses = _named(readers, _STATUS_WORDS) or _named(readers, _RESULT_WORDS)
     for tool in tools if statuses else ():

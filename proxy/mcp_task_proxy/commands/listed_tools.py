@@ -34,7 +34,7 @@ class Tool(NamedTuple):
         return legacy_tasks.traits(self.definition).task_support is not TaskSupport.FORBIDDEN
 
     def takes(self, path: str) -> bool:
-        """Whether the tool has this argument. A dotted path leads into one, and through any list on the way."""
+        """Whether the tool has this argument. A dotted path such as `a.b` names a nested one, even inside a list."""
         root = schema = members(self.definition.get("inputSchema"))
         if path in members(root.get("properties")):
             return True

@@ -54,13 +54,19 @@ class LockAdvice:
         return [tool for tool in self._tools if tool.name not in locking]
 
     def _survives_restart(self, tool: Tool, profile: Profile) -> bool:
-        """A read-only tool counts as surviving, since it is usually quick and can be called again."""
+        """Whether a call of this tool loses nothing if the proxy restarts, because it runs as a task or a job.
+
+        A read-only tool counts too, since it is usually quick and can be called again.
+        """
         offers_task = profile.has_tasks and (profile.modern or tool.has_legacy_tasks)
         may_make_task = offers_task and self._route.policy(tool.name).use_tasks
         return may_make_task or tool.is_read_only or tool.name in self._route.jobs
 
     def _locks_that_never_meet(self) -> Iterator[str]:
-        """A board is named by all of a call's values together, so a lock on two does not exclude a lock on one."""
+        """Warn of each tool whose lock arguments are only some of another tool's.
+
+        A lock is identified by all its values together, so a lock on `rack` does not exclude one on `rack` and `slot`.
+        """
         locks = {tool.name: self._lock_arguments(tool) for tool in self._locking}
         for tool, lock in locks.items():
             if other := next((other for other, more in locks.items() if lock and lock < more), None):

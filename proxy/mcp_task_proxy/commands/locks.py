@@ -51,7 +51,9 @@ def release(settings: Settings, values: Sequence[str], upstream: str | None, *, 
 def _with_store(settings: Settings, work: Callable[[StoredLocks], Awaitable[_T]], *, as_json: bool) -> _T:
     async def run() -> _T:
         async with stored_calls(settings, "locks") as calls:
-            if not as_json:  # The wrong store looks just like a quiet lab, so the store is named.
+            # Print the store's location, since an operator who has opened the wrong store would otherwise just see no
+            # locks.
+            if not as_json:
                 print(f"Store: {printable(calls.location)}", file=sys.stderr)
             return await work(StoredLocks(calls.store, settings, "locks"))
 

@@ -19,7 +19,10 @@ from mcp_task_proxy.wire.headers import SESSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, items, members, text
 
 _SESSION_TAKEN = re.compile(r"already initiali[sz]ed|session not found", re.IGNORECASE)
-"""What a server with one session in all says to a later `initialize`: while that session lives, and after it."""
+"""Matches the errors with which a server that allows only one session refuses a second `initialize`.
+
+The first is given while that session is open, and the second after it has ended.
+"""
 _CLIENT_INFO = OWN_INFO | {"name": "mcp-task-proxy check"}
 
 
@@ -38,7 +41,7 @@ class Declined(Exception):
 
 
 class SessionTaken(Declined):
-    """The upstream allows one session in its whole life, and has had it."""
+    """The upstream allows only one session until it is restarted, and that session has already been used."""
 
 
 async def probe(upstream: Upstream, headers: Headers) -> Profile:
@@ -57,11 +60,13 @@ async def _probe(upstream: Upstream, headers: Headers) -> Profile:
     envelope = handshake.envelope({}, _CLIENT_INFO)
     try:
         answer = await upstream.discover(envelope, headers)
-    except (Rejected, Unanswered) as failure:  # this does not show the era, so `serve` would try `initialize` next
+    except (Rejected, Unanswered) as failure:
+        # This failure does not show whether the server is legacy, so try `initialize` next, as `serve` would.
         with suppress(UpstreamFailure, Declined, Malformed):
             return await _probe_legacy(upstream, headers)
         raise failure
-    if answer is None:  # a wrong path looks like a legacy server here, and only `initialize` tells them apart
+    # The server looks legacy, but so does a wrong URL path. Only `initialize` tells the two apart.
+    if answer is None:
         return await _probe_legacy(upstream, headers)
 
     async def list_tools(params: Object) -> Answer:

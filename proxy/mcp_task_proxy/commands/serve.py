@@ -24,7 +24,8 @@ from mcp_task_proxy.downstream.http_server import (
 from mcp_task_proxy.logs import log
 from mcp_task_proxy.settings import Settings
 
-# This is longer than gateways keep an idle connection, so that they close first and never post into a closing one.
+# How long an idle client connection is kept open. It is longer than gateways keep theirs, so that the gateway closes
+# first, and never sends a request on a connection that the proxy is closing.
 _IDLE_CONNECTION_SECONDS = 620
 
 
@@ -90,8 +91,9 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Drain first, since uvicorn would only wait for open streams and then cancel them."""
         log(INFO, "draining")
-        # A balancer sends new requests down the connections that it has, even once this replica is out of its pool. So
-        # idle ones are closed now, and the rest after their response. New ones are still taken, for resumes and probes.
+        # A load balancer keeps using its open connections even after this replica has left its pool. So close the idle
+        # ones now, and the rest after their response. New connections are still accepted, for resumes and health
+        # probes.
         self.server_state.lame_duck = True
         for connection in list(self.server_state.connections):
             connection.shutdown()
@@ -100,6 +102,9 @@ class _Server(uvicorn.Server):
 
 
 def _calm_garbage_collector() -> None:
-    """Make full collections rare, and exempt the imported modules. Each walks all held calls, and delays keepalives."""
+    """Make full garbage collections rare, and exempt the objects that exist now, such as imported modules.
+
+    A full collection visits every held call, and keepalives are delayed while it runs.
+    """
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)

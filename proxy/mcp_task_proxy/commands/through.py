@@ -31,7 +31,7 @@ _LATE_SECONDS = 5
 _BUFFERED_SECONDS = 2
 """An event that arrives this late was held back by the gateway."""
 _SAME_LIMIT_SECONDS = 0.5
-"""A silent stream that ends this close to a busy one was ended by the same limit."""
+"""If the silent and the busy test streams end within this time of each other, one timeout ended both."""
 _PROGRESS_SECONDS = 10
 
 
@@ -43,7 +43,7 @@ class _Stream:
     """The most by which an event arrived later than the proxy wrote it."""
     last_tick: Tick | None = None
     cut_at: float | None = None
-    """When the stream ended without its last event."""
+    """When the stream ended, if it was broken off before the proxy's last event."""
     is_stalled: bool = False
     """The stream stayed open, but its last event never came."""
 
@@ -55,13 +55,16 @@ class _Limits:
     total_seconds: float | None
     idle_seconds: float | None
     drops_idle_streams: bool
-    """A silent stream died with no sign, so there is an idle limit but its length is unknown."""
+    """The silent stream stopped working but was never closed, so there is an idle timeout of unknown length."""
     buffers: bool
     largest_request: int | None
 
 
 def check_through(url: str, header_lines: Sequence[str], bound: float) -> int:
-    """`url` is the one that clients use. Each stream is watched for at most `bound` seconds."""
+    """Measure the gateway at `url`, print the findings, and return the exit status.
+
+    `url` is the one that clients use. Each test stream is watched for at most `bound` seconds.
+    """
     try:
         [route] = Settings(upstream_url=url).routes()
     except ValueError:
@@ -118,7 +121,10 @@ class _Probe:
         return False
 
     async def _largest_request(self) -> int | None:
-        """Double the size until a request is refused, and then halve the gap until it is within a sixteenth."""
+        """The size in bytes of the largest request that the gateway passes, or None if it passes the proxy's limit.
+
+        The size is doubled until a request is refused, and then found by bisection to within a sixteenth.
+        """
         passed, refused = 0, 4 * _KIB
         while await self._passes(refused):
             if refused >= limits.REQUEST_BYTES:
@@ -130,7 +136,10 @@ class _Probe:
         return passed
 
     async def _time_limits(self, largest_request: int | None) -> _Limits:
-        """A busy stream can meet only a total limit, and a silent one beside it also an idle limit."""
+        """Measure the gateway's timeouts with two streams at once: one that sends events all along, and a silent one.
+
+        Only a total timeout can end the busy stream. If the silent one ends sooner, there is an idle timeout too.
+        """
         busy, silent, began_at = _Stream(), _Stream(), monotonic()
         watching = asyncio.create_task(self._watch(busy, is_silent=False))
         watching_silent = asyncio.create_task(self._watch(silent, is_silent=True))
@@ -139,12 +148,14 @@ class _Probe:
                 idle = "still open" if silent.cut_at is None else f"cut at {silent.cut_at:.0f} s"
                 _show(f"{monotonic() - began_at:4.0f} s: the busy stream is still open, and the silent one is {idle}")
             watching.result()
-            # An idle limit beyond the total one can never be met, so there is no need to wait for it.
+            # If a total timeout has ended the busy stream, do not wait for the silent one: a longer idle timeout could
+            # never take effect.
             if busy.cut_at is None or watching_silent.done():
                 await watching_silent
         finally:
             watching_silent.cancel()
-        await self._ask({})  # a gateway or a proxy that has gone down cuts streams too
+        # Check that the proxy still answers. If it or the gateway went down, that ended the streams, and not a timeout.
+        await self._ask({})
         return _limits_from(busy, silent, largest_request)
 
     async def _watch(self, stream: _Stream, *, is_silent: bool) -> None:
@@ -170,7 +181,7 @@ class _Probe:
 
 
 class _Unmeasurable(Exception):
-    """Its arguments are a problem and its remedy."""
+    """The gateway cannot be measured. The exception's arguments are the problem and its remedy, in words."""
 
 
 def _remedy(status: int) -> str:
@@ -189,7 +200,8 @@ def _limits_from(busy: _Stream, silent: _Stream, largest_request: int | None) ->
     buffers = busy.last_tick is None or busy.longest_delay >= _BUFFERED_SECONDS
     total = busy.cut_at
     if busy.last_tick and busy.last_tick.ending is None and not buffers:
-        # Some gateways show their limit only at the next write, or never. The last event that arrived is surer.
+        # Take the total timeout from the last event that arrived, and not from when the stream closed. Some gateways
+        # close it only at the next write after their timeout, or never.
         total = busy.last_tick.age + TICK_SECONDS
     idle = silent.cut_at
     if idle is not None and total is not None and idle > total - _SAME_LIMIT_SECONDS:
@@ -198,7 +210,10 @@ def _limits_from(busy: _Stream, silent: _Stream, largest_request: int | None) ->
 
 
 def _rounded(seconds: float) -> float:
-    """Down to a round figure, after allowing for a limit that was measured a moment short."""
+    """Round a measured timeout down to whole seconds, or to half seconds below 10 s.
+
+    A little is added first, since the measurement falls just short of the real timeout.
+    """
     return floor(seconds + 0.5) if seconds >= 10 else max(floor(2 * (seconds + TICK_SECONDS)) / 2, 0.5)
 
 

@@ -24,7 +24,10 @@ class ToolNames:
                     yield _misspelt(f"{pattern} in callers.{name}.allow matches no tool that the server lists")
 
     def unmatched_arguments(self, key: str) -> Iterator[str]:
-        """`key` is a setting that lists arguments. A name that all tools share needs to match only one of them."""
+        """Yield a message for each argument name in the setting `key`, such as `lock`, that matches no argument.
+
+        A name that is set for the whole upstream needs to match only one of its tools.
+        """
         shared = getattr(self._route.default_policy, key)
         for name in shared:
             if not any(tool.takes(name) for tool in self._tools):

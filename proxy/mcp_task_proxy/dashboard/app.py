@@ -37,7 +37,7 @@ class _Release(msgspec.Struct, rename="camel"):
     force: bool
     state: str
     call_id: str
-    """With `state`, this is what the operator saw when they agreed."""
+    """`state` and `call_id` are what the page showed. The release is refused if the lock has changed since."""
 
 
 def create_app(calls: StoredCalls, locks: StoredLocks, token: str, allowed_hosts: Sequence[str]) -> ASGIApp:

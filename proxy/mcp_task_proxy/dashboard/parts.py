@@ -7,7 +7,10 @@ _SHOWN_AT_EACH_END = 10_000
 
 
 def shown(part: Prose | Binary) -> Object:
-    """Of a long text, only the start and the end go to the browser. The page's Save button fetches all of it."""
+    """One part of a result, as JSON for the page. A long text is cut down to its start and its end.
+
+    The page's Save button fetches the whole text.
+    """
     about = {"uri": part.uri, "name": file_name(part.uri)}
     if isinstance(part, Binary):
         return about | {"kind": "binary", "mimeType": part.mime_type, "data": part.data}

@@ -23,7 +23,10 @@ _SCAN_PATIENCE_SECONDS = 0.3
 _SHORTEST_REST_SECONDS = 0.5
 _LONGEST_REST_SECONDS = 5
 _REST_PER_READ = 4
-"""A store with many open calls is read less often, since the proxies need it more than this page does."""
+"""After reading the store, wait this many times as long as the read took before reading it again.
+
+So a store that is slow to read is read less often, which leaves it free for the proxies.
+"""
 
 _OPEN_VIEWS: dict[str, Callable[[Summary], bool]] = {
     "attention": lambda call: call.needs_attention,
@@ -42,7 +45,10 @@ class Query(msgspec.Struct, frozen=True):
 
 
 class Table:
-    """All tabs and keystrokes share one reading of the store, and each filter in use keeps its listing."""
+    """Builds the pages of the dashboard's table.
+
+    All requests share one cached snapshot of the store. A `Listing` of matches is kept for each recent filter.
+    """
 
     def __init__(self, calls: StoredCalls, locks: StoredLocks) -> None:
         self._calls, self._stored_locks = calls, locks
@@ -101,7 +107,11 @@ class Table:
         self._stale_at = monotonic() + min(rest, _LONGEST_REST_SECONDS)
 
     def _listing(self, wanted: Filter) -> Listing:
-        """Each keystroke makes a new filter, so the least recently used one is closed, which ends its scan."""
+        """Return the cached `Listing` for this filter, or a new one.
+
+        Each keystroke in the search box makes a new filter, so only the latest few are kept. The least recently used is
+        closed, which stops its scan of the store.
+        """
         listing = self._listings.pop(wanted) if wanted in self._listings else Listing(self._calls, wanted)
         self._listings[wanted] = listing
         if len(self._listings) > _FILTERS_KEPT:
@@ -118,12 +128,16 @@ class Table:
 
 
 def _matching_locks(locks: list[LockSummary], wanted: Filter, matching_calls: list[Summary]) -> list[LockSummary]:
-    """A lock matches if its own words do, or if a matching call holds it or waits for it."""
+    """The locks to show under the filter `wanted`.
+
+    A lock is shown if its own fields match the filter, or if one of `matching_calls` holds it or waits for it.
+    """
     call_ids = {call.call_id for call in matching_calls}
     names = {term.partition("=")[0] for term in wanted.terms if "=" in term}
 
     def matches_itself(lock: LockSummary) -> bool:
-        # A lock has values but no names, so `board=7` finds the lock 7 whatever the name.
+        # A lock stores its values but not the arguments' names. So pair each value with every name in the search, which
+        # lets `board=7` find the lock whose value is 7.
         arguments = [f"{name}={value.casefold()}" for name in names for value in lock.values]
         words = (lock.name, lock.upstream, lock.state.replace("_", " "), lock.reason, lock.operator, lock.caller)
         is_chosen = not wanted.state and wanted.caller in ("", lock.caller) and wanted.upstream in ("", lock.upstream)

@@ -1,4 +1,4 @@
-"""Who a request is from, and what of its headers the upstream sees."""
+"""Identifies the caller of a request, and decides which of the request's headers go to the upstream."""
 
 from base64 import urlsafe_b64decode
 from collections.abc import Callable
@@ -17,7 +17,10 @@ from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import members, parse, text
 
 HOP_PARAMETER = "mcp-task-proxy-hop"
-"""The query parameter by which a redirect names the request that it continues. `identify` files it as a header."""
+"""The query parameter by which a redirect names the request that it continues.
+
+`Authenticator.identify` moves its value into the request's protocol headers.
+"""
 
 _CLIENT_CLAIMS = ("client_id", "azp", "cid", "appid")
 _LONGEST_SUBJECT = 256
@@ -37,7 +40,8 @@ class Keyring:
     def __init__(self, settings: Settings) -> None:
         holders = {token: _Holder(token) for token in map(SecretStr.get_secret_value, settings.auth_tokens)}
         for name, caller in settings.callers.items():
-            # The tenant has a space in it, which no token may, so it cannot equal the tenant of one of `auth_tokens`.
+            # A plain token from `auth_tokens` is its own tenant. A named caller's tenant contains a space, which no
+            # token may, so the two kinds can never be equal.
             holders |= dict.fromkeys(caller.all_tokens(), _Holder(f"caller {name}", name))
         self._holders = {_key(token): holder for token, holder in holders.items()}
 
@@ -55,7 +59,8 @@ class _Grant(NamedTuple):
     @classmethod
     def of(cls, caller: CallerSettings, route: Route) -> Self:
         def allows_tool(tool: str) -> bool:
-            # An upstream's own list may be narrowed before a job has taken the place of its start tool.
+            # A legacy upstream's tool list is filtered while it still names a job's start tool. That tool must be kept
+            # if the caller may use the job.
             return caller.allows_tool(route.name, route.job_started_by(tool) or tool)
 
         is_narrowed = not caller.allows_every_tool(route.name)
@@ -135,7 +140,10 @@ def _bearer(received: Headers) -> str:
 
 
 def _claims(token: str) -> tuple[str, str, str] | None:
-    """A JWT's issuer, subject and client. The signature is not checked, so only the upstream can vouch for them."""
+    """A JWT's issuer, subject and client, or None if the token is not a JWT with a subject.
+
+    The signature is not checked, so these claims can be trusted only once the upstream has accepted the token.
+    """
     with suppress(ValueError, Malformed):
         _, payload, _ = token.split(".")
         claims = members(parse(urlsafe_b64decode(payload + "==")))

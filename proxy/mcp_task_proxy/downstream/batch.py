@@ -72,7 +72,7 @@ async def _respond(reply: Reply, members: list[_Member], serve: _Serve) -> None:
             await _pass_on_news(reply, parts)
         await reply.write(b"" if reply.streaming else b"]", last=True)
         shared.closed.set()
-        # A member with a large answer goes on watching for a cut.
+        # A member that wrote a large answer is still running, to learn whether the client received all of it.
         while not all(task.done() for task in running):
             await _pass_on_news(reply, parts)
 
@@ -132,7 +132,8 @@ class _Part(Reply):
         self.is_written = True
         shared.reply.waker.wake()
         if self.ends_with_others:
-            # A client can read no item of an array that was cut, so this answer is delivered only with the last.
+            # A client cannot read any item of an unfinished JSON array, so this answer counts as delivered only once
+            # the whole array has been written.
             await shared.closed.wait()
             self._wrote(last=True)
 

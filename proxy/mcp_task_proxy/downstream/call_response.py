@@ -1,4 +1,4 @@
-"""One response serving one ticket. It carries out the steps that `core.response` chooses."""
+"""The HTTP response to one client request that waits on a call. It carries out the steps chosen by `core.response`."""
 
 import asyncio
 from collections.abc import Iterable
@@ -33,7 +33,10 @@ _MEMORY_CHECK_SECONDS = 0.1
 
 
 class _Answer(NamedTuple):
-    """A JSON-RPC response, and the record that it was made from. A merge may replace the call's record meanwhile."""
+    """An encoded JSON-RPC response, and the call's record as it was when the response was made.
+
+    The record is kept here because a merge with the store's copy may replace it before the response is sent.
+    """
 
     data: bytes | Spool
     call: Call
@@ -71,13 +74,14 @@ class CallResponse(StreamLoop):
 
     async def run(self) -> None:
         reply = self._reply
-        # The call hears of a hang-up at once, even while a step waits for the store. Otherwise the client's repeat
-        # would find this request still attached, and run as its twin.
+        # Tell the call of a hang-up at once, even while a step waits for the store. Otherwise a client that repeats the
+        # request would seem to be still waiting on this one, and the tool would run a second time.
         reply.on_gone = lambda: self._live.apply(self._detached())
         try:
             await self._keep_open()
             self._drop_answer()
-            # A quick call is not stored, so its result stays in memory only for as long as this stream is attached.
+            # A call that is not held is not in the store, and its result is forgotten when this response detaches. So
+            # stay attached until it is known whether the client received the answer.
             if not self._live.call.held:
                 await self._watch_for_cut(holds_memory=True)
         finally:
@@ -87,7 +91,8 @@ class CallResponse(StreamLoop):
         await self._watch_for_cut(holds_memory=False)
 
     async def _take_turn(self) -> float | None:
-        # A bug in the fetch is raised here, where it fails the request and is logged.
+        # If the background task that fetches the result has crashed, raise its error here, so that the request fails
+        # and the error is logged.
         if self._fetch and self._fetch.done():
             self._fetch.result()
         self._stream.has_notifications = self._events.has_notifications
@@ -192,7 +197,10 @@ class CallResponse(StreamLoop):
     # The answer
 
     async def _start_fetch(self) -> None:
-        """Put the answer together. A result that must be read back gets a task, so that keepalives go on meanwhile."""
+        """Build the answer. If the result must first be read from the store, do that in a background task.
+
+        This response can then go on sending keepalives while the store is slow.
+        """
         live, reply = self._live, self._reply
         self._stream.fetching(reply.clock.now())
         replays_handle = live.call.handle and self._ticket.takes_tasks
@@ -220,7 +228,10 @@ class CallResponse(StreamLoop):
         self._stream.fetched(len(self._answer.data))
 
     async def _move_to_spool(self, data: bytes, call: Call) -> None:
-        """Free the memory of a large answer, which its client may take long to read, if a file can take it."""
+        """Move a large answer from memory to a temporary file, since its client may take long to read it.
+
+        If the file cannot take the answer, it stays in memory.
+        """
         spool = Spool(self._service.budget.spool)
         # Once the spool is the answer, `_drop_answer` closes its file, even if this task is cancelled.
         self._answer = _Answer(spool, call)
@@ -257,7 +268,8 @@ class CallResponse(StreamLoop):
         if http and head.passes_body:
             await reply.pass_on(http)
             return
-        # The other results of a batch may be waiting for the memory that this one has, while it waits for them.
+        # In a batch, this answer waits for the other members' answers, which may in turn be waiting for memory. So stop
+        # counting this result against the memory budget, or neither would ever finish.
         if reply.ends_with_others:
             self._share.release()
             self._service.results.stop_counting(live)
@@ -279,7 +291,8 @@ class CallResponse(StreamLoop):
     async def _watch_for_cut(self, *, holds_memory: bool) -> None:
         """After a large answer, wait for the connection to show whether it arrived, and tell the call if it did not.
 
-        If the wait `holds_memory`, it is given up as soon as other results need that memory.
+        `holds_memory` says that waiting keeps the result in memory. The wait then ends as soon as other results need
+        room.
         """
         reply, receipt, self._receipt = self._reply, self._receipt, None
         if receipt is None:
@@ -295,7 +308,8 @@ class CallResponse(StreamLoop):
             self._report_cut()
 
     def _report_cut(self) -> None:
-        # A delivered call leaves memory after a while, and may have been read back as another object since.
+        # Look the call up again: since its delivery, it may have been dropped from memory and then loaded from the
+        # store as a new object.
         live = self._service.repository.calls.get(self._live.call.id, self._live)
         live.apply(self._detached())
         live.apply(delivery.cut(live.call, self._ticket, self._stream, self._stream.number, self._reply.clock.now()))

@@ -1,9 +1,10 @@
-"""A client's connection: uvicorn's HTTP/1.1, with the bounds that it lacks.
+"""A client's connection: uvicorn's HTTP/1.1 protocol, with added limits on a request's head and on slow clients.
 
-Each wait is a budget of seconds that one slow timer runs down, so a request reads no clock and sets no timer.
+The time left for reading and for writing is counted down by one periodic timer per connection, so that a request need
+not read the clock or set a timer.
 
-Uvicorn accepts a protocol class, but does not promise to keep the attributes of its own. So pyproject.toml gives its
-version an upper bound.
+Uvicorn accepts a custom protocol class, but does not promise to keep the attributes that this subclass uses. So
+pyproject.toml gives its version an upper bound.
 """
 
 import asyncio
@@ -135,7 +136,8 @@ class Connection(HttpToolsProtocol):
             self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
 
     def on_body(self, body: bytes) -> None:
-        # Trailers may follow any piece of a body, and get the same limit as a head.
+        # Trailers (headers sent after the body) may come next. Reset the byte allowance, so that they get the same size
+        # limit as the request's head.
         self._head_room = limits.REQUEST_HEAD_BYTES
         earned = len(body) / limits.SLOWEST_BYTES_PER_SECOND
         self._read_wait = min((self._read_wait or 0) + earned, limits.REQUEST_SECONDS)
@@ -146,18 +148,22 @@ class Connection(HttpToolsProtocol):
         if self._offers_upgrade():
             return
         super().on_message_complete()
-        # If the request was answered before its body had all come, the rest of the body stopped the idle timer.
+        # The response may have been sent before the request's body had all arrived. The rest of the body then stopped
+        # the timer that closes an idle connection, so have uvicorn start that timer again.
         if self.cycle.response_complete:
             self.on_response_complete()
 
     def _offers_upgrade(self) -> bool:
-        """Whether the request offers another protocol. It is kept from uvicorn until `_decline_upgrade` rewrites it."""
+        """Whether the request asks to switch protocols with an `Upgrade` header.
+
+        Uvicorn is not shown such a request until `_decline_upgrade` has removed the header.
+        """
         return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
 
     def _decline_upgrade(self) -> bytes:
-        """Start a new parser, and return the request's head without its `Upgrade` header for that to read.
+        """Ignore an offer to switch protocols: return the request's head without `Upgrade`, to be parsed again.
 
-        The old parser is of no more use, because it takes all that follows the head for the other protocol.
+        The parser is replaced, because the old one treats all that follows the head as data of the other protocol.
         """
         if not self._offers_upgrade():
             self._refuse(400, "CONNECT is not supported.")
@@ -183,7 +189,8 @@ class Connection(HttpToolsProtocol):
         if is_answering:
             self.transport.close()
         else:
-            # Closing with bytes unread would reset the connection, perhaps before the client had read the refusal.
+            # Close only the writing half, and give the client time to leave. A full close with bytes unread would reset
+            # the connection, perhaps before the client had read the refusal.
             self._expect_request()
             self.transport.write_eof()
 
@@ -202,7 +209,10 @@ class Connection(HttpToolsProtocol):
     # Writing
 
     def _has_hung_up(self) -> bool:
-        """Ask the socket whether the client has left. ASGI tells the app three turns of a busy event loop later."""
+        """Whether the client has disconnected, according to the socket itself.
+
+        ASGI's disconnect message comes three turns of the event loop later, which is too late on a busy loop.
+        """
         if self.transport.is_closing():
             return True
         if not self._readable.poll(0):
@@ -220,7 +230,7 @@ class Connection(HttpToolsProtocol):
         """
         if self.transport.is_closing() or self.pipeline or self.cycle.more_body:
             return False
-        # A large body may have paused the reading, and only reading shows the connection's end.
+        # Uvicorn may have paused reading for a large body. A disconnect is noticed only while the socket is being read.
         self.flow.resume_reading()
         self._on_hang_up = callback
         return True
@@ -237,9 +247,13 @@ class Connection(HttpToolsProtocol):
     # Learning whether a response arrived
 
     def _watch_receipt(self) -> Receipt:
-        """The function behind `Reply.watch_receipt`. The members of a batch share one receipt."""
+        """Return a future that will tell whether the client received the whole response (see `Receipt`).
+
+        This implements `Reply.watch_receipt`. The members of a batch all get the same future.
+        """
         if not self.cycle.keep_alive:
-            # A closed socket hears of no reset. So only the writing half is closed, once the response is complete.
+            # The client asked for the connection to be closed, but a closed socket would not show a later reset. So
+            # keep uvicorn from closing it. `on_response_complete` closes only the writing half.
             self.cycle.keep_alive = self._half_closes = True
         self._receipt = self._receipt or self.loop.create_future()
         return self._receipt
@@ -253,20 +267,25 @@ class Connection(HttpToolsProtocol):
                 self.transport.write_eof()
 
     def eof_received(self) -> None:
-        """Settle the receipt. A client that leaves while more is on its way may close cleanly, with no reset."""
+        """Report whether the response was received, now that the client has closed its side.
+
+        A client that leaves early may close cleanly, with no reset, so any bytes still in transit count as lost.
+        """
         if self._receipt:
             self._settle_receipt(0 if self._has_bytes_in_transit() else None)
 
     def _has_bytes_in_transit(self) -> bool:
         in_socket = tcp.unacknowledged_bytes(self.transport.get_extra_info("socket"))
-        # Closing the writing half counts as one byte, which is no part of the response.
+        # After a half-close, TCP counts the FIN as one unacknowledged byte. That byte is no part of the response, so
+        # the total must then exceed 1 (True) instead of 0 (False).
         return self.transport.get_write_buffer_size() + in_socket > self._half_closes
 
     def _idle_seconds(self) -> float:
-        """How long ago the last byte left, for a connection that has just been reset."""
+        """For a connection that was just reset, the seconds since its last byte was sent, or 0 if any is in transit."""
         if self._has_bytes_in_transit():
             return 0
-        # A gateway that asked to close may reset as soon as it has read the response, so the time proves nothing.
+        # A gateway that sent `Connection: close` may reset as soon as it has read the whole response. Report an
+        # infinite idle time then, so that the reset is not taken for a lost response.
         return inf if self._half_closes else tcp.seconds_since_last_send(self.transport.get_extra_info("socket"))
 
     def _settle_receipt(self, idle_seconds: float | None) -> None:
@@ -274,7 +293,7 @@ class Connection(HttpToolsProtocol):
             self._receipt.set_result(idle_seconds)
             self._receipt = None
 
-    # Waiting
+    # Timeouts
 
     def _stop_idle_timer(self) -> None:
         if self.timeout_keep_alive_task:

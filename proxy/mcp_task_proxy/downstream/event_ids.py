@@ -10,9 +10,12 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.values import number, parse, text
 
 END = "end"
-"""The mark of the last event of a stream that the proxy ended. A resume from any other event shows a cut."""
+"""The `mark` in the id of a stream's last event, when the proxy ends the stream on purpose before the answer.
+
+If a client resumes from an earlier event, its stream was broken off.
+"""
 DONE = "done"
-"""The mark of the event that carries the answer."""
+"""The `mark` in the id of the event that carries the answer."""
 
 _LONGEST_REQUEST_ID = 512
 _FORM = re.compile(
@@ -30,7 +33,7 @@ class EventId(NamedTuple):
     questions: int
     """The number of the last question that the client has been sent."""
     notifications: int
-    """The number of the last of the upstream's notifications that it has been sent."""
+    """The number of the last upstream notification that the client has been sent."""
     is_tool_call: bool
     request_id: str
     """The request's JSON-RPC id, so that a resume can be answered even after its call has been forgotten."""

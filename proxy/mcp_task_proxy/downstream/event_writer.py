@@ -1,4 +1,4 @@
-"""What a ticket's event stream carries before the answer: notifications, progress and questions."""
+"""Writes the events that a call's stream carries before the answer: notifications, progress and questions."""
 
 from msgspec import Raw
 
@@ -16,7 +16,7 @@ _PROGRESS_STEP = 0.001
 
 
 class EventWriter:
-    """Knows how far the client has read, and writes that into each event's id."""
+    """Writes the events of one stream. Each event's id records what the client has been sent, for use in a resume."""
 
     __slots__ = (
         "_events",
@@ -76,22 +76,28 @@ class EventWriter:
             if not self._ticket.progress_token:
                 return
             self._upstream_reports_progress = True
-            # A request that joined the call has another token than the one that the upstream was given.
+            # Use this request's own progress token. If it joined an earlier call, the upstream knows only the token of
+            # the call's first request.
             params["progressToken"] = Raw(self._ticket.progress_token)
             if self._advance(progress) != progress:
                 params["progress"] = self.progress
-                # A task's age may have been reported far past this value. The total grows to keep the fraction true.
+                # Progress must always rise, and the proxy has already reported a higher value, such as the task's age
+                # in seconds. For a task, scale `total` by the same factor, so that the fraction done stays true.
                 if self._live.call.task_id and (total := number(params.pop("total", None))) and progress > 0:
                     params["total"] = total * self.progress / progress
             message["params"] = params
         await self._send(message)
 
     async def report_progress(self) -> None:
-        """Send a progress notification. A task's is its age in seconds, which rises across restarts and replicas."""
+        """Send a progress notification of the proxy's own, unless the upstream is sending them.
+
+        For a task, the value is the call's age in seconds, which keeps rising across restarts and replicas.
+        """
         call, token = self._live.call, self._ticket.progress_token
         self._response.shown = (call.status, call.message)
         place = self._response.shown_place = self._response.place
-        # Only a legacy upstream can go on sending progress of its own once there is a task.
+        # The upstream's own progress notifications stop once it has answered with a task. The exception is a real task
+        # (not a job) on a legacy upstream, which can go on sending them.
         upstream_keeps_reporting = self._upstream_reports_progress and (
             not call.task_id or (call.relayed and not call.is_job)
         )

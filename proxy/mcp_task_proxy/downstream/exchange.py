@@ -36,14 +36,17 @@ from mcp_task_proxy.wire.headers import VERSION, Headers
 from mcp_task_proxy.wire.values import Json, Object, detached, is_null, member, text
 
 Responder: TypeAlias = Awaitable[object]
-"""An awaitable that writes a response. Handlers return it unawaited, so that a long response does not keep their
-frames, and with them the request's body, in memory."""
+"""An awaitable that writes a response.
+
+Handlers return it without awaiting it. Their local variables, including the request's body, are then freed while a long
+response is still open.
+"""
 
 _LONGEST_NAME = 256
 
 
 def client_table(settings: Settings) -> Callable[[str, str, str], Client]:
-    """A cached lookup in the client table, by `clientInfo.name`, `User-Agent` and revision."""
+    """Return a cached function that finds a client's known behaviour by its name, `User-Agent` and revision."""
     return lru_cache(256)(
         lambda name, agent, revision: clients.identify(name, agent, REVISIONS[revision], settings.clients)
     )
@@ -57,7 +60,7 @@ class RouteContext:
     modern: Driver
     legacy: LegacyDriver
     jobs: Mapping[str, Driver]
-    """The drivers of jobs, by the name of the driver that carries their requests."""
+    """The drivers for tools that are configured as jobs, keyed by the name of the modern or legacy driver they wrap."""
     service: CallService
     sessions: Sessions
     clients: Callable[[str, str, str], Client]
@@ -83,7 +86,7 @@ class Exchange:
         return self.context.clients(name[:_LONGEST_NAME], agent[:_LONGEST_NAME], revision.name)
 
     def stream(self, client_info: Json, revision: Revision) -> Stream:
-        """This request's response, with its client's row of the client table."""
+        """Return the `Stream` that times this request's response, set up for the kind of client that sent it."""
         return Stream(self.reply, self.context.service.deadlines, self.client(client_info, revision), revision)
 
     def answer(self, request_id: Raw | None, body: Object, status: int = 200) -> Responder:
@@ -98,7 +101,8 @@ class Exchange:
     def refuse(self, request: jsonrpc.Request, revision: Revision, why: Refused | ClientCredentialRefused) -> Responder:
         if isinstance(why, ClientCredentialRefused) and self.reply.takes_status:
             return self.reply.pass_on(why.answer)
-        # A request that follows a redirect belongs to a call that has started, so it must not be told "not started".
+        # The hop parameter shows that the proxy itself redirected this request, after its call had started. So the
+        # client must not be told "not started".
         if HOP_PARAMETER in self.protocol:
             return self._cannot_continue(request, revision, why)
         return self.answer(request.id, answers.not_started(request.method, revision, why))
@@ -116,12 +120,13 @@ class Exchange:
         )
 
     async def forward(self, driver: Driver, outgoing: Outgoing, ticket: Ticket) -> Responder:
-        """Make a call of the request, or attach it to the one that it repeats or continues."""
+        """Start a call for the request, or attach the request to an earlier call that it repeats or continues."""
         service, reply, revision = self.context.service, self.reply, REVISIONS[ticket.revision]
         route = self.context.upstream.route
         if route.jobs and outgoing.request.method == TOOL_CALL:
             tool = text(outgoing.request.params.get("name")) or ""
-            # A job has no task that could be handed over, so even a client that takes tasks waits for the result.
+            # A job has no real task whose id a client could poll, so even a client that takes tasks is made to wait for
+            # the result.
             if tool in route.jobs:
                 driver, outgoing = self.context.jobs[driver.name], replace(outgoing, takes_tasks=False)
             elif job := route.job_started_by(tool):
@@ -148,9 +153,10 @@ class Exchange:
         attach: Callable[[LiveCall, Ticket], Attachment],
         proof: str,
     ) -> Responder:
-        """Serve a request that only continues a call, and so must never be sent upstream.
+        """Serve a request that only continues an existing call, and so must never be sent upstream.
 
-        `lookup` finds the call, and `proof` is the name, for error messages, of what the request showed to reach it.
+        `lookup` finds the call, and `attach` attaches the request to it. `proof` is the word that error messages use
+        for how the request identified the call: "redirect" or "requestState".
         """
         try:
             found = await lookup
@@ -165,7 +171,11 @@ class Exchange:
         return self.respond(attach(*found))
 
     def _cannot_continue(self, request: jsonrpc.Request, revision: Revision, trouble: Exception) -> Responder:
-        """Answer a continuation whose caller could not be confirmed. A repeat might not join either, so it says so."""
+        """Answer with an error when the proxy cannot confirm that a request may continue its call.
+
+        The error warns that repeating the request may run the tool again, since a repeat might not find the call
+        either.
+        """
         words, repeat = f"The call could not be continued: {trouble}", answers.Repeat.RUNS_AGAIN
         return self.answer(request.id, answers.problem(request.method, revision, "out_of_contact", words, repeat))
 

@@ -18,14 +18,15 @@ ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 TOOLS_CHANGED = "notifications/tools/list_changed"
 
 _LINGER_SECONDS = 30
-"""How long a feed waits for its client's next stream."""
+"""How long the upstream's notification stream is kept open after the client's has ended, for the client to return."""
 _UNREAD_OVERHEAD_BYTES = 100
 
 
 class Unread:
-    """Notifications in order, without duplicates, since each only asks the client to look again.
+    """A queue of the notifications that a client has yet to be sent.
 
-    Past `BACKLOG_BYTES` the oldest are dropped.
+    A duplicate is left out, since a change notification only asks the client to look again. Past `BACKLOG_BYTES` the
+    oldest are dropped.
     """
 
     def __init__(self) -> None:
@@ -54,7 +55,7 @@ class Feed(ABC):
         self.reader: Reply | None = None
         """The client's stream that is being served. A notification goes to one stream only."""
         self.task: asyncio.Task[None] | None = None
-        """It reads the upstream's stream."""
+        """The background task that reads the upstream's stream."""
         self.key: Hashable | None = None
         self.expiry: asyncio.TimerHandle | None = None
 
@@ -63,7 +64,7 @@ class Feed(ABC):
         """Add a `tools/list_changed` of the proxy's own to what the client has yet to read."""
 
     def serves_a_call(self) -> bool:
-        """Whether a running call may still get something by this feed, even if the feed's client never returns."""
+        """Whether a running call may still get a message on this upstream stream, which must then be kept open."""
         return False
 
     def wake_reader(self) -> None:
@@ -76,7 +77,10 @@ class Feed(ABC):
 
 
 class Feeds:
-    """The open feeds of one route. A feed that is kept under a key waits for its client between two streams."""
+    """One route's feeds, which are its open notification streams from the upstream.
+
+    A feed normally closes with the client's stream. One that is kept under a key stays open for the client's next.
+    """
 
     def __init__(self) -> None:
         self._open: set[Feed] = set()
@@ -86,7 +90,7 @@ class Feeds:
         return self._kept.get(key)
 
     def keep(self, key: Hashable, feed: Feed) -> None:
-        """Make the feed outlast its stream, and close any other that has the key."""
+        """Keep the feed open under `key` after the client's stream ends. Any other feed with that key is closed."""
         if (older := self._kept.get(key)) and older is not feed:
             self.close(older)
         if feed in self._open:
@@ -99,7 +103,10 @@ class Feeds:
 
     @contextmanager
     def reading(self, feed: Feed, reply: Reply) -> Iterator[None]:
-        """Make `reply` the feed's reader, in place of any other. Afterwards a kept feed lingers; others close."""
+        """Within the block, send the feed's notifications to `reply`, in place of any earlier response.
+
+        Afterwards the feed is closed, unless `keep` gave it a key: then it waits a while for the client to return.
+        """
         self._open.add(feed)
         _replace_reader(feed, reply)
         try:
@@ -137,7 +144,10 @@ class Feeds:
 
 
 def _replace_reader(feed: Feed, reply: Reply | None) -> None:
-    """The old reader is woken, finds that it has been replaced, and ends its stream."""
+    """Make `reply` the response that gets the feed's notifications, and stop the feed's expiry timer.
+
+    The previous response is woken, so that it sees that it has been replaced and ends.
+    """
     if feed.expiry:
         feed.expiry.cancel()
     feed.wake_reader()

@@ -1,4 +1,7 @@
-"""The proxy's side of `check --through`: responses by which a gateway's limits can be measured. No tool is called."""
+"""The proxy's side of `check --through`: test responses with which that command measures a gateway's timeouts.
+
+No tool is called.
+"""
 
 from contextlib import suppress
 
@@ -20,12 +23,16 @@ class GatewayProbes:
         self._streams = 0
 
     async def serve(self, exchange: Exchange, request: jsonrpc.Request) -> Responder:
-        """Answer at once, or with a stream that lasts for `seconds`, whatever the settings say of a stream's life."""
+        """Answer a probe request with a test stream that lasts for its `seconds`, even past `max_stream_seconds`.
+
+        If `seconds` is 0 or absent, answer at once with the proxy's `keepalive_seconds` and `max_stream_seconds`.
+        """
         seconds = number(request.params.get("seconds")) or 0
         if not 0 <= seconds <= limits.GATEWAY_PROBE_SECONDS:
             raise Malformed(f'"seconds" must be from 0 to {limits.GATEWAY_PROBE_SECONDS}', request_id=request.id)
         settings = exchange.context.service.repository.settings
-        # A proxy with no tokens of its own leaves a call's credentials to the upstream, so it does the same here.
+        # When the proxy requires no token, only the upstream checks credentials. A probe never reaches the upstream, so
+        # test its credentials with `server/discover`, and pass on a refusal.
         if not settings.requires_token:
             with suppress(UpstreamFailure):
                 try:

@@ -22,9 +22,10 @@ _log_exhausted = ThrottledLog(lines=1)
 
 
 class _ListeningSocket(socket.socket):
-    """A listening socket that fails only once each time file descriptors run out.
+    """A listening socket that stops asyncio from retrying `accept` at once when file descriptors have run out.
 
-    Asyncio pauses for a second after that error, but first tries, and logs, once for every place in the backlog.
+    Asyncio pauses for a second after that error, but first retries, and logs the error, once for every place in the
+    backlog. So the `accept` after a failed one reports that no connection is waiting.
     """
 
     _just_failed = False

@@ -36,7 +36,11 @@ def read_headers(http: Request) -> Headers:
 
 
 async def read_body(http: Request, received: Headers, share: Share, disk: Allowance) -> bytes:
-    """Read a request's body. `share` grows with what arrives, not what is announced, so a slow sender holds little."""
+    """Read and return a request's body. Raises `HttpError` if it is too large, compressed or not labelled as JSON.
+
+    `share` is the request's reservation in the memory budget. It grows with the bytes that arrive, not with
+    `Content-Length`, so a slow sender cannot tie up much memory.
+    """
     _check_size(int(received.get("content-length", 0)))
     plain = received.get("content-encoding", "identity").lower() == "identity"
     if not plain or headers.media_type(received.get("content-type", headers.JSON)) != headers.JSON:

@@ -1,4 +1,7 @@
-"""Requests of the revisions with `initialize`, put to a modern upstream."""
+"""Serves legacy clients (those that open a session with `initialize`) when the upstream is modern.
+
+The upstream has no sessions, so the proxy keeps them itself, and translates each request to the modern revision.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -31,7 +34,7 @@ _LOCAL_NOTIFICATIONS = (
     "notifications/progress",
 )
 _UNSTATED_REVISION = "2025-03-26"
-"""Assumed of a request with no MCP-Protocol-Version header, since every later revision sends one."""
+"""The revision assumed for a request with no MCP-Protocol-Version header, since every later revision sends one."""
 _DONE: Object = {"result": {}}
 
 
@@ -42,7 +45,8 @@ def tenant_of(session_name: str, exchange: Exchange) -> str:
 async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callable[[bool], Responder]) -> Responder:
     """Answer `initialize` on behalf of a modern upstream, with a session of the proxy's own.
 
-    Any other upstream gets the request through `relay`, whose argument is True if the probe left its era unknown.
+    The upstream is first probed with `server/discover`. If it proves to be legacy, the request is passed on by
+    `relay(False)`. If the probe fails and proves nothing, it is passed on by `relay(True)`.
     """
     context, revision = exchange.context, handshake.negotiate(request.params)
     capabilities = handshake.client_capabilities(request.params, revision)
@@ -68,7 +72,8 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
         )
         await context.sessions.create(name, session)
     except (Rejected, Unanswered):
-        # The probe's failure proves nothing, since some legacy servers answer an unknown method with 500, or with 401.
+        # The upstream may still be legacy: some such servers answer an unknown method like `server/discover` with 500
+        # or 401. So relay the `initialize`, noting that the upstream's era is unknown.
         return relay(True)
     except (Refused, NotSent) as failure:
         log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)

@@ -1,6 +1,6 @@
-"""Requests of the revisions with `initialize`, put to an upstream that speaks them too.
+"""Serves legacy clients (those that open a session with `initialize`) when the upstream is legacy too.
 
-The session is the server's own. A tool call is held, and all else is relayed.
+The session is the upstream's own. The proxy holds tool calls, and relays every other message.
 """
 
 import asyncio
@@ -56,7 +56,10 @@ class LegacyUpstream:
     def __init__(self, context: RouteContext) -> None:
         self._context = context
         self._offers_tasks = True
-        """Whether the upstream's last `initialize` result declared tasks. Until one is seen, its tool list decides."""
+        """Whether the upstream's last `initialize` result declared tasks. It is the default for an unrecorded session.
+
+        It starts as True, so that each tool's definition decides whether to ask for a task.
+        """
         self._deletes: dict[str, Headers] = {}
         """The headers of each session's DELETE that is put off until the session's calls have ended."""
 
@@ -65,7 +68,8 @@ class LegacyUpstream:
             return False
         if await self._context.upstream.may_be_legacy(exchange.caller.headers):
             return True
-        # A server of both eras has sessions of its own if an `initialize` was relayed to it while its probe failed.
+        # Even a modern upstream may own this session. That happens if it speaks both eras, and the session's
+        # `initialize` was relayed to it because the probe for its era had failed.
         session = await self._recorded(exchange)
         return bool(session and session.in_doubt)
 
@@ -84,7 +88,11 @@ class LegacyUpstream:
         return self._relay(exchange).run("POST", body)
 
     async def post_batch(self, exchange: Exchange, values: list[Json], body: bytes) -> Responder:
-        """Relay a batch whole, unless a member must be held or refused, or may be a cancel or reply for a held call."""
+        """Relay a batch as one request if possible, and otherwise serve its members one by one.
+
+        It is split if the proxy must hold or refuse a member, or if a member may be a cancel or a reply for a held
+        call.
+        """
         exchange = with_session(exchange)
         session, messages = await self._session(exchange), list(map(jsonrpc.read_message, values))
         requests = list(filter(jsonrpc.wants_answer, messages))
@@ -135,16 +143,19 @@ class LegacyUpstream:
         stream = _stream(exchange, session)
         ticket = exchange.ticket(request, stream.revision, ())
         ticket.client = stream.client
-        # A member of a batch shares its stream, and an event id can lead back to only one call. So it cannot resume.
+        # A response that has already begun belongs to a batch, whose members share one stream. An event id can name
+        # only one call, so such a request cannot be resumed.
         if not exchange.reply.takes_status:
             ticket.client = replace(ticket.client, resumes=False)
         outgoing = Outgoing(request, _version(exchange), _asks_for_task(request), may_make_task=session.offers_tasks)
         return await exchange.forward(self._context.legacy, outgoing, ticket)
 
     def _is_held(self, caller: Caller, request: jsonrpc.Request) -> bool:
-        """Whether the request becomes a call of the proxy's, instead of being relayed.
+        """Whether the proxy runs the request as a call of its own, instead of relaying it.
 
-        A client that asks for a task polls it by itself, so its call is held only for a lock, key, refusal or audit.
+        That is so for every tool call that does not ask for a task. A client that asks for one polls it by itself, so
+        its request is relayed, unless it is for a job, must be refused, or involves a lock, a key, a replay or the
+        audit file.
         """
         if request.method != TOOL_CALL:
             return False
@@ -157,10 +168,10 @@ class LegacyUpstream:
         return not _asks_for_task(request) or is_job or is_refused or bool(is_watched)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
-        """If the message cancels a held call, cancel that and return True.
+        """If the message cancels a call that the proxy holds, cancel that call and return True.
 
-        A cancel whose call is not found yet is relayed too. That does no harm, as the upstream knows a held call by
-        another request id.
+        On False the message is relayed. That does no harm even if it was meant for a held call that is not known yet,
+        because the upstream knows such a call by another request id.
         """
         if not isinstance(message, jsonrpc.Request) or message.method != "notifications/cancelled":
             return False
@@ -170,7 +181,10 @@ class LegacyUpstream:
         )
 
     async def _reply(self, exchange: Exchange, response: jsonrpc.Response, body: bytes) -> Responder:
-        """Relay a client's reply into the session that asked, which is another if the client joined from a new one."""
+        """Relay a client's reply to a question of the upstream's, into the session in which the question was asked.
+
+        That is not the client's present session if the client has since rejoined the call from a new one.
+        """
         key, name = canonical(response.id), exchange.caller.session
         calls = self._context.service.repository.of_session(name)
         asking = [live for live in calls if any(each.key == key for each in live.call.open_questions)]
@@ -207,9 +221,13 @@ class LegacyUpstream:
         return None
 
     async def _session(self, exchange: Exchange) -> Session:
-        """The record of the request's session, or defaults if there is none: only the server knows if it exists."""
+        """Return the proxy's record of the request's session, or a default one if there is no record.
+
+        A missing record is no error, since only the upstream knows which of its sessions exist.
+        """
         context, caller, session = self._context, exchange.caller, await self._recorded(exchange)
-        # The server never sees the proxy's own tokens, so only the proxy can keep one holder out of another's session.
+        # The upstream never sees the proxy's own tokens, so it is up to the proxy to stop one token's holder from using
+        # a session that was opened with another's.
         if session and session.tenant != tenant_of(caller.session, exchange):
             raise unknown_session()
         is_news = session is None or context.sessions.touch(caller.session, session, caller.identity)
@@ -265,7 +283,10 @@ class LegacyUpstream:
         return Relay(exchange, stream, protocol, requests, is_batch=is_batch, on_status=on_status, on_result=on_result)
 
     def _note_status(self, exchange: Exchange, status: int) -> None:
-        """Let a relayed status tell the upstream's era, unless it is about an old session of a server found modern."""
+        """Use a relayed response's HTTP status to update whether the upstream is thought to be legacy.
+
+        A request with a session is ignored once the upstream is known to be modern, since that session is an old one.
+        """
         upstream = self._context.upstream
         if exchange.caller.session == "" or upstream.era is not Era.MODERN:
             upstream.note_legacy_status(status)
@@ -286,7 +307,10 @@ class LegacyUpstream:
 
 
 def _stream(exchange: Exchange, session: Session | None) -> Stream:
-    """The response, with the client that the session was opened by. Without a session only the headers tell."""
+    """Return the `Stream` that times this response, set up for the kind of client that opened the session.
+
+    Without a session, the client is identified by the request's headers alone.
+    """
     session = session or default_session(exchange)
     revision = LEGACY.get(exchange.protocol.get(VERSION, session.revision), LATEST_LEGACY)
     return exchange.stream(member(Raw(session.envelope), CLIENT_INFO_META_KEY), revision)
@@ -297,9 +321,10 @@ def _asks_for_task(request: jsonrpc.Request) -> bool:
 
 
 def _is_forbidden(caller: Caller, request: jsonrpc.Request) -> bool:
-    """Whether this is `tasks/list` from a named caller.
+    """Whether this is `tasks/list` from a caller named under `callers`, which the proxy refuses.
 
-    The server cannot tell such callers apart, so it would list others' tasks, whose ids suffice to read or cancel them.
+    The upstream cannot tell such callers apart. It would list everyone's tasks, and a task's id is enough to read or
+    cancel it.
     """
     return bool(caller.name) and request.method == "tasks/list"
 

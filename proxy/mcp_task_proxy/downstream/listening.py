@@ -80,7 +80,8 @@ class _SessionStream(StreamLoop):
             if feed.unread:
                 await reply.event(feed.unread.take(), sse.fields(self._next_id()))
                 return None
-            # Ending the stream makes a client that resumes come back with its current token.
+            # If the upstream has refused the client's token, end the stream. A client that can resume then reconnects,
+            # and brings its current token.
             needs_new_token = feed.refused and self._stream.client_resumes
             if not needs_new_token and await self._reread_session():
                 return min(end_at, now + _RECHECK_SECONDS) if self._context.service.membership.peers else end_at
@@ -88,7 +89,11 @@ class _SessionStream(StreamLoop):
         return None
 
     def _next_id(self) -> str | None:
-        """An event id only makes the client come back. The feed, and not the id, knows what it has yet to read."""
+        """A random event id, or None for a client that does not resume.
+
+        Its only purpose is to make the client reconnect. It holds no position, since the proxy queues what is still
+        unsent.
+        """
         return EVENT_ID_PREFIX + token_hex(8) if self._stream.client_resumes else None
 
     async def _reread_session(self) -> bool:
@@ -103,7 +108,7 @@ class _SessionStream(StreamLoop):
 
 
 class _SessionFeed(Feed):
-    """Keeps one `subscriptions/listen` open for all that a session wants to hear, and opens it again if it ends."""
+    """Keeps one `subscriptions/listen` open upstream for a session's notifications, and opens it again if it ends."""
 
     def __init__(self, context: RouteContext, caller: Caller, session: Session) -> None:
         super().__init__(caller)
@@ -117,7 +122,7 @@ class _SessionFeed(Feed):
         self.follow(session)
 
     def follow(self, session: Session) -> None:
-        """Listen anew if the session wants to hear of other things than before."""
+        """Restart the upstream's `subscriptions/listen` if the session now wants other notifications than before."""
         wanted: Object = dict.fromkeys(session.list_changes, True)
         if session.subscriptions:
             wanted["resourceSubscriptions"] = session.subscriptions

@@ -27,9 +27,10 @@ from mcp_task_proxy.wire.values import detached, is_object, members, text, witho
 
 
 def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
-    """Whether the version header or the `_meta` envelope marks the request as modern.
+    """Whether the version header or the protocol version in `_meta` marks the request as modern.
 
-    One mark is enough, so that the request is told what it lacks. `initialize`, or a session id, needs both.
+    Either is normally enough, so that a faulty modern request gets an error that says what it lacks. An `initialize`,
+    or a request with a session id, looks legacy, and counts as modern only if it has both.
     """
     version = protocol.get(headers.VERSION)
     by_header = version is not None and version not in LEGACY
@@ -58,7 +59,8 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
     state = text(request.params.get("requestState")) or ""
     if state.startswith(answers.STATE_PREFIX):
         return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
-    # A client continues only so many rounds, and this one has spent one on a question of the upstream's own.
+    # Clients limit how many `input_required` rounds they will continue. This request continues a round that came from
+    # the upstream itself, so count that round as used.
     if state or "inputResponses" in request.params:
         ticket.round = 1
     client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, request)
@@ -71,7 +73,10 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
 
 
 async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, ticket: Ticket) -> Responder:
-    """Attach a request that continues an `input_required` result of the proxy's, and pass on its answers."""
+    """Serve a request that continues an `input_required` result made by the proxy.
+
+    `state` names the call and the earlier request. The request is attached to that call, which gets its answers.
+    """
     service, caller = exchange.context.service, exchange.caller
 
     def attach(live: LiveCall, earlier: Ticket) -> Attachment:

@@ -26,7 +26,10 @@ _PLAIN_PATH = re.compile(r"(/[\w.~%:@+=,-]+)+/?(\?[!-~]{1,2000})?", re.ASCII)
 
 
 class Discovery:
-    """One upstream's metadata and challenges. With a `public_url` they name the proxy as the resource."""
+    """Serves one upstream's OAuth metadata and `WWW-Authenticate` challenges through the proxy.
+
+    If `public_url` is set, both are rewritten to name the proxy, and not the upstream, as the protected resource.
+    """
 
     def __init__(self, upstream: Upstream, public_url: str | None) -> None:
         self._upstream = upstream
@@ -37,7 +40,10 @@ class Discovery:
         self._log_audience = ThrottledLog(lines=1, seconds=600)
 
     async def serve(self, document: str, path: str, _: Request) -> Response:
-        """Serve one of the upstream's OAuth documents, which it may keep under the requested path or under its own."""
+        """Fetch one of the upstream's OAuth documents, and serve it.
+
+        Several paths are tried, since the upstream may file the document under its own MCP path instead of the proxy's.
+        """
         is_renamed = bool(self._public_url) and document == RESOURCE_DOCUMENT
         own = document + self._upstream.http.path.rstrip("/")
         if is_renamed:
@@ -120,7 +126,7 @@ def _find(pattern: re.Pattern[str], challenge: str) -> list[re.Match[str]]:
 
 
 def _path_of(url: str) -> str | None:
-    """The path and query of the URL at which the upstream says its metadata is, if they are plain enough to ask for."""
+    """The path and query of the upstream's metadata URL, or None if they are malformed or have unusual characters."""
     try:
         parts = urlsplit(url)
     except ValueError:

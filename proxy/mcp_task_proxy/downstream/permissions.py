@@ -54,7 +54,10 @@ def _tool_calls(body: bytes) -> list[jsonrpc.Request]:
 
 
 def _describe(upstream: Upstream, request: jsonrpc.Request) -> Operation:
-    """Describe a refused call for the log and the audit. Its caller is not let in, so no defaults are fetched."""
+    """Describe a refused call for the log and the audit file.
+
+    The tool's default arguments are left out, because a refused caller must not cause a request to the upstream.
+    """
     tool, arguments = text(request.params.get("name")) or "", request.params.get("arguments")
     return describe(upstream.id, tool, "", arguments, NO_DEFAULTS, upstream.route.policy(tool))
 

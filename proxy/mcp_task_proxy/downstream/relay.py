@@ -36,7 +36,7 @@ OnResult: TypeAlias = Callable[[jsonrpc.Request, Json, Headers], Awaitable[Objec
 
 _WRITE_CHECK_SECONDS = 0.1
 _ACCEPTED = 202
-"""A server that answers a request with this status sends the response on the session's GET stream."""
+"""HTTP 202. A server that answers a request with it sends the JSON-RPC response on the session's GET stream."""
 
 
 class Relay(StreamLoop):
@@ -51,7 +51,7 @@ class Relay(StreamLoop):
         on_status: Callable[[int], None] = lambda status: None,
         on_result: OnResult | None = None,
     ) -> None:
-        """`requests` are those in the body. Each gets an answer, from the proxy if the upstream gives none."""
+        """`requests` are the JSON-RPC requests in the body. The proxy answers any that the upstream does not."""
         super().__init__(exchange.reply, stream)
         self._upstream = exchange.context.upstream
         self._headers = exchange.caller.headers | without(protocol, HOP_PARAMETER)
@@ -72,7 +72,8 @@ class Relay(StreamLoop):
         pump.add_done_callback(lambda _: reply.waker.wake())
         try:
             await self._keep_open()
-            # The response counts as complete just before its last write, which must not be cancelled.
+            # `reply.complete` is set just before the last write. If that write is still under way, wait for it, so that
+            # the `finally` below does not cancel it.
             if pump.done() or (reply.complete and reply.writes_under_way):
                 await pump
         except UpstreamFailure as failure:
@@ -84,8 +85,9 @@ class Relay(StreamLoop):
         reply, stream, now = self._reply, self._stream, self._reply.clock.now()
         if self._pumping.done():
             await self._pumping
-        # The response to `initialize` must wait for the upstream's head, which has the session id. A server that starts
-        # from cold may take longer than the gateway allows, but an earlier answer could only be a failure.
+        # The response to `initialize` cannot begin before the upstream's headers bring the session id. So it waits with
+        # no time limit, unless the proxy is stopping. A server that starts from cold may outlast the gateway's timeout,
+        # but an earlier answer could only be a failure.
         awaits_session = self._initializing and not reply.started
         end_at = stream.deadlines.drain_by if awaits_session else stream.end_at(resumable=self._may_end())
         may_begin = self._owed and not (self._initializing or reply.started)
@@ -104,10 +106,10 @@ class Relay(StreamLoop):
         return None
 
     def _begins_as_events(self) -> bool:
-        """Choose the form of a response that must begin before the upstream's has.
+        """For a response that must begin before the upstream's has: True to begin an event stream, False for JSON.
 
-        An upstream that is still silent will most likely answer with JSON, of any size. A client that refuses large
-        events gets JSON too.
+        A silent upstream will most likely answer with JSON, which may be of any size. So a client that limits the size
+        of an event gets JSON, if it accepts that.
         """
         accepts = self._reply.accepts
         return accepts.events and not (accepts.json and self._stream.client.largest_event)
@@ -126,7 +128,8 @@ class Relay(StreamLoop):
     async def _exchange(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
         try:
-            # A reply to a question goes into the session that asked it, whose id this client must not learn.
+            # The request was sent in another session than the client's, as a reply to that session's question. Remove
+            # the session id from the response, since this client must not learn it.
             if self._in_other_session:
                 incoming.headers.pop(SESSION, None)
             self._on_status(incoming.status)
@@ -143,7 +146,8 @@ class Relay(StreamLoop):
             async for event in events:
                 data, settled = await self._settle(event.data, incoming.headers)
                 if not self._has_event_id and b"\nid:" in b"\n" + event.fields:
-                    # With an id the stream may end sooner, so its end is worked out anew.
+                    # The client can now resume, so the stream may be ended at an earlier time. Wake the loop to work
+                    # that time out again.
                     self._has_event_id = True
                     reply.waker.wake()
                 if reply.streaming:
@@ -172,7 +176,10 @@ class Relay(StreamLoop):
             await self._finish()
 
     async def _settle(self, data: bytes | bytearray, headers: Headers) -> tuple[bytes | bytearray, list[Json]]:
-        """Strike off the requests that the data answers. Returns what to pass on, and the answers in it."""
+        """Remove the requests that `data` answers from those still waiting for an answer.
+
+        Returns the data to pass on, with any results filtered or replaced, and the list of the answers in it.
+        """
         settled: list[Json] = []
         if self._allows_tool:
             data = await offload(len(data), only_allowed, data, self._allows_tool)

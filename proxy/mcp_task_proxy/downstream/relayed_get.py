@@ -40,7 +40,7 @@ async def serve(exchange: Exchange, stream: Stream, on_status: Callable[[int], N
 
 
 def _waiting_feed(exchange: Exchange) -> "_UpstreamStream | None":
-    """The feed that this GET continues, if the session's last stream left one."""
+    """The upstream stream that the session's last GET left open, if this GET continues it. Otherwise None."""
     feeds, last_event_id = exchange.context.feeds, exchange.protocol.get(LAST_EVENT_ID, "")
     feed = feeds.kept(exchange.caller.session)
     if not isinstance(feed, _UpstreamStream):
@@ -48,7 +48,8 @@ def _waiting_feed(exchange: Exchange) -> "_UpstreamStream | None":
     is_same_stream = last_event_id == feed.position.event_id if last_event_id else feed.is_standalone
     if is_same_stream and feed.caller.credentials == exchange.caller.credentials:
         return feed
-    # A server refuses a second GET for one stream, so the feed makes way for the GET that is about to replace it.
+    # This GET will open its own upstream stream. Close the old one first, because a server refuses a second GET for the
+    # same stream.
     if is_same_stream or not last_event_id:
         feeds.close(feed)
     return None
@@ -61,7 +62,8 @@ class _ClientStream(StreamLoop):
 
     async def run(self) -> None:
         await self._keep_open()
-        # A client that hung up may also be back, but its feed is kept only if a call's answer may yet come on it.
+        # After a hang-up the upstream's stream is normally closed. Keep it open if the session has a running call,
+        # whose answer may yet arrive on it.
         if self._reply.gone and self._feed.serves_a_call():
             self._keep_feed()
 
@@ -82,9 +84,10 @@ class _ClientStream(StreamLoop):
         return None
 
     async def _begin_like_upstream(self) -> float | None:
-        """Start the response as the upstream's has started, or return until when to wait for that.
+        """Start the response with the upstream's status and headers. If those have not come, return how long to wait.
 
-        Some servers send no head before their first event, so a silent one is taken to be streaming.
+        The wait is given as a time on the clock. Some servers send no headers before their first event, so once that
+        time has passed an event stream is begun anyway.
         """
         reply, feed, stream = self._reply, self._feed, self._stream
         begin_at = min(reply.began_at + stream.deadlines.keepalive, stream.end_at(resumable=False))
@@ -101,9 +104,9 @@ class _ClientStream(StreamLoop):
         return None
 
     def _keep_feed(self) -> None:
-        """Keep the feed for the client's next GET, unless that may reach another process.
+        """Keep the upstream's stream open for the client's next GET, unless that GET may reach another proxy process.
 
-        The server would refuse that process's GET for as long as this one had the stream open.
+        The upstream would refuse the other process's GET for as long as this process had the stream open.
         """
         service, feed = self._context.service, self._feed
         if feed.caller.session and not (service.membership.peers or service.deadlines.draining):
@@ -118,11 +121,11 @@ class _UpstreamStream(Feed):
         self.position = sse.Position(exchange.protocol.get(LAST_EVENT_ID, ""))
         """The id of the last event that the client has been sent."""
         self.is_standalone = not self.position.event_id
-        """It is the session's own stream. A GET with `Last-Event-ID` may be resuming the response to a POST."""
+        """Whether this is the session's general stream. A GET with `Last-Event-ID` may resume a POST's response."""
         self.headers: Headers | None = None
         """The upstream's headers, once it has answered with an event stream."""
         self.refusal: HttpAnswer | None = None
-        """The upstream's answer, if that was anything else."""
+        """The upstream's response, if it was not an event stream."""
         self.failure: UpstreamFailure | None = None
         self.has_ended = False
         self.unread: deque[sse.Event] = deque()
@@ -186,7 +189,8 @@ class _UpstreamStream(Feed):
             await incoming.close()
 
     async def _receive(self, event: sse.Event) -> None:
-        # A server may allow less time for its ping than the client takes to come back.
+        # While the client is between two GETs, answer the upstream's ping for it. The upstream might time the ping out
+        # before the client reconnects.
         if not self.reader and (ping := _ping_in(event)):
             own = {name: self._protocol[name] for name in (SESSION, VERSION) if name in self._protocol}
             LegacySession(self._upstream, lambda: self.caller.headers | own).answer_ping(ping)

@@ -18,20 +18,27 @@ from mcp_task_proxy.wire.values import Json, encode
 HAS_HUNG_UP = "mcp_task_proxy.has_hung_up"
 """A key in a request's ASGI state, set only by our own server: a function that asks the socket if the client left."""
 WATCH_RECEIPT = "mcp_task_proxy.watch_receipt"
-"""Another such key, for the function behind `Reply.watch_receipt`."""
+"""A key in a request's ASGI state, set only by our own server: the function that implements `Reply.watch_receipt`."""
 ON_HANG_UP = "mcp_task_proxy.on_hang_up"
-"""Another such key, for a function that takes a callback for the connection's end, and returns whether it could."""
+"""A key in a request's ASGI state, set only by our own server: a function that registers a disconnect callback.
+
+The function returns whether the callback could be registered.
+"""
 
 Receipt: TypeAlias = asyncio.Future[float | None]
-"""What became of a response after its last write: None if it was read whole, as far as its connection shows.
+"""A future that tells whether the client received a whole response.
 
-If the connection broke, the value is how many seconds earlier the response's last byte had left, and 0 if it had not.
+Its value is None if the connection shows no sign of loss. If the connection broke, the value is the seconds between the
+sending of the last byte and the break, or 0 if some bytes were still in transit.
 """
 
 _SLICE_BYTES = 256 * 1024
-"""The server waits for the socket between slices, so it buffers no more than this for a slow reader."""
+"""A large body is written in slices of this size, so that no more than one slice is buffered for a slow reader."""
 _HANG_UP_SECONDS = 0.25
-"""A gateway that swallows a write has hung up within this time."""
+"""A write is taken to have got through if the connection is still open this long afterwards.
+
+A gateway that has timed out may accept a write and discard it, but then hangs up within this time.
+"""
 _UNBUFFERED = {"cache-control": "no-cache, no-transform", "x-accel-buffering": "no"}
 _ONLY_JSON = Accepts(json=True, events=False)
 
@@ -76,16 +83,23 @@ class Reply:
         return self.waker.sleep(until - self.clock.now())
 
     def watch(self, receive: Receive, asgi_state: Mapping[str, Any] | None) -> None:
-        """Start to notice a disconnect, which writing does not reveal. Call this once the request has been read."""
+        """Start watching for the client's disconnect, which a write alone does not reveal.
+
+        Call this only after the request's body has been read.
+        """
         if asgi_state:
             self._has_hung_up, self._watch_receipt = asgi_state.get(HAS_HUNG_UP), asgi_state.get(WATCH_RECEIPT)
-            # A callback costs a quick call much less than a task that waits on `receive`.
+            # Our own server can report the disconnect by a callback. That costs much less than the fallback below, a
+            # task that waits on `receive`.
             if ON_HANG_UP in asgi_state and asgi_state[ON_HANG_UP](self._hang_up):
                 return
         self._watcher = asyncio.create_task(self._watch(receive))
 
     def watch_receipt(self) -> Receipt | None:
-        """Ask, before the last write, to learn whether the response is read whole. Only our own server can tell."""
+        """Return a future that tells whether the client received the whole response. Call this before the last write.
+
+        Returns None under any ASGI server but our own, since no other can tell.
+        """
         return self._watch_receipt() if self._watch_receipt else None
 
     async def _watch(self, receive: Receive) -> None:
@@ -127,7 +141,8 @@ class Reply:
 
     async def event(self, data: bytes | bytearray | Spool = b"", fields: bytes = b"", *, last: bool = False) -> None:
         if isinstance(data, Spool):
-            # A spool holds JSON on one line, which is framed as any other JSON is.
+            # The data is in a temporary file, as JSON on one line. Format an event around the placeholder `{}` to get
+            # the SSE text that goes before and after the data.
             before, _, after = sse.frame(sse.Event(b"{}", fields))
             await self.write(before, data, after, last=last)
         else:
@@ -141,7 +156,7 @@ class Reply:
     async def finish_encoded(
         self, data: bytes | Spool, *, fields: bytes = b"", status: int = 200, headers: Headers | None = None
     ) -> None:
-        """Send the answer in whichever form the response has taken."""
+        """Send the answer and end the response: as a whole JSON response, as a last event, or after JSON padding."""
         if not self.started and (self.accepts.json or status != 200):
             await self.whole(status, data, (headers or {}) | {"content-type": JSON})
             return
@@ -150,13 +165,17 @@ class Reply:
         await (self.event(data, fields, last=True) if self.streaming else self.write(data, last=True))
 
     async def write(self, *pieces: bytes | bytearray | Spool, last: bool = False, is_answer: bool = False) -> None:
-        """Write to the body. For the `last` write, or one that `is_answer`, `gone` is brought up to date first."""
+        """Write the pieces to the body, and end the response if `last` is set.
+
+        With `last` or `is_answer`, the socket is first checked for a disconnect, so that `gone` shows whether the
+        client was still there for the answer.
+        """
         self.writes_under_way += 1
         if sum(map(len, pieces)) <= _SLICE_BYTES:
             rest = b"".join([piece[:] for piece in pieces])
         else:
-            # The last byte waits until `gone` has been checked. Otherwise a client that had read everything and then
-            # hung up would seem to have left early.
+            # Hold the last byte back until the check for a disconnect below. Otherwise a client that had read
+            # everything and then hung up would seem to have left early.
             rest = bytes(pieces[-1][-1:])
             for number, piece in enumerate(pieces, 1):
                 end = len(piece) - 1 if number == len(pieces) else len(piece)
@@ -187,6 +206,6 @@ class Reply:
 
 
 def relayable(headers: Headers) -> Headers:
-    """Those of an upstream's headers that are also true of the proxy's response."""
+    """The upstream's response headers that may be passed to the client: all but hop-by-hop and CORS headers."""
     passing = http_headers.end_to_end(headers)
     return {name: value for name, value in passing.items() if not name.startswith("access-control-")}

@@ -47,7 +47,8 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
     if not found:
         return _give_up(exchange, last, "the proxy has no such call for this caller; it may have expired")
     live, ticket = found[0], found[0].call.ticket(last.ticket) or found[1]
-    # The client has given this resume up for a later one. Attaching it would take back that stream's delivery.
+    # The client has hung up on this resume and already opened a later one. Attaching this one would replace the later
+    # stream, and undo the record of any answer delivered on it.
     if reply.gone and last.stream < ticket.stream:
         return _come_back(exchange, last)
     after_cut = last.mark != END or last.stream < ticket.stream
@@ -56,7 +57,10 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
 
 
 def forgotten_event_id(exchange: Exchange) -> EventId | None:
-    """The id that a GET without `Last-Event-ID` was meant to have, since some clients drop it to renew a token."""
+    """Rebuild the event id for a GET that is really a resume but has no `Last-Event-ID`. None for any other GET.
+
+    Some clients drop that header when they retry a resume after a 401, with a renewed token.
+    """
     for live in exchange.context.service.repository.of_session(exchange.caller.session):
         call = live.call
         for ticket in call.tickets:
@@ -70,9 +74,9 @@ def forgotten_event_id(exchange: Exchange) -> EventId | None:
 
 
 async def _challenge_once(live: LiveCall, caller: Caller) -> None:
-    """Raise the upstream's 401 if it refuses the caller's token, but only once each time that it starts to.
+    """Raise the upstream's 401 if it refuses the caller's token, but at most once for each period of refusal.
 
-    A client that cannot renew its token survives one 401, and not two in a row.
+    A client that cannot renew its token survives one 401, but gives up after two in a row.
     """
     if live.challenged != live.call.refused_at:
         live.challenged = live.call.refused_at

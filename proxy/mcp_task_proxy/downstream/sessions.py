@@ -35,9 +35,12 @@ class Session(Struct, omit_defaults=True):
     subscriptions: tuple[str, ...] = ()
     log_level: str = ""
     offers_tasks: bool = False
-    """The session is a legacy upstream's own, and that declared tasks in its `initialize` result."""
+    """Whether the session belongs to a legacy upstream that declared tasks in its `initialize` result."""
     in_doubt: bool = False
-    """The session's `initialize` was relayed while the upstream's era was unknown, so it may be a modern one's."""
+    """Whether the session's `initialize` was relayed while the upstream's era was unknown.
+
+    If so, the session is the upstream's own even if the upstream later proves to be modern.
+    """
     saved_at: float = 0
 
 
@@ -71,7 +74,10 @@ class Sessions:
         self._pinned: dict[str, Session] = {}
         """Sessions that the cache has evicted, but that have a running call."""
         self._current: dict[str, bool] = {}
-        """True for each session that no other replica has changed since it was read, and False during the read."""
+        """By session name: True if the copy in memory is up to date, and False while it is being read from the store.
+
+        The entry is removed when the store reports a change to the session.
+        """
         self._last_use: LRUCache[str, _Use] = LRUCache(limit)
         self._grown = False
         service.feed.readers.append(self._take_in)
@@ -110,7 +116,7 @@ class Sessions:
                 self._remember(name, _decode(entry.value) if entry else None)
                 if name in self._current:
                     self._current[name] = True
-        # Memory has the last word, since a parallel request may have changed the session during the read.
+        # Return the copy in memory, not the one just read: a parallel request may have changed it during the read.
         return self._in_memory(name)
 
     def touch(self, name: str, session: Session, identity: str) -> bool:
@@ -138,9 +144,10 @@ class Sessions:
             self._current.pop(entry.key.removeprefix(_key("")), None)
 
     async def _trim(self) -> None:
-        """Drop the least recently used sessions past the limit.
+        """Delete the least recently used sessions beyond `max_sessions`.
 
-        The store orders sessions by when they were saved. So one that is busy, or was used since, is saved anew.
+        The store knows only when each was last saved. So a session that has a running call, or has been used since it
+        was saved, is saved again instead of being deleted.
         """
         self._grown = False
         surplus = [key.partition(":")[2] for key in await self._buffer.store.find(_TAG, skip=self._limit)]
@@ -172,7 +179,7 @@ class Sessions:
             self._pinned[name] = session
             return
         self._current.pop(name, None)
-        # While the store is down, pending writes would pile up without bound, so an evicted session's is dropped.
+        # While the store is down, drop the evicted session's pending write, or such writes would pile up without bound.
         if not self._buffer.healthy:
             self._buffer.discard(_key(name))
 

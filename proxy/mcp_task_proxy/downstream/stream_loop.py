@@ -8,7 +8,10 @@ from mcp_task_proxy.wire import sse
 
 
 class StreamLoop(ABC):
-    """Gives a subclass turns until the response is complete or its client has gone, and fills silences between."""
+    """Keeps a response open until it is complete or its client has gone.
+
+    It calls the subclass's `_take_turn` again and again, and sends a keepalive whenever the response has been idle.
+    """
 
     __slots__ = ("_reply", "_stream")
 

@@ -27,12 +27,15 @@ LISTEN = "subscriptions/listen"
 _FORM = re.compile(r"subscription\.([0-9a-f]{16})\.(\d{1,9})\.([01])\.([\w=-]+)", re.ASCII)
 _LONGEST_PACKED = 4096  # Gateways refuse a header over 8 KiB.
 _ROTATION_SECONDS = 0.05
-"""How soon the client is asked to resume. If it lands on another replica, it misses what changed in this time."""
+"""How soon the client is asked to resume after the proxy ends its stream.
+
+It is short, because a client that resumes at another replica misses the changes made in the meantime.
+"""
 _LISTS = ("tools", "prompts", "resources")
 
 
 class SubscriptionId(NamedTuple):
-    """An event id. It holds the request, so that any replica can listen again."""
+    """The SSE event id of a subscription's stream. It contains the request, so that any replica can send that again."""
 
     name: str
     stream: int
@@ -69,7 +72,8 @@ def listen(exchange: Exchange, request: jsonrpc.Request) -> Responder:
 
 
 async def resume(exchange: Exchange, last: SubscriptionId, request: jsonrpc.Request) -> None:
-    # A number past the limit marks the id of the event that answered the request.
+    # A stream number above the limit is used only in the id of the final answer's event. The client already has that
+    # answer, so 204 tells it to stop resuming.
     if last.stream > limits.RESUMPTIONS:
         await exchange.reply.whole(204)
         return
@@ -84,12 +88,14 @@ class _SubscriptionStream(StreamLoop):
         super().__init__(exchange.reply, exchange.stream(feed.request.meta.get(CLIENT_INFO_META_KEY), MODERN))
         self._feeds, self._feed, self._id = exchange.context.feeds, feed, event_id
         self._resumes = bool(event_id.packed) and exchange.reply.accepts.events and self._stream.client_resumes
-        # A resume does not repeat the acknowledgement, so the first stream gives its first id along with that.
+        # On a resume the client already has an event id. The first stream gives one only along with the upstream's
+        # acknowledgement, because a client that resumed before that would never be sent it.
         self._client_has_id = event_id.stream > 1
 
     async def run(self) -> None:
-        # A hang-up cancels a subscription, so the feed outlasts only a stream that the proxy rotates. After a gateway's
-        # cut the client resumes, and its event id has all that is needed to listen again.
+        # A hang-up cancels a subscription, so by default the upstream's stream closes with the client's. `_end` keeps
+        # it open when the proxy itself ends the client's stream. If a gateway breaks the stream off, the client
+        # resumes, and its event id has all that is needed to subscribe again.
         self._feeds.let_go(self._feed)
         with self._feeds.reading(self._feed, self._reply):
             await self._keep_open()
@@ -118,11 +124,17 @@ class _SubscriptionStream(StreamLoop):
         return sse.fields(str(self._id)) if self._resumes else b""
 
     def _answer_fields(self) -> bytes:
-        """An id that marks the request as answered. The TypeScript SDK resumes even after an error answer."""
+        """The SSE fields for the final answer's event: an id that marks the request as answered.
+
+        The TypeScript SDK resumes even after an error answer, and this id lets `resume` tell it to stop.
+        """
         return sse.fields(str(self._id._replace(stream=limits.RESUMPTIONS + 1))) if self._client_has_id else b""
 
     async def _end(self) -> None:
-        """End the stream at its limit. It gets no result, which would tell the client that nothing more is to come."""
+        """End the client's stream because its time is up, with an event id to resume from if the client can resume.
+
+        No result is sent, since that would end the subscription. A client with no resumes left gets an error.
+        """
         reply, feed, deadlines = self._reply, self._feed, self._stream.deadlines
         if not self._client_has_id:
             await reply.write(last=True)
@@ -160,7 +172,7 @@ class _Subscription(Feed):
         super().__init__(exchange.caller)
         self.request, self.resumed = request, resumed
         self.has_gap = has_gap
-        """Nobody listened for a while before this request, and the client has not been told so yet."""
+        """Whether changes may have been missed before this request was sent, and the client has yet to be told."""
         self.unread = Unread()
         self.acknowledged = False
         self.answer: Answer | None = None
@@ -202,7 +214,7 @@ class _Subscription(Feed):
         await asyncio.sleep(0)
 
     def _announce_all(self, honoured: Object) -> None:
-        """Tell the client that all it listens for has changed, since any of it may have while nobody listened."""
+        """Queue a change notification for everything that the client subscribed to, in case a real one was missed."""
         changes: list[tuple[str, Object]] = [
             (f"{kind}/list_changed", {}) for kind in _LISTS if boolean(honoured.get(f"{kind}ListChanged"))
         ]

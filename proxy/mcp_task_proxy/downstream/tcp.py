@@ -13,7 +13,7 @@ _IS_LINUX = sys.platform == "linux"
 
 
 def unacknowledged_bytes(connection: socket.socket) -> int:
-    """How much of what the socket has taken has not reached the peer's machine."""
+    """How many of the bytes written to the socket the peer's machine has not yet acknowledged."""
     return _INT.unpack(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(_INT.size)))[0] if _IS_LINUX else 0
 
 

@@ -61,10 +61,12 @@ class Web(Router):
                     handler = partial(discovery.serve, document, document + suffix)
                     apps[document + suffix] = guard(request_response(handler))
             apps[path] = apps[path + "/"] = guard(app)
-        # Probes and scrapers come by a pod's address, so these have no Host guard. They show no call's content.
+        # Health probes and metrics scrapers connect by a pod's IP address, so these pages skip the check of the `Host`
+        # header. That is safe because they show nothing of any call's content.
         pages = {"/healthz": _health, "/readyz": self._readiness, "/metrics": self._scrape}
         apps |= {path: Route(_ANY_PATH, page) for path, page in pages.items()}
-        # A gateway may or may not strip the prefix.
+        # Serve each path both with and without the path prefix of `public_url`, since a gateway may or may not strip
+        # it.
         self._by_path.apps = {prefix + path: app for path, app in apps.items()} | apps
 
     async def _readiness(self, _: Request) -> Response:

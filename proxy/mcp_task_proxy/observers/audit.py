@@ -80,7 +80,10 @@ def _facts(live: LiveCall, event: on.Event) -> Object | None:
 
 
 def _delivery(live: LiveCall, event: on.Event) -> Object | None:
-    """The line for an event that delivered the outcome, took a delivery back, or ended the wait for one."""
+    """The audit fields for an event that changed whether the call's outcome has reached its client, or else None.
+
+    The event may have delivered the outcome, shown that the client missed it, or expired the call undelivered.
+    """
     call = live.call
     happened_elsewhere = type(event) in (on.Merged, on.CancelOrdered)
     if happened_elsewhere or call.outcome in (None, Outcome.NOT_STARTED):
@@ -113,7 +116,7 @@ def _ending(live: LiveCall) -> Object:
 
 
 def _line(call: Call | None, upstream: str, facts: Object) -> bytes:
-    """`call` is None for an operator's hold on a board, which belongs to no call."""
+    """One line of the audit file, as JSON. `call` is None for an operator's hold on a board, which has no call."""
     common = {
         "time": datetime.fromtimestamp(time(), UTC).isoformat(timespec="milliseconds"),
         "event": None,
@@ -126,6 +129,7 @@ def _line(call: Call | None, upstream: str, facts: Object) -> bytes:
         "outcome": None,
         "isError": None,
     }
-    # Arguments keep the client's own spacing. Strings cannot hold raw line breaks or tabs, so removing these is safe.
+    # Remove line breaks and tabs, which the client's raw arguments may have, so that the entry is one line. That is
+    # safe, since JSON allows them only as whitespace.
     data = _encode(common | facts).translate(None, b"\r\n\t")
     return printable_json(data.decode()).encode() + b"\n"

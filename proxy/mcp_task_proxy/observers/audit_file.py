@@ -22,7 +22,10 @@ _GATHER_SECONDS = 0.02  # Lines gather this long, so that a burst of calls does 
 
 
 def open_for_append(path: Path) -> int:
-    """Open with O_NONBLOCK, since opening a FIFO that nobody reads would otherwise hang."""
+    """Open the audit file for appending, and return its descriptor. Raises `StartupError` if that fails.
+
+    It is opened with O_NONBLOCK, since opening a FIFO that nobody reads would otherwise hang.
+    """
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
     except OSError as error:
@@ -32,9 +35,10 @@ def open_for_append(path: Path) -> int:
 
 
 class AuditFile:
-    """Lines that the file does not take are kept, up to `QUEUE_BYTES`, and written in order once it does.
+    """Appends lines to the audit file from a background thread.
 
-    Each write is of whole lines, in append mode, so those of several processes do not mix.
+    While writes fail, up to `QUEUE_BYTES` of lines are kept, and written in order later. Each write is of whole lines,
+    in append mode, so the lines of several processes do not mix.
     """
 
     def __init__(self, path: Path, metrics: Metrics) -> None:
@@ -42,7 +46,7 @@ class AuditFile:
         self._descriptor = open_for_append(path)
         self._lines: deque[bytes] = deque()
         self._queued = self._written = 0
-        """Counts of bytes. The event loop adds to one and the writing thread to the other, so they need no lock."""
+        """The total bytes queued, and the total written. Each is changed by only one thread, so no lock is needed."""
         self._torn = 0
         """How many bytes of the first waiting line were written before the disk filled."""
         self._writing_since = inf

@@ -11,14 +11,17 @@ _LARGEST_HANDLE_BYTES = 16 * 1024
 
 
 def is_ending(live: LiveCall, event: on.Event) -> bool:
-    """Whether the event ended the call. Adoption ends a call that has no task, since nothing can be polled."""
+    """Whether the event ended the call.
+
+    `Adopted` (a takeover from a dead replica) does so if the call has no task, since there is then nothing to poll.
+    """
     return type(event) is on.Ended or (type(event) is on.Adopted and live.call.outcome is not None)
 
 
 def refusal(live: LiveCall, event: on.Event) -> str:
-    """Why the proxy did not send the request, or nothing if the event is not a refusal.
+    """The reason why the proxy refused to send the request, or "" if the event is not a refusal.
 
-    A call that is turned away after it was recorded, as from a lock's queue, ends as `not_started` without being sent.
+    A call that is refused after it was stored, as while it waits for a lock, shows as an ending with `not_started`.
     """
     if type(event) is on.Refused:
         return event.reason
@@ -28,7 +31,10 @@ def refusal(live: LiveCall, event: on.Event) -> str:
 
 
 def passed_task(live: LiveCall) -> str:
-    """The id of the task, if the call's result is only its handle. The proxy will not see that task end."""
+    """The id of the task that was handed to the client to follow by itself, or "" if there is none.
+
+    The result of such a call only announces the task, so the proxy never sees that task end.
+    """
     result = live.payload.get("result") if live.payload and not live.call.task_id else None
     if result is None or size(result) > _LARGEST_HANDLE_BYTES:
         return ""

@@ -21,7 +21,7 @@ class Gauges:
     def __init__(self, service: CallService, served: Callable[[], list[Upstream]]) -> None:
         self._service, self._served = service, served
         self._upstreams: dict[str, Upstream] = {}
-        """By name. An upstream that a reload removed stays here, so that its gauges return to zero."""
+        """The upstreams, by name. One that a reload removed stays here, so that its gauges return to zero."""
         self._pinged_at: dict[str, float] = {}
 
     async def measure(self) -> None:
@@ -37,7 +37,10 @@ class Gauges:
                     upstream.metrics.unknown_outcomes.set(count)
 
     def _measure_calls(self) -> None:
-        """Every replica has a copy of these calls, but only one counts each, so that the replicas' gauges add up."""
+        """Set the gauges for running calls, undelivered results and locks that await an operator.
+
+        Every replica has a copy of these calls, but only one counts each, so that the replicas' gauges can be summed.
+        """
         service = self._service
         undelivered, locks = Counter[str](), Counter[str]()
         oldest_running, oldest_undelivered = dict[str, float](), dict[str, float]()
@@ -60,12 +63,13 @@ class Gauges:
             upstream.metrics.locks_awaiting_operator.set(locks[name])
 
     def _measure_upstreams(self, served: list[Upstream]) -> None:
-        """Report each upstream's latest contact, and ping the idle ones, whose answers the next scrape will show."""
+        """Set `upstream_up` from each upstream's latest request, and ping idle upstreams for the next scrape."""
         for upstream in self._upstreams.values():
             is_up = upstream.http.is_up
             upstream.metrics.upstream_up.set(nan if is_up is None or upstream.retired else is_up)
 
-        # A server whose tool blocks may answer nothing else until that returns, and is not down for that.
+        # Do not ping an upstream that is running a call with no task. Its tool may block the whole server, which would
+        # then be reported as down.
         busy = {live.upstream for live in self._service.supervisor.unfinished if live.call.phase is Phase.SENDING}
         now = asyncio.get_running_loop().time()
         for upstream in served:

@@ -110,7 +110,8 @@ def _attached(live: LiveCall, event: on.Attached) -> None:
         if event.ticket.joined and not event.ticket.round:
             log_call(live, INFO, "rejoined")
     elif event.after_cut and live.call.stream_limit:
-        # The limit learned from a cut is only a safe lower bound, often far below the gateway's, so it is not advice.
+        # Advise measuring the gateway, and do not quote `stream_limit`. That was guessed from when the stream broke,
+        # and is often far below the gateway's real timeout.
         remedy = "if a gateway caps response time, `mcp-task-proxy check --through URL` finds max_stream_seconds"
         log_call(live, WARNING, "resumed after a cut", remedy=remedy)
     else:

@@ -122,7 +122,10 @@ class Spans:
 
 
 def _parent(call: Call) -> Context:
-    """The `traceparent` in `_meta` is preferred: it names the agent's span, while a header may be a gateway's."""
+    """The trace context in which the call's span is started, or an empty one if the client sent none.
+
+    The `traceparent` in `_meta` is preferred: it names the agent's span, while the header may be a gateway's.
+    """
     for traceparent in (text(member(call.envelope, "traceparent")), call.trace.get("traceparent")):
         if traceparent and (context := _extract({"traceparent": traceparent})):
             return context

@@ -13,7 +13,10 @@ _PROTOCOL = "http/protobuf"
 
 
 def start_tracing(replica: str, max_held_calls: int) -> "Spans | None":
-    """A cluster may set the `OTEL_*` variables for every pod, so one that cannot be honoured only brings a warning."""
+    """Return the observer that exports spans, or None if the `OTEL_*` variables do not ask for that.
+
+    An unusable setting only logs a warning, since a cluster may set these variables for every pod.
+    """
     has_endpoint = _variable("EXPORTER_OTLP_TRACES_ENDPOINT") or _variable("EXPORTER_OTLP_ENDPOINT")
     exporters = _variable("TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
     if exporters == "none" or _variable("SDK_DISABLED") == "true":

@@ -9,7 +9,10 @@ from pydantic import BaseModel, ConfigDict, PlainValidator, model_validator
 from mcp_task_proxy.settings.values import ArgumentName, Patterns, Word, fold
 
 Selector: TypeAlias = tuple[str, ...] | re.Pattern[str]
-"""Where a value is in a tool's result: the names that lead to it in the JSON, or a pattern whose group is its text."""
+"""Says where to find a value in a tool's result.
+
+It is either a path of names into the JSON, or a regular expression whose one group captures the value from the text.
+"""
 
 
 def _selector(value: object) -> Selector:
@@ -30,7 +33,11 @@ def _selector(value: object) -> Selector:
 
 
 def _is_name(name: str) -> bool:
-    """Whether this can be one step of a path. JSONPath's and regular expressions' signs would silently never match."""
+    """Whether `name` can be one step of a dotted path.
+
+    The special characters of JSONPath and regular expressions are refused, since such a path would silently never
+    match.
+    """
     return name.isprintable() and name != "$" and bool(re.fullmatch(r"""[^\[\]{}()*\\"']+""", name))
 
 

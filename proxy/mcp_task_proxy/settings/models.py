@@ -106,7 +106,8 @@ def _merged(*levels: Policy) -> Policy:
     fields = Policy.model_fields.keys()
     given: dict[str, Any] = {}
     for level in levels:
-        if "lock" in level.model_fields_set and not level.lock:  # `lock = []` opts out of a wider `lock_value` too
+        # `lock = []` means no lock at all, so it also drops a `lock_value` inherited from an earlier level.
+        if "lock" in level.model_fields_set and not level.lock:
             given.pop("lock_value", None)
         given |= {name: getattr(level, name) for name in level.model_fields_set & fields}
     # The result is not validated: one level may set a lock and another `record_first = "never"`, and the lock wins.
@@ -132,12 +133,12 @@ class Route:
     forward_proxy: str | None = field(default=None, repr=False)
     """A URL, which may hold a password, or `env`. None to connect directly."""
     jobs: Mapping[str, JobSettings] = field(default_factory=dict, hash=False)
-    """By the name of the tool that clients see."""
+    """The upstream's jobs, by the name of the tool that clients see."""
     lock_group: str = ""
 
     @cached_property
     def id(self) -> str:
-        """Marks what is stored as this upstream's, so that a proxy with another configuration leaves it alone."""
+        """A digest that is stored with this upstream's records, so that a proxy with other upstreams ignores them."""
         return digest(b"upstream", self.path, self.url)
 
     @cached_property
@@ -145,7 +146,10 @@ class Route:
         return any(policy.takes_lock for policy in (self.default_policy, *self.tool_policies.values()))
 
     def job_started_by(self, tool: str) -> str | None:
-        """The name of the job whose start tool this is. Names are folded, since a server may ignore their case."""
+        """The name of the job that `tool` starts, or None.
+
+        Case and separators are ignored in the comparison, since a server may ignore them too.
+        """
         return next((name for name, job in self.jobs.items() if fold(job.start) == fold(tool)), None)
 
     def policy(self, tool: str) -> Policy:
@@ -202,7 +206,10 @@ class CallerSettings(Table, frozen=True):
     tokens: Items[Token] = ()
     token_files: Items[TokenFile] = ()
     allow: Grants
-    """These patterns match exactly as spelled, because to a server `Read.All` and `read_all` may be two tools."""
+    """The upstreams and tools that the caller may use.
+
+    The patterns match exactly as spelled, because to a server `Read.All` and `read_all` may be two tools.
+    """
     max_held_calls: Count | None = None
 
     @model_validator(mode="after")

@@ -53,7 +53,8 @@ def _not_boolean(value: object) -> object:
 def _items(value: object) -> object:
     if not isinstance(value, str):
         return value
-    # A JSON list starts with a bracket and then a quote or another bracket. An IPv6 address also starts with one.
+    # A string is a JSON list if it starts with `["` or `[]`, and is otherwise split at commas. A bracket alone is not
+    # enough, since an IPv6 address starts with one too.
     if not re.match(r'\s*\[\s*["\]]', value):
         return [item.strip() for item in value.split(",")]
     try:
@@ -144,7 +145,10 @@ def _caller_name(name: str) -> str:
 
 
 def _word(text: str) -> str:
-    """A name or a pattern. An empty or quoted one, or one with an invisible character, would silently never match."""
+    """Check a name or a pattern, and return it without surrounding spaces.
+
+    One that is empty, in quotes or has an invisible character is refused, since it would silently never match.
+    """
     word = _matching(r"(?s).+", text.strip(), "is empty")
     if not word.isprintable():
         raise ValueError("should have no control or invisible characters")

@@ -1,4 +1,4 @@
-"""A tool's default arguments. A call that spells one out is the same call as one that leaves it out."""
+"""Reads a tool's default arguments, so that a call that gives a default value equals one that leaves it out."""
 
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
@@ -8,7 +8,8 @@ from msgspec import Raw
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.wire.values import Json, Object, detached, fingerprint, is_object, items, members, text
 
-_DEEPEST = 4  # this limit also ends the walk through a schema that refers to itself
+# How many levels of nested objects are searched for defaults. This also ends a schema that refers to itself.
+_DEEPEST = 4
 _MOST_PROPERTIES = 1000
 
 
@@ -39,7 +40,10 @@ def defaults(schema: Json) -> Defaults:
 
 
 def resolved(node: Json, root: Object) -> Object:
-    """The schema, merged with the one that its `$ref` names. Pydantic puts an optional object's `$ref` in `anyOf`."""
+    """The schema, merged with the one that its `$ref` names.
+
+    The `$ref` is also looked for under `anyOf` and `allOf`, since Pydantic puts an optional object's there.
+    """
     schema = members(node)
     for option in (schema, *map(members, items(schema.get("anyOf") or schema.get("allOf")))):
         match (text(option.get("$ref")) or "").split("/"):

@@ -14,7 +14,10 @@ from mcp_task_proxy.wire.values import Object, is_object, text
 
 
 def envelope_fault(request: jsonrpc.Request, protocol: Headers) -> Object | None:
-    """The error to answer with, if any. A gateway may have routed by the headers, so they must match the body."""
+    """The JSON-RPC error for a modern request whose `_meta` or MCP headers are wrong, or None if they are right.
+
+    The headers must match the body, because a gateway may have routed the request by them.
+    """
     version = text(request.meta.get(PROTOCOL_VERSION_META_KEY))
     if version is None or not is_object(request.meta.get(CLIENT_CAPABILITIES_META_KEY)):
         needed = f"{PROTOCOL_VERSION_META_KEY} and {CLIENT_CAPABILITIES_META_KEY}"

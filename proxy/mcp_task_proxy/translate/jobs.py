@@ -29,7 +29,8 @@ from mcp_task_proxy.wire.values import (
 
 _WAITS = "This call waits until the job has ended, and returns its result. There is no job id to poll."
 _LONGEST_EXCERPT = 1000
-_LONGEST_DENIAL = 300  # a longer answer is a job's own output, which may contain any words
+# The longest answer that is read as saying "no such job". A longer one is a job's output, which may say anything.
+_LONGEST_DENIAL = 300
 
 
 def with_jobs(page: Object, route: Route) -> Object:
@@ -47,7 +48,10 @@ def with_jobs(page: Object, route: Route) -> Object:
 
 
 def _job_tool(start_tool: Object, name: str, job: JobSettings) -> Object:
-    """The start tool's title, output schema and task support describe only the starting, so they are left out."""
+    """The definition that clients see for a job, made from that of its start tool.
+
+    The start tool's title, output schema and task support describe only the starting, so they are left out.
+    """
     description = job.description or f"{text(start_tool.get('description')) or ''}\n\n{_WAITS}".strip()
     tool = without(start_tool, "title", "outputSchema", "execution") | {"name": name, "description": description}
     if "annotations" in tool:
@@ -108,7 +112,8 @@ def denies_job(answer: Object, job_id: str) -> bool:
 def final_result(job: JobSettings, state: str, last_status: Object, fetched: Object | None) -> Object:
     """The result of a job that has ended. `fetched` is its result tool's answer, if it has such a tool.
 
-    Only the job's state decides `isError`: a model that took a missing log for a failed flash would flash again.
+    Only the job's state decides `isError`, even if the result tool failed. Otherwise a model could take a job that
+    succeeded for a failed one, and run it again.
     """
     has_succeeded = job.has_succeeded(state)
     if fetched is None:
@@ -118,7 +123,8 @@ def final_result(job: JobSettings, state: str, last_status: Object, fetched: Obj
         result = last_status | {"content": array([*each_item(last_status.get("content")), note])}
     else:
         result = members(fetched["result"])
-        if not has_succeeded:  # the status often has the cause, and the result tool only the log
+        # For a failed job, put the last status before the result: it often has the cause, and the result only the log.
+        if not has_succeeded:
             blocks = [*each_item(last_status.get("content")), *each_item(result.get("content"))]
             result["content"] = array(blocks)
     return result | {"isError": not has_succeeded}

@@ -46,7 +46,7 @@ class Traits(NamedTuple):
     header_params: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Each `Mcp-Param-*` header, with the path of the argument that it mirrors."""
     wraps_output: bool = False
-    """Its output is not an object, so a legacy client must be given it as `{"result": …}`."""
+    """Whether the tool's output is not an object, so that a legacy client must be given it as `{"result": …}`."""
     invalid: str | None = None
     """If the definition breaks the specification, the reason. Such a tool is hidden from legacy clients."""
     defaults: Defaults = NO_DEFAULTS
@@ -114,7 +114,7 @@ def _needs_wrapping(output_schema: Json) -> bool:
 
 def for_legacy(tool: Object, revision: Revision) -> Object:
     tool = tool | {"inputSchema": _object_schema(tool.get("inputSchema"))}
-    # The TypeScript SDK refuses to make a plain call of a tool that is listed as requiring a task.
+    # Remove `taskSupport`, since the TypeScript SDK refuses to make a plain call of a tool that requires a task.
     if execution := without(members(tool.pop("execution", None)), "taskSupport"):
         tool["execution"] = execution
     output = tool.get("outputSchema")
@@ -126,7 +126,10 @@ def for_legacy(tool: Object, revision: Revision) -> Object:
 
 
 def _object_schema(value: Json) -> Object:
-    """Legacy revisions want `type: object` at the root, and an object for each property's schema."""
+    """The schema in the form that legacy revisions require.
+
+    Its root gets `type: object`, and a property whose schema is `true` or `false` gets the equivalent object.
+    """
     schema = members(value) | {"type": "object"}
     if properties := members(schema.get("properties")):
         spelled_out: dict[bool | None, Object] = {True: {}, False: {"not": {}}}

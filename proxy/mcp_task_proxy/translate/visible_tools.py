@@ -34,7 +34,10 @@ def only_allowed(data: bytes | bytearray, allows: Callable[[str], bool]) -> byte
 
 
 def announcing_changes(initialize_result: Object) -> Object:
-    """Declare `tools.listChanged`. A reload can change the caller's tools, and some clients listen only if told so."""
+    """The `initialize` result with `tools.listChanged` declared, if the server has tools.
+
+    A reload can change which tools a caller may use, and some clients listen for changes only if this is declared.
+    """
     capabilities = members(initialize_result.get("capabilities"))
     if "tools" in capabilities:
         capabilities["tools"] = members(capabilities["tools"]) | {"listChanged": True}

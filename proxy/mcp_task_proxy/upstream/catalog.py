@@ -23,7 +23,8 @@ ListTools: TypeAlias = Callable[[Object], Awaitable[Answer]]
 
 _KEPT_BYTES = 2 * limits.TOOL_LIST_BYTES
 _LEAST_LISTING_BYTES = 16 * 1024  # A page or a listing counts as at least this large, which bounds their number.
-# This may outlast the server's `ttlMs`. A call made by a stale entry is refused with -32020, and the list is renewed.
+# How long a tool list is cached, which may be longer than the server's `ttlMs`. If a stale entry gives a call the wrong
+# headers, the server refuses it with -32020 (header mismatch), and the list is fetched again.
 _KEPT_SECONDS = 300
 _RETRY_SECONDS = 30
 _WAIT_SECONDS = 1
@@ -50,7 +51,10 @@ class _Listing:
     def __init__(self, before: "_Listing | None") -> None:
         self.began_at = monotonic()
         self.unusual: dict[str, tuple[Traits, int]] = dict(before.unusual) if before else {}
-        """The tools whose traits are not `ORDINARY`, by name. The size of each definition bounds its traits' memory."""
+        """By tool name, the traits that differ from `ORDINARY`, each with the size of the tool's definition.
+
+        That size stands in for the memory that the traits take.
+        """
         self.size: int = before.size if before else _LEAST_LISTING_BYTES
         self.whole = False
         """Whether every page has been read, so that a tool that is not in `unusual` is known to be ordinary."""
@@ -67,7 +71,10 @@ class _Listing:
 
 
 class Catalog:
-    """The traits of an upstream's tools. Each caller, or `viewer`, has its own list, as a server may vary it."""
+    """A cache of the traits that the proxy reads from an upstream's tool definitions.
+
+    Each `viewer` (a caller's identity) has its own list, since a server may show different tools to different callers.
+    """
 
     def __init__(self, upstream: Upstream, describe: Callable[[Object], Traits]) -> None:
         self._upstream, self._describe = upstream, describe
@@ -82,10 +89,11 @@ class Catalog:
     ) -> Traits | None:
         """The tool's traits, listing the tools first if need be, or None if they are not known in time.
 
-        Calls wait only during the first second of a listing, unless they need a `fresh` one.
+        By default this waits only until the listing is one second old. With `fresh`, it fetches the list again and
+        waits for all of it.
 
-        A caller that cannot do without the list gives the seconds that it will wait as `patience`. A list that has
-        failed is then asked for again, and the upstream's refusal of the caller's credentials is raised.
+        `patience` is the seconds to wait for a caller that cannot do without the list. With it, a listing that failed
+        is tried again, and `ClientCredentialRefused` is raised if the upstream refuses the credentials.
         """
         listing = self._listings.get(viewer)
         if listing is None or listing.is_stale or (not listing.task and (fresh or (patience and not listing.whole))):

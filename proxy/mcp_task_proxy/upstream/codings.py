@@ -32,7 +32,8 @@ def decompressed(body: AsyncIterable[bytes], headers: Headers) -> AsyncIterable[
 async def _inflated(body: AsyncIterable[bytes], coding: str) -> AsyncIterator[bytes]:
     inflater, is_plain = None, False
     async for chunk in body:
-        # Some gateways decompress a body and leave its header in place. No gzip data begins as JSON or an event does.
+        # Some gateways decompress a body but leave its `Content-Encoding` in place. So a "gzip" body whose first byte
+        # is not that of gzip or zlib data is passed on as it is.
         is_plain |= not inflater and coding != "deflate" and chunk[:1] not in _GZIP_OR_ZLIB_FIRST_BYTES
         if is_plain:
             yield chunk
@@ -40,7 +41,8 @@ async def _inflated(body: AsyncIterable[bytes], coding: str) -> AsyncIterator[by
         # A gzip body may be several members in a row, with zeros between them. Each needs a new inflater.
         while chunk := chunk.lstrip(b"\0") if inflater and inflater.eof else chunk:
             if not inflater or inflater.eof:
-                lacks_header = coding == "deflate" and chunk[0] & 0x0F != zlib.DEFLATED  # Many servers leave it out.
+                # Many servers send `deflate` data without the zlib header that it should have.
+                lacks_header = coding == "deflate" and chunk[0] & 0x0F != zlib.DEFLATED
                 inflater = zlib.decompressobj(_NO_HEADER if lacks_header else _GZIP_OR_ZLIB_HEADER)
             while not inflater.eof and (piece := inflater.decompress(chunk, _PIECE_BYTES)):
                 yield piece

@@ -52,11 +52,14 @@ class Link(Protocol):
 
     @property
     def is_trial(self) -> bool:
-        """Whether requests only test a returning client's credentials, and so must change nothing."""
+        """Whether the requests are sent only to test a returning client's credentials, and so must change nothing."""
 
     @property
     def lacks_session(self) -> bool:
-        """Whether the call was made in a session of the upstream's whose id no client has brought to this process."""
+        """Whether the call was made in a legacy upstream's session whose id this process does not have.
+
+        Session ids are never stored, so after a restart the id is unknown until a client sends it again.
+        """
 
     def keep_cookies(self, cookies: Headers) -> None: ...
 
@@ -67,10 +70,10 @@ class Link(Protocol):
         """Pass a notification on to the client."""
 
     async def ask(self, requests: Object) -> Object:
-        """Put the upstream's questions to the client before there is a task, and return the answers."""
+        """Ask the client the questions of an `input_required` result (not of a task), and return its answers."""
 
     def push(self, key: str, request: Raw) -> None:
-        """Pass a legacy upstream's own request on to the client. The client's reply is relayed, past the driver."""
+        """Pass a legacy upstream's request on to the client. The reply is relayed, so the driver never sees it."""
 
     def resumable(self, event_id: str) -> None:
         """Record the event id from which another process could resume the stream that will carry the answer."""
@@ -90,10 +93,13 @@ class Driver(Protocol):
     upstream: Upstream
 
     async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, patience: float = 0) -> Traits | None:
-        """What the tool's definition says, if that can be learned within a moment, or within `patience` seconds."""
+        """The traits in the tool's definition, or None if they are not known soon, or within `patience` seconds."""
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
-        """Send the request, and never again once it may have run. Cancelling this hangs up on the upstream."""
+        """Send the call's request, and return the answer. Once the request may have run, it is never sent again.
+
+        Cancelling this coroutine closes the connection to the upstream.
+        """
 
     async def watch(self, link: Link) -> Task | None:
         """The task as it stands, with its result if it has one. None if the upstream does not know it."""

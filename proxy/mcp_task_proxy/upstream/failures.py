@@ -85,9 +85,10 @@ class Oversized(Unanswered):
 
 
 class reading_answer:
-    """Treat an answer that cannot be read as no answer. Further out, `Malformed` would be blamed on the client.
+    """A context manager that turns `Malformed`, raised while reading the upstream's answer, into `Unanswered`.
 
-    Every call passes through this context manager, and a class costs less than `contextmanager`.
+    Otherwise the error would be reported as a fault in the client's request. It is a class because every call uses it,
+    and a class is faster than `contextmanager`.
     """
 
     def __enter__(self) -> None:

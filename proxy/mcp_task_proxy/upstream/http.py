@@ -69,13 +69,17 @@ class Incoming:
         """The seconds from the request's last byte to this response's head, if the transport knows them."""
 
     async def _make_room(self, size: int, more: int) -> None:
-        """Wait until a message of `size` bytes may grow by `more`."""
+        """Wait until the memory budget lets a message of `size` bytes grow by `more` bytes."""
         if size <= _UNTHROTTLED_BYTES < size + more:
             await self._share.allowance.wait_for_backlog()
         await self._share.cover(size + more)
 
     async def read(self) -> bytearray:
-        """The whole body. One that breaks off still counts if its JSON is complete, or if the status is an error."""
+        """Read and return the whole body.
+
+        A connection that breaks early is no failure if the JSON is already complete, or if the status is an error
+        anyway.
+        """
         body, announced = bytearray(), self.headers.get("content-length", "")
         if announced.isdecimal():
             await self._share.cover(min(int(announced), limits.UPSTREAM_MESSAGE_BYTES))
@@ -130,7 +134,7 @@ def _broke_off(error: Exception, received: bytes | bytearray) -> Unanswered:
 
 
 async def _is_whole_message(data: bytes | bytearray) -> bool:
-    """Whether `data` is a JSON object or array. No part of one is valid JSON, so nothing of it was cut off."""
+    """Whether `data` is a complete JSON object or array. One that was cut short would not parse."""
     with suppress(Malformed):
         value = await decode_answer(data, parse_tolerantly) if data else None
         return is_object(value) or is_array(value)
@@ -178,7 +182,8 @@ class HttpClient:
             await incoming.close()
             incoming = await self._send(method, url := hop, headers, body, read_timeout)
         if "location" in incoming.headers and self._url.query:
-            # The header may be passed on to a client, and its query may repeat a key from the configured URL.
+            # Remove the query from `Location`. The header may be passed on to a client, and the query could reveal a
+            # secret from the configured upstream URL.
             incoming.headers["location"] = incoming.headers["location"].partition("?")[0]
         return incoming
 
@@ -221,10 +226,10 @@ class HttpClient:
 
 
 def _redirect_target(url: httpx.URL, sent: Headers, answered: Headers) -> httpx.URL | None:
-    """Where on `url`'s own origin a redirect leads, or None if it leads to another server.
+    """The URL to follow for a redirect, always on `url`'s own origin, or None if the redirect leads to another server.
 
-    A server builds `Location` from the `Host` and the forwarding headers of the request. So it may call itself by a
-    gateway's host or scheme, and then only the path and the query are taken.
+    A server builds `Location` from the request's `Host` and forwarding headers, so it may refer to itself by a
+    gateway's host or scheme. That counts as the same server, and only the path and the query are taken from it.
     """
     forwarded = [*sent.get("x-forwarded-host", "").split(","), *_FORWARDED_HOST.findall(sent.get("forwarded", ""))]
     own_names = {name.strip().lower() for name in (url.netloc.decode(), sent["host"], *forwarded)} - {""}

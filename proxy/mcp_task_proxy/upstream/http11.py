@@ -12,7 +12,10 @@ from mcp_task_proxy.upstream.response_parser import ResponseParser
 _WRITE_BYTES = 256 * 1024
 _READ_BYTES = 256 * 1024
 _UNREAD_BYTES = 12 * 1024
-"""Reading pauses once this much awaits the response's reader, so that the rest of a held-back answer stays in TCP."""
+"""Reading from the socket pauses once this many bytes are waiting to be consumed.
+
+An answer that must wait for memory then stays in TCP's buffers, and slows the upstream down.
+"""
 _FIRST_READ_BYTES = 16 * 1024
 
 
@@ -25,7 +28,7 @@ def request_head(method: str, target: bytes, headers: Iterable[tuple[bytes, byte
 
 
 class Channel(asyncio.BufferedProtocol):
-    """A connection. It carries one exchange at a time, and goes to `on_idle` when it can carry another."""
+    """One connection, which carries one request and response at a time. It calls `on_idle` when it can be reused."""
 
     transport: asyncio.Transport
     forward_proxy: httpx.URL | None = None
@@ -38,7 +41,7 @@ class Channel(asyncio.BufferedProtocol):
         self._writable = True
         self._written_at = 0.0
         self.lost: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        """Is done when the connection has ended. Its result is the error that ended it, if one did."""
+        """Resolves when the connection has ended, with the error that ended it or None."""
 
     @property
     def seconds_since_request(self) -> float:
@@ -77,10 +80,14 @@ class Channel(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._writable = True
-        asyncio.get_running_loop().call_soon(self._write)  # A TLS transport cannot be written to from this callback.
+        # Go on writing in the next turn of the loop, because a TLS transport cannot be written to from this callback.
+        asyncio.get_running_loop().call_soon(self._write)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        """Reads are small until the response's reader has come back for more, since it may have to wait for memory."""
+        """Give asyncio a buffer for the next read: a small one, until a long body is being consumed steadily.
+
+        Before that, the consumer may be waiting for room in the memory budget, so little should be read ahead.
+        """
         is_flowing = self._response and self._response.is_flowing
         self._buffer = memoryview(bytearray(_READ_BYTES if is_flowing else _FIRST_READ_BYTES))
         return self._buffer
@@ -112,7 +119,7 @@ class Response(httpx.AsyncByteStream):
         self._chunks: list[bytes] = []
         self._parser = ResponseParser(self._chunks.append)
         self.is_flowing = False
-        """Whether the reader has asked for more after taking a full read, as it does in the course of a long body."""
+        """Whether a long body is being consumed steadily: the consumer took a large chunk, and came back for more."""
         self._unread = self._last_chunk_bytes = 0
         self._closed = False
         self._error: Exception | None = None

@@ -26,7 +26,8 @@ from mcp_task_proxy.wire.values import Object, canonical, detached
 
 _T = TypeVar("_T")
 
-# A server may delete even a running task once its `ttl` has passed. FastMCP's own default is 15 minutes.
+# The params that ask for a task, with a long `ttl`. A server may delete even a running task once its `ttl` has passed,
+# and FastMCP's default is only 15 minutes.
 _AS_TASK = {"task": {"ttl": PARKED_SECONDS * 1000}}
 _CANCELLED = "notifications/cancelled"
 _STREAM_CHECK_SECONDS = 0.25
@@ -83,7 +84,7 @@ class LegacyDriver:
             return await (self._watch_stream(link) if link.call.taskless else self._in_session(link, self._poll))
 
     async def answer(self, link: Link, answers: Object) -> bool:
-        """A legacy task takes no answers this way, since a client's reply to the server's request is relayed."""
+        """Always returns False: a client's reply to a legacy task's question is relayed, and not sent from here."""
         return False
 
     async def cancel(self, link: Link) -> bool:
@@ -161,14 +162,20 @@ class LegacyDriver:
         return legacy_tasks.with_outcome(task, body)
 
     async def _fetch_result(self, link: Link) -> Object | None:
-        """Ask for the result early, because a task sends its requests and notifications on that response's stream."""
+        """Send `tasks/result` while the task still runs, and return the eventual answer, or None if it is an error.
+
+        It is sent early because a legacy task sends its questions and notifications on that request's stream.
+        """
         answer = await self._session(link).request(
             "tasks/result", {"taskId": link.call.task_id}, read_timeout=None, on_message=partial(_pass_on, link)
         )
         return answer.body if "result" in answer.body else None
 
     async def _watch_stream(self, link: Link) -> Task | None:
-        """Report on a plain call whose sender has died. The server's resumed stream stands in for a task."""
+        """Poll a call that has no task, and whose sending process has died, by resuming the call's stream.
+
+        Returns a made-up `Task` that is "working" until the answer arrives, or None if the answer cannot be had.
+        """
         call, working = link.call, Task(link.call.task_id, "working", poll_seconds=_STREAM_CHECK_SECONDS)
         if link.is_trial:
             return working if await self.accepts(link) else None
@@ -201,7 +208,10 @@ class LegacyDriver:
 
 
 def _request_id(call: Call) -> int | str:
-    """The id under which the call's request went upstream. The release that wrote format 2 made it from the call's."""
+    """The JSON-RPC id under which the call's request was sent upstream.
+
+    A record of store format 2 has no `request_number`, because that release built the id from the call's id.
+    """
     return call.request_number or f"mcp-task-proxy-{call.id}"
 
 
@@ -222,5 +232,6 @@ async def _pass_on(link: Link, message: jsonrpc.Request) -> None:
         link.withdraw(canonical(message.params.get("requestId")))
     if message.id is not None:
         link.push(canonical(message.id), detached(message.fields))
-    elif message.method != "notifications/tasks/status":  # The client does not know that its call is a task.
+    elif message.method != "notifications/tasks/status":
+        # Pass on any notification but a task's status, since the client does not know that its call is a task.
         await link.notify(message)

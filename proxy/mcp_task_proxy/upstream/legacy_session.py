@@ -30,7 +30,8 @@ _request_counter = count(randbelow(_LOWEST_ID))
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
 _LIVELY_SECONDS = 1
-# Some event stores replay what they have and then deliver nothing more, so a resumed stream is opened anew.
+# How long a resumed stream is read before it is opened again, doubling each time up to the longest. Some servers replay
+# their stored events on a resume, and then deliver nothing more on that stream.
 _FIRST_STREAM_SECONDS = 10
 _LONGEST_STREAM_SECONDS = 120
 _WORTH_RETRYING = (408, 409, 425, 429)  # A 409 means that the server has yet to notice that the old stream is dead.
@@ -39,7 +40,7 @@ _CLIENT_STREAM_WAIT_SECONDS = 0.25
 
 
 def new_request_number() -> int:
-    """An id for a request of the proxy's, in a session whose client is choosing ids too.
+    """Return a JSON-RPC id for a request that the proxy sends in a client's session, apart from the client's own ids.
 
     Some servers take only integers of 32 bits. Clients count up from 0 or 1, so the proxy uses the upper half of the
     positive ones. Each process starts at a random place there, which keeps it apart from other replicas.
@@ -71,7 +72,8 @@ class LegacySession:
         headers, on_message = POSTING | self._headers(), self._answering_pings(on_message)
         body = encode((fields or {}) | {"jsonrpc": "2.0", "id": id, "method": method, "params": params})
         try:
-            # The answer may reach the session's stream before the POST has its status, so it is expected from now on.
+            # Watch the session's GET stream for the answer before sending the POST, since the answer may arrive there
+            # even before the POST's own response.
             with self._upstream.session_streams.expecting(headers.get(SESSION, ""), id, on_message) as expected:
                 incoming = await self._upstream.http.open("POST", headers, body, read_timeout=read_timeout)
                 del body
@@ -144,7 +146,10 @@ class LegacySession:
         raise Unanswered(f"the upstream answered HTTP {_ACCEPTED}, and nothing more on the session's stream ({why})")
 
     async def _read_session_stream(self, session_id: str, cookies: Headers) -> str:
-        """Read the session's GET stream whenever no client of this process has it open. Returns why it gave up."""
+        """Keep reading the session's GET stream whenever no client of this process has it open.
+
+        Returns, with the reason, only when opening the stream has failed for good.
+        """
         streams, position = self._upstream.session_streams, sse.Position()
         now = asyncio.get_running_loop().time
         open_at = now()
@@ -177,9 +182,10 @@ class LegacySession:
         read_timeout: float | None = None,
         unread: bytes = b"",
     ) -> Object:
-        """Fetch the answer from the rest of a request's stream. `unread` is what could not be read of it so far.
+        """Resume a request's broken stream from `position`, as often as needed, and return the answer.
 
-        The request has reached the server by now, so every failure is raised as `Unanswered`.
+        `unread` is any unreadable part of the answer so far, kept for the error. The request has reached the server by
+        now, so every failure is raised as `Unanswered`.
         """
         on_message = self._answering_pings(on_message)
         now = asyncio.get_running_loop().time
@@ -220,7 +226,10 @@ class LegacySession:
 
 
 async def _first_answer(resuming: Coroutine[Any, Any, Object], on_session_stream: asyncio.Future[Object]) -> Object:
-    """The answer from whichever stream brings it. A server may fall back to the session's when a request's is cut."""
+    """Return the answer from the resumed stream or from the session's GET stream, whichever brings it first.
+
+    A server may send the answer on the session's stream once the request's own stream has broken.
+    """
     resumed = asyncio.create_task(resuming)
     try:
         await asyncio.wait((resumed, on_session_stream), return_when=asyncio.FIRST_COMPLETED)
@@ -230,9 +239,10 @@ async def _first_answer(resuming: Coroutine[Any, Any, Object], on_session_stream
 
 
 def _answer_to(id: int | str, method: str, status: int, message: jsonrpc.Request | jsonrpc.Response) -> Object:
-    """Like `answer_to`, but an HTTP error counts as the answer only if it names the request, or refuses `initialize`.
+    """Return the body of `message` if it answers the request, and otherwise raise `Malformed`.
 
-    Any other, such as "session not found", comes from the transport, and its status says what became of the request.
+    Under an HTTP error status, a message counts only if it has the request's id, or is a 400 for `initialize`. Any
+    other, such as "session not found", comes from the server's HTTP layer, so the caller goes by the status.
     """
     if status == 200 or (status == 400 and method == "initialize") or has_id(message, id):
         return answer_to(id, message)
@@ -247,7 +257,10 @@ def _is_final(failure: UpstreamFailure) -> bool:
 
 
 def is_session_gone(failure: UpstreamFailure) -> bool:
-    """The spec has 404 for an unknown session. The TypeScript SDK's examples, which many servers follow, have 400."""
+    """Whether the failure may mean that the server does not know the session.
+
+    The specification says 404 for that, but the TypeScript SDK's examples, which many servers follow, give 400.
+    """
     return isinstance(failure, Rejected) and failure.answer.status in (400, 404)
 
 
@@ -255,7 +268,10 @@ def is_session_gone(failure: UpstreamFailure) -> bool:
 async def own_session(
     upstream: Upstream, headers: Headers, read_timeout: float | None = READ_TIMEOUT_SECONDS
 ) -> AsyncIterator[tuple[LegacySession, Answer]]:
-    """A session of the proxy's own, with the answer to its `initialize`. Raises `Malformed` if that makes no sense."""
+    """Open a session of the proxy's own, yield it with the answer to its `initialize`, and delete it afterwards.
+
+    Raises `Malformed` if the result of `initialize` names no usable protocol version.
+    """
     headers = without(headers, SESSION, VERSION)
     session = LegacySession(upstream, lambda: headers)
     hello = {"protocolVersion": LATEST_LEGACY.name, "capabilities": {}, "clientInfo": OWN_INFO}

@@ -16,9 +16,10 @@ class OwnHeaders:
         self._versions: dict[str, tuple[int, ...] | None] = {}
 
     def over(self, given: Headers) -> Headers:
-        """`given`, with the configured headers in place of any of the same name.
+        """Return `given` with the configured headers added, replacing any of the same name.
 
-        Cookies are merged by name instead, since a load balancer's cookie may be what leads back to a task.
+        Cookies are merged by name instead, since a load balancer's cookie may be what routes a poll to the right
+        server.
         """
         for name, path in self._route.header_files.items():
             if (version := _version(path)) != self._versions.get(name, ()):
@@ -42,7 +43,10 @@ class OwnHeaders:
 
 
 def _version(path: Path) -> tuple[int, ...] | None:
-    """A value that changes whenever the file does. Links are followed, as Kubernetes replaces a secret by one."""
+    """A value that changes whenever the file does, or None if the file is missing.
+
+    Symbolic links are followed, because Kubernetes updates a secret by switching a link.
+    """
     try:
         status = os.stat(path)
     except OSError:

@@ -37,7 +37,7 @@ class ResponseParser:
     def __init__(self, on_body: Callable[[bytes], None]) -> None:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
-        """Their names are in lower case."""
+        """The response's headers, with their names in lower case."""
         self.is_complete = False
         self.keeps_connection = False
         """Whether the connection may carry another request once this response is complete."""
@@ -56,11 +56,16 @@ class ResponseParser:
         at = 0
         while at < len(data) and not self.is_complete:
             at = self._feed_body(data, at) if self._body_left else self._feed_line(data, at)
-        if data[at:].strip():  # Nothing was asked for that these bytes could answer, so the connection is out of step.
+        # The server sent extra bytes after the response. They would be mistaken for the next one, so do not reuse the
+        # connection.
+        if data[at:].strip():
             self.keeps_connection = False
 
     def _feed_head(self, data: bytes) -> bytes:
-        """Returns what follows the final head. Interim responses, such as 100 Continue, are skipped."""
+        """Collect the response's head. Once it is complete, return the bytes after it, and until then none.
+
+        Interim responses, such as 100 Continue, are skipped.
+        """
         head = self._partial
         searched = max(len(head) - 2, 0)
         head += data if head else data.lstrip(b"\r\n")
@@ -106,7 +111,8 @@ class ResponseParser:
             self.is_complete = True
         elif b"chunked" in codings:
             self._is_chunked = True
-            self.keeps_connection &= not lengths  # A server that states both is not trusted with another request.
+            # A response with both `Content-Length` and chunked encoding is ambiguous, so its connection is not reused.
+            self.keeps_connection &= not lengths
         elif lengths:
             length, *others = lengths
             if others or not length.isdigit() or len(length) > _LONGEST_LENGTH_DIGITS:
@@ -142,7 +148,7 @@ class ResponseParser:
         return end
 
     def _count(self, size: int) -> None:
-        """Bound all that is not body, so that a server cannot send heads or trailers without end."""
+        """Count `size` more bytes of heads, chunk lines or trailers, and fail if too many come with no body between."""
         self._bytes_since_body += size
         if self._bytes_since_body > limits.UPSTREAM_HEADER_BYTES:
             raise HeadTooLarge

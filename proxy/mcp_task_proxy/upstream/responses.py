@@ -40,7 +40,10 @@ class Answer(NamedTuple):
         return jsonrpc.error_code(self.body)
 
     def about_task(self, method: str) -> Object | None:
-        """The result, or None if the upstream refuses the task's id. Any other error says nothing of the task."""
+        """Read the answer to a `tasks/*` request: its result, or None if the upstream does not know the task.
+
+        Any other error says nothing about the task, and raises `Unanswered`.
+        """
         if "result" in self.body:
             return self.result
         if self.error_code == INVALID_PARAMS:
@@ -93,9 +96,9 @@ async def answer_in_stream(
 
 
 async def _read_to_end(events: AsyncGenerator[sse.Event, None], answer: sse.Event) -> None:
-    """Wait briefly for the stream to end after its answer, which frees the connection for another request.
+    """Wait briefly for the stream to end after its answer, so that the connection can be reused.
 
-    Reading on gives up the memory that is reserved for the last event, so it is not done after a large answer.
+    This is skipped after a large answer, because reading on would release the answer's room in the memory budget.
     """
     if len(answer.data) <= SMALL_BYTES:
         with suppress(TimeoutError, UpstreamFailure):
@@ -113,7 +116,8 @@ async def _answer_in_event(
             if on_message:
                 await on_message(message)
         elif is_legacy and message.id is not None and not has_id(message, request_id):
-            # Some legacy event stores replay the whole session, so not even an error counts under another id.
+            # This response has another request's id. Some legacy servers replay the whole session's events on a resume,
+            # so it is not taken as the answer even if it is an error.
             raise Malformed("it answers another request")
         else:
             return answer_to(request_id, message)

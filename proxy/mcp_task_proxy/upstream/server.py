@@ -1,4 +1,4 @@
-"""One upstream MCP server: which era it speaks, and how a modern request is put to it."""
+"""One upstream MCP server: whether it is modern or legacy, and how a modern request is sent to it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -48,9 +48,12 @@ READ_TIMEOUT_SECONDS = 15
 """How long the proxy's own requests, such as polls, may stay silent. A client's request has no limit."""
 
 _POLLS_IN_FLIGHT = 64
-_PROBE_SECONDS = 2  # A client's response waits for the probe of the era, and gets no keepalives meanwhile.
+# The time limit for probing whether a server is modern or legacy. It is short, because a client's response waits for
+# the probe and gets no keepalives meanwhile.
+_PROBE_SECONDS = 2
 _MODERN_ERRORS = (HEADER_MISMATCH, MISSING_REQUIRED_CLIENT_CAPABILITY, UNSUPPORTED_PROTOCOL_VERSION)
-_LEGACY_COMPLAINTS = (INVALID_REQUEST, -32000)  # The SDKs' legacy servers give these for a request with no session.
+# The error codes with which the SDKs' legacy servers refuse a request that has no session.
+_LEGACY_COMPLAINTS = (INVALID_REQUEST, -32000)
 
 _T = TypeVar("_T")
 
@@ -62,7 +65,7 @@ class Era(Enum):
     MODERN = auto()
     LEGACY = auto()
     DOUBTED = auto()
-    """The server refused a request as one of the other era would, so it may have been replaced."""
+    """The server refused a request in a way typical of the other era, so its era must be probed again."""
 
 
 class Upstream:
@@ -82,7 +85,7 @@ class Upstream:
         self.metrics = metrics.of(route.name)
         self._request_ids = count(1)
         self._probes_open_sessions = False
-        """Whether the server is known to open a new session for each request that it refuses for having none."""
+        """Whether the server is known to open a new session for each `server/discover` probe, even as it refuses it."""
         self._background: set[asyncio.Task[Any]] = set()
 
     def in_background(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
@@ -160,10 +163,10 @@ class Upstream:
         return answer
 
     async def _end_probe_session(self, answered: Headers, envelope: Object, headers: Headers) -> None:
-        """End the session that a legacy server opened for a refused `server/discover`, as `mcp` 1.16 does.
+        """Delete the session that a legacy server opened while refusing `server/discover`, as `mcp` 1.16 does.
 
-        A server that has one session in all names that one in every answer, and it must not be ended. So the first
-        time, a second probe has to show that each probe gets a session of its own.
+        Some servers have only one session, and name it in every answer. That one must not be deleted. So the first
+        time, a second probe is sent, and sessions are deleted only if the two probes got different ones.
         """
         if SESSION not in answered or answered[SESSION] == headers.get(SESSION):
             return
@@ -181,9 +184,9 @@ class Upstream:
                     await (await self.http.open("DELETE", of_session)).close()
 
     async def may_be_legacy(self, headers: Headers) -> bool:
-        """Whether to relay a request that belongs to none of the proxy's own sessions.
+        """Whether the upstream may be legacy, so that a request outside the proxy's own sessions should be relayed.
 
-        While the era is in doubt the answer is yes, since a modern server will refuse the request by itself.
+        If a probe cannot settle the era, this returns True, since a modern server would simply refuse the request.
         """
         if self.era in (Era.UNKNOWN, Era.DOUBTED):
             await self._looks_legacy(headers)
@@ -255,13 +258,14 @@ class Upstream:
         raise self.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB]), incoming.waited))
 
     def failure(self, problem: str, answer: HttpAnswer) -> UpstreamFailure:
-        """What an HTTP answer with no JSON-RPC in it says about the request."""
+        """Return the exception for an HTTP response with no JSON-RPC answer. Its class says whether the request ran."""
         if answer.status in (401, 403):
             if self.route.headers:
                 remedy = f"its operator must check upstreams.{self.route.name}.headers"
                 return OwnCredentialRefused(f"{problem} to the proxy's own credential; {remedy}", answer)
             return ClientCredentialRefused(f"{problem}: it refused the client's credentials", answer)
-        # A 303 follows a POST that was carried out. A 408 or 499 says only that someone stopped waiting.
+        # A redirect or a 4xx means that the request did not run, with three exceptions. A 303 follows a POST that was
+        # carried out, and a 408 or 499 says only that someone stopped waiting.
         is_refusal = answer.status in REDIRECT_STATUSES or 400 <= answer.status < 500
         turned_away = is_refusal and answer.status not in (303, 408, 499)
         return (Rejected if turned_away else Unanswered)(problem, answer)

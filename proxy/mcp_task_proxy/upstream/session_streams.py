@@ -87,8 +87,9 @@ class SessionStreams:
             if request and not request.answer.done():
                 request.answer.set_result(message.body)
             return request is not None
-        # With no client on the stream, a call's own stream is the only way to one. A notification does not say which
-        # call it is about, so it is passed on only if there is no choice.
+        # A server's request or notification normally reaches the client on this GET stream. If the client has none
+        # open, pass the message on through a pending call instead. A notification does not say which call it is about,
+        # so it is passed on only if just one is pending.
         goes_by_call = not has_client and (message.id is not None or len(pending) == 1)
         if pending and (jsonrpc.is_ping(message) or goes_by_call):
             await next(iter(pending.values())).on_message(message)

@@ -12,7 +12,7 @@ _CERTIFICATE_ALERT = re.compile(r"ALERT_(.*CERTIFICATE|UNKNOWN_CA)")
 
 
 class TlsContexts:
-    """The contexts for one reading of the settings.
+    """Makes the TLS contexts for upstreams. A new instance is made each time that the settings are read.
 
     Loading the system's authorities takes tens of milliseconds, so upstreams with the same files share one context.
     """
@@ -37,8 +37,9 @@ class TlsContexts:
 
 def _load(ca_bundle: Path | None, client_cert: Path | None, client_key: Path | None) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=ca_bundle)
-    # Python 3.13 added this flag. It refuses an authority made by a plain `openssl req -x509`, which curl, Node and
-    # earlier Pythons accept. The chain, the dates and the host name are checked without it.
+    # Turn off the strict checks that Python 3.13 turned on. They refuse a certificate authority made by a plain
+    # `openssl req -x509`, which curl, Node and earlier Pythons accept. The chain, the dates and the host name are still
+    # checked.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if client_cert:
         context.load_cert_chain(client_cert, client_key, password="")

@@ -22,8 +22,8 @@ from mcp_task_proxy.upstream.tls import TlsContexts, refuses_certificate
 _CONNECT_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.25
 _ADDRESSES_KEPT_SECONDS = 10
-# A request that meets the server closing an idle connection has an unknown outcome, so let go first.
-# Uvicorn and Node close after 5 s, Gunicorn after 2 s.
+# An idle connection is closed after this long, before the server would close it (Uvicorn and Node after 5 s, Gunicorn
+# after 2 s). If a request were sent just as the server closed, nobody could tell whether it had run.
 _IDLE_SECONDS = 1.5
 # A peer that has vanished is given up after 30 s of silence and three probes. TCP_KEEPALIVE is macOS's TCP_KEEPIDLE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -53,11 +53,17 @@ class ConnectionPool(httpx.AsyncBaseTransport):
         self._origin, self._tls, self._proxy = httpx.URL(route.url), tls.for_upstream(route), forward_proxy(route)
         self._proxy_tls = tls.for_forward_proxy() if self._proxy and self._proxy.scheme == "https" else None
         self._tunnels = self._proxy is not None
-        """Whether to go through the forward proxy by CONNECT. Plain HTTP does so too, where that is allowed, because
-        a failed CONNECT proves that nothing was sent, and a 502 to a forwarded request does not."""
+        """Whether to go through the forward proxy by a CONNECT tunnel.
+
+        Even plain HTTP is tunnelled where that is allowed. A failed CONNECT proves that the request was not sent, while
+        a 502 to a forwarded request does not.
+        """
         self._shows_certificate = bool(self._tls and route.client_cert)
         self._certificate_trusted_until = 0.0
-        """Until then, a recent answer is taken as proof that the server accepts the proxy's certificate."""
+        """Until this time, new connections need not wait to see whether the server accepts the client certificate.
+
+        Each response from the server moves it forward.
+        """
         self._open: set[Channel] = set()
         self._idle: OrderedDict[Channel, float] = OrderedDict()
         self._sweep: asyncio.TimerHandle | None = None
@@ -164,7 +170,8 @@ class ConnectionPool(httpx.AsyncBaseTransport):
             response.close()
             if self._tls or response.status not in _NO_TUNNELS:
                 raise ProxyRefused(response.status)
-            # Squid, as shipped, tunnels only to port 443. It takes plain HTTP as requests for whole URLs.
+            # The forward proxy refuses a tunnel for plain HTTP, as Squid does by default for any port but 443. From now
+            # on, send it ordinary proxy requests, which name the whole URL.
             self._tunnels = False
             return await self._dial()
         tunnel, transport = self._new_channel(), channel.transport
@@ -181,10 +188,10 @@ class ConnectionPool(httpx.AsyncBaseTransport):
 
 
 async def _wait_for_certificate_verdict(channel: Channel) -> None:
-    """Give the server time to refuse the proxy's certificate while nothing has been sent.
+    """Wait briefly, before sending a request, to see whether the server refuses the proxy's client certificate.
 
-    Under TLS 1.3 it does that after the handshake has succeeded on this side. Node and uvicorn send no alert, and only
-    hang up. Had a request gone out by then, its outcome would be unknown.
+    Under TLS 1.3 that refusal comes after the handshake has succeeded on this side. Node and uvicorn send no alert, and
+    only hang up. Had a request gone out by then, its outcome would be unknown.
     """
     if channel.transport.get_extra_info("ssl_object").version() != "TLSv1.3":
         return

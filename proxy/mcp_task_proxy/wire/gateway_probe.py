@@ -5,12 +5,16 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 METHOD = "mcp-task-proxy/probe-gateway"
-"""Its parameters are `seconds`, for which the response lasts, and `silent`. Any others only add to its size."""
+"""The JSON-RPC method of a probe request.
+
+Its params are `seconds`, how long the response lasts, and `silent`, to send no events in between. Any other params are
+ignored, and serve to make a request larger.
+"""
 TICK_SECONDS = 0.1
 
 
 class InUse(Struct):
-    """The result of a request for no seconds: the running proxy's settings that must fit its gateway."""
+    """The running proxy's settings that must fit its gateway. They are the answer to a probe without `seconds`."""
 
     keepalive_seconds: float
     max_stream_seconds: float | None

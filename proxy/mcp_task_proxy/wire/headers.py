@@ -18,7 +18,10 @@ PARAM_PREFIX = "mcp-param-"
 SESSION = "mcp-session-id"
 LAST_EVENT_ID = "last-event-id"
 QUERY = ":query"
-"""Inside the proxy a client's query string is kept as this header, so that it is guarded like its other credentials."""
+"""The pseudo-header in which the proxy keeps a client's query string.
+
+A query may hold a credential, and this way it gets the same care as the client's other headers.
+"""
 TRACE_CONTEXT = ("traceparent", "tracestate")
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
@@ -63,7 +66,7 @@ def from_pairs(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:
 
 
 def distinct_values(name: str, joined: str) -> list[str]:
-    """The values of a repeated header, each in its first spelling."""
+    """Split a repeated header's joined value, and drop duplicates. Content types are compared by media type alone."""
     meaning = media_type if name == "content-type" else str
     values: dict[str, str] = {}
     for value in filter(None, map(str.strip, _LIST_ITEM.findall(joined))):

@@ -101,7 +101,7 @@ def is_ping(message: Request) -> bool:
 
 
 def id_text(message_id: Raw | None) -> str:
-    """An id as text, so that 7, 7.0 and "7" are equal. The SDKs take any of them as the answer to request 7."""
+    """A JSON-RPC id as text, so that 7, 7.0 and "7" are equal. The SDKs take any of them as the id of request 7."""
     as_number = number(message_id)
     return (text(message_id) or "") if as_number is None else str(as_number).removesuffix(".0")
 

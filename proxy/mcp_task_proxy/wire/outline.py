@@ -32,7 +32,9 @@ def _pieces(data: memoryview) -> Iterator[_Piece]:
         if b"\\" in text:
             text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         if text.endswith(b"\\"):
-            text += b"_"  # The next piece would begin with an escaped byte, so this piece takes it, blanked.
+            # The piece ends in a backslash. Take in the byte that it escapes, as `_`, so that the next piece cannot
+            # mistake an escaped quote for the end of a string.
+            text += b"_"
         parts = text.translate(_SQUARE, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         brackets = b"".join(parts[quoted::2])
         yield _Piece(offset, text, quoted, depth, brackets)
@@ -46,12 +48,13 @@ def _depths(start: int, brackets: bytes) -> Iterator[int]:
 
 
 def nests_deeper(data: memoryview, limit: int) -> bool:
-    # A "][" between two siblings returns to a depth that was already reached, so dropping it saves work.
+    # Removing each "][" (one container closing and its sibling opening) leaves the greatest depth unchanged, and leaves
+    # fewer brackets to count.
     return any(limit + 1 in _depths(piece.depth, piece.brackets.replace(b"][", b"")) for piece in _pieces(data))
 
 
 def runs(array: memoryview) -> Iterator[memoryview]:
-    """Cut a valid array's contents into slices of about a piece each. Each holds whole items, with commas between."""
+    """Split a valid JSON array's contents into slices of about `PIECE_BYTES`, each of whole comma-separated items."""
     start = 1
     for piece in _pieces(array):
         if (comma := _first_outer_comma(piece)) is not None:

@@ -17,14 +17,18 @@ class Event(NamedTuple):
 
 
 def frame(event: Event) -> tuple[bytes, bytes | bytearray, bytes]:
-    """An event in three pieces, so that a large one is not copied. Its data is JSON, or empty."""
+    """Format an event for sending, as the bytes before its data, the data, and the bytes after it.
+
+    They are not joined, so that large data is not copied. The data must be JSON, or empty.
+    """
     data = one_line(event.data)
-    named = not data or b"event:" in event.fields  # Some clients drop a message that has no event name.
+    # An event with data and no name gets `event: message`, because some clients drop an event that has no name.
+    named = not data or b"event:" in event.fields
     return event.fields + (b"data: " if named else b"event: message\ndata: "), data, b"\n\n"
 
 
 def one_line(data: bytes | bytearray) -> bytes | bytearray:
-    """JSON without its line breaks, which can only be spacing, and which an event's data must not have."""
+    """The JSON with its line breaks removed, to fit on one `data:` line. JSON allows them only as whitespace."""
     return data.translate(None, b"\r\n") if b"\n" in data or b"\r" in data else data
 
 
@@ -86,7 +90,10 @@ class Decoder:
                 yield event
 
     def unfinished_event(self) -> Event:
-        """What is left when the stream has ended. A last line that is not data is dropped, since it may be cut."""
+        """The event that was still being read when the stream ended.
+
+        An unterminated last line is kept only if it is data. Any other, such as an id, may be truncated and so wrong.
+        """
         if self._line.startswith(b"data:"):
             self._end_line()
         return Event(self._data or b"", bytes(self._fields))

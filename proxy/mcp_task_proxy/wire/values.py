@@ -45,12 +45,14 @@ _open_text = msgspec.json.Decoder(str).decode
 _open_number = msgspec.json.Decoder(int | float).decode
 _ESCAPES = {b"\\": rb"\\", b'"': rb"\"", b"\n": rb"\n", b"\r": rb"\r", b"\t": rb"\t"}
 
-# JavaScript writes half a surrogate pair when it cuts a string inside an emoji, and msgspec refuses
-# that. Inside the proxy the half hides behind two noncharacters, which Unicode reserves for such use.
+# JavaScript writes half a surrogate pair when it cuts a string inside an emoji, and msgspec refuses that. So parsing
+# replaces the `\u` of such an escape with this marker, and `encode` restores it. The marker is two noncharacters, which
+# Unicode reserves for a program's internal use.
 _MASK = "\ufdd0\ufdd1".encode()
 _MASKED_HALF = re.compile(_MASK + rb"([dD][89a-fA-F][0-9a-fA-F]{2})")
-# Python's `json` writes NaN and Infinity, which are not JSON, and the Python SDK reads them. Inside the proxy each is
-# a string that begins with the same two characters. The first pattern also matches strings, in order to skip them.
+# Python's `json` writes NaN and Infinity, which are not JSON, and the Python SDK reads them. So parsing turns each into
+# a string that begins with `_MASK`, and `encode` restores it. `_NON_FINITE` also matches whole strings, so that a "NaN"
+# inside one is skipped.
 _NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
 _MASKED_NON_FINITE = re.compile(rb'(?<!\\)"%b(NaN|-?Infinity)"' % _MASK)
 _SURROGATES = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u([dD][89a-fA-F][0-9a-fA-F]{2})")
@@ -92,7 +94,10 @@ def _nests_too_deep(data: bytes | bytearray) -> bool:
 
 
 def _check_utf8(data: bytes | bytearray) -> None:
-    """Raise unless `data` is UTF-8. It is decoded in pieces, as one emoji makes a `str` take four bytes a character."""
+    """Raise `ValueError` unless `data` is UTF-8.
+
+    It is decoded in pieces to save memory: one emoji makes a whole `str` take four bytes for each character.
+    """
     at = 0
     while at < len(data):
         end = at + PIECE_BYTES
@@ -131,7 +136,7 @@ def size(value: Json) -> int:
 
 
 def detached(value: Json) -> Raw:
-    """A copy that is safe to keep for long. A `Raw` from `members` keeps the whole message it came in alive."""
+    """A copy of the value as raw JSON, for keeping. A `Raw` from `members` would keep its whole message in memory."""
     return Raw(_encode(value))
 
 
@@ -215,7 +220,9 @@ def member(value: Json, key: str) -> Json:
     if type(value) is not Raw:
         return value.get(key) if type(value) is dict else None
     if len(value) <= PIECE_BYTES or not key.isprintable() or {'"', "\\"} & set(key):
-        return members(value).get(key)  # msgspec cannot name a field with a character that JSON escapes.
+        # The msgspec struct used below cannot have a field whose name needs escaping, so such a key is read this way
+        # too, as is any small object.
+        return members(value).get(key)
     return _member_reader(key)(value).found or None if is_object(value) else None
 
 
@@ -244,7 +251,7 @@ def each_item(value: Json) -> Iterator[Json]:
 
 
 def array(elements: Iterable[Json]) -> Raw:
-    """An array of any size, which keeps only the text of each item."""
+    """Encode the elements as a JSON array, one at a time, so that they need not all be in memory as objects."""
     data = bytearray(b"[")
     for index, element in enumerate(elements):
         if index:
