@@ -13,15 +13,15 @@
     polling   When is its task polled, and what does a poll that fails mean?
     locks     Which call may use this board, and when?
     merge     What do two replicas' copies of it add up to?
-    duties    What should this replica do for it next?
+    duties    What should this replica do for the call next?
     response  What should this response do next?
     stream    When does any stream need a keepalive, and when must it end?
     delivery  Did a large answer arrive?
     admission May this request become a call, and must it be recorded first?
     rejoin    Is this request a repeat?
-    keys      Which calls does it join, even after their delivery?
+    keys      Which calls does a request join, even after their delivery?
     cancels   Is this a cancel, or only a timeout?
     access    Is this the same caller?
     clients   What can this client do?
-    answers   What is it told?
+    answers   What is a client told?
 """

@@ -1,4 +1,8 @@
-"""Who may reach a held call. Tokens get refreshed in mid-task, so in doubt the upstream is the authority."""
+"""Who may reach a held call.
+
+A client may renew its token while its task runs. So where the call's record cannot tell whether a request is from the
+same caller, the proxy asks the upstream for the task with the new token.
+"""
 
 import re
 from collections.abc import Callable
@@ -20,11 +24,11 @@ _VOLATILE = re.compile(
 _NAMES_A_USER = re.compile(r"user|email|tenant|principal")
 _DOUBT_SECONDS = 30
 _TRIES = 3
-"""One of the upstream's workers may not know a task, so "no such task" is asked again."""
+"""How many times the upstream is asked for a task that it denies, since only some of its workers may know it."""
 
 
 class Caller(Struct, frozen=True):
-    """Who sent a request. It holds credentials, so it is never stored, and prints as nothing."""
+    """Who sent a request. It holds credentials, so it is never stored, and its `repr` shows no fields."""
 
     headers: Headers
     """The client's headers, as the upstream is to see them."""
@@ -35,7 +39,7 @@ class Caller(Struct, frozen=True):
     session: str = ""
     """A digest of the session id."""
     subject: str = ""
-    """For a JWT: `identity` with the token's issuer, subject and client in its place, which survives a renewal."""
+    """`identity` with a JWT replaced by its issuer, subject and client, so that renewing the JWT does not change it."""
     user: str = ""
     """The subject that the JWT claims. The proxy does not verify it."""
     name: str = ""
@@ -49,7 +53,7 @@ class Caller(Struct, frozen=True):
 
     @property
     def credentials(self) -> str:
-        """Everything in the request that may make the upstream show this caller other tools than another."""
+        """The identity headers and the query: the parts of a request that may change which tools it is shown."""
         return self.identity + self.headers[QUERY] if QUERY in self.headers else self.identity
 
     def __repr__(self) -> str:
@@ -64,7 +68,7 @@ class Access(Enum):
 
 
 class Finding(Enum):
-    """What the upstream said to a request that was made with a newcomer's credentials."""
+    """What the upstream answered when the proxy tried the credentials of a caller who wants to reach a call."""
 
     ACCEPTED = auto()
     FORBIDDEN = auto()
@@ -74,14 +78,14 @@ class Finding(Enum):
 
 
 class Inquiry(NamedTuple):
-    """What to ask the upstream, with a newcomer's credentials, where the record cannot tell who the newcomer is."""
+    """What to ask the upstream, with a caller's credentials, to find out whether that caller may reach a call."""
 
     about_task: bool
     """Whether to ask for the call's task. If not, any request that the upstream accepts will do."""
     by_headers: Access = Access.UNSURE
     last_try: bool = False
     passes_challenge: bool = True
-    """Whether the upstream's 401 goes to the newcomer, so that it renews its token."""
+    """Whether a 401 from the upstream is passed on to the caller, so that it renews its token."""
 
     @property
     def tries(self) -> int:
@@ -103,19 +107,25 @@ class Inquiry(NamedTuple):
 def decide(
     call: Call, caller: Caller, proof: Ticket | None, in_use: Caller | None, own_headers: Headers, *, last_try: bool
 ) -> Access | Inquiry:
-    """Whether the caller may reach the call, or what to ask the upstream. `own_headers` are the proxy's for it."""
+    """Return whether the caller may reach the call, or else what to ask the upstream to find out.
+
+    `proof` is a ticket whose secret id the caller showed. `in_use` is the caller whose credentials poll the call.
+    `own_headers` are the headers that the proxy is configured to send to this upstream.
+    """
     if (verdict := by_record(call, caller, proof, in_use)) is not Access.UNSURE:
         return verdict
-    # Store format 1 counted the configured headers among the caller's.
+    # In a record of store format 1, the digest of the caller's headers includes the proxy's configured ones.
     by_headers = _by_headers(call, caller.headers | own_headers if call.format == 1 else caller.headers)
     is_own = bool(_own_tickets(call, caller, proof))
-    # A token may expire in a queue, while a person thinks, or while a legacy upstream works on a call. The
-    # session or the ticket's secret is then the credential, unless the headers or the token name another user.
+    # There is no task to ask about while a call is queued, waits for a person's answer, or runs as a plain call at a
+    # legacy upstream, yet a token may be renewed meanwhile. The caller's session or ticket then identifies it, so it is
+    # enough that the upstream accepts the new token and that nothing names another user.
     is_same_user = by_headers is not Access.DENIED and caller.user == call.user
     in_upstreams_session = call.relayed and not call.task_id and bool(caller.session)
     if is_own and is_same_user and (call.phase in (Phase.QUEUED, Phase.ASKING) or in_upstreams_session):
         return Inquiry(about_task=False, passes_challenge=call.relayed)
-    # A legacy upstream is asked within the call's session, so its answer says nothing of a caller from another one.
+    # A legacy upstream would be asked for the task within the call's own session. Its answer would therefore prove
+    # nothing about a caller from another session.
     is_foreign_session = call.relayed and not is_own and (by_headers is not Access.UNSURE or not caller.subject)
     if not call.task_id or is_foreign_session:
         return Access.UNSURE if is_own else by_headers
@@ -123,12 +133,19 @@ def decide(
 
 
 def is_last_try(call: Call, now: float) -> bool:
-    """Whether "no such task" is final. Once the upstream has forgotten an idle call's task, no token will find it."""
+    """Whether the upstream's "no such task" should deny a caller for good, and not leave the question open.
+
+    That is so once the call has been parked or finished for a while. The upstream has then probably forgotten the task,
+    and no token will find it.
+    """
     return call.phase in (Phase.PARKED, Phase.FINISHED) and now > call.since + _DOUBT_SECONDS
 
 
 def may_be_confirmed_later(call: Call) -> bool:
-    """Whether a caller whom the upstream cannot confirm now should try again, since there is or will be a task."""
+    """Whether a caller whom the upstream cannot confirm now should be told to try again.
+
+    A later try can work only if the call has a task to ask the upstream about, or may still get one.
+    """
     return not call.outcome or (call.awaited and bool(call.task_id))
 
 
@@ -153,7 +170,10 @@ def _own_tickets(call: Call, caller: Caller, proof: Ticket | None) -> list[Ticke
 
 
 def by_record(call: Call, caller: Caller, proof: Ticket | None, in_use: Caller | None) -> Access:
-    """What the record alone can say. `in_use` has the credentials that the call is being polled with."""
+    """Decide the caller's access from the call's record alone, or return UNSURE if that is not enough.
+
+    `proof` is a ticket whose secret id the caller showed. `in_use` is the caller whose credentials poll the call.
+    """
     if fingerprint(call, caller.tenant) != call.tenant:
         return Access.DENIED
     identity, own = fingerprint(call, caller.identity), _own_tickets(call, caller, proof)
@@ -165,7 +185,11 @@ def by_record(call: Call, caller: Caller, proof: Ticket | None, in_use: Caller |
 
 
 def _by_headers(call: Call, headers: Headers) -> Access:
-    """What the headers alone can say. If they are all the same, not even the upstream could tell two callers apart."""
+    """Decide access by comparing these headers with those that the call was made with.
+
+    The same headers are granted access, since even the upstream could not tell the two callers apart. Headers that name
+    another user are denied it.
+    """
     if context(call, headers) == call.context:
         return Access.GRANTED
     return Access.DENIED if call.principal and principal(call, headers) != call.principal else Access.UNSURE

@@ -32,19 +32,23 @@ def check_allowed(caller: Caller, tool: str) -> None:
 
 
 def must_record(asked: Operation, ticket: Ticket, policy: Policy) -> bool:
-    """Whether the call is refused unless the store takes it first. A lock and a key work only through the store."""
+    """Whether the call must be stored before it is sent, and is refused if that fails.
+
+    Locks and idempotency keys work only through the store, so a call with either must be stored.
+    """
     return bool(asked.lock or ticket.keys) or policy.record_first == "always"
 
 
 def tries_to_record(ticket: Ticket, policy: Policy, *, is_known_slow: bool) -> bool:
-    """Whether any other call waits for the store before it is sent. It is sent even if the store then fails."""
+    """Whether to try to store a call before sending it, although it would be sent even if the store failed."""
     return policy.record_first == "auto" and is_known_slow and not ticket.takes_tasks
 
 
 def check_joining(earlier: Call, *, client_has_left: bool, is_current: bool) -> None:
-    """`is_current` is whether this replica has all that the others had stored when the request arrived.
+    """Raise `Refused` if a request whose client has left might undo the delivery of the earlier call's result.
 
-    If it has not, another may have delivered the result. A ticket whose client has left would undo that delivery.
+    `is_current` is whether this replica has read all that the others had stored when the request arrived. If not,
+    another replica may have delivered the result, and a new ticket would mark it as undelivered again.
     """
     if client_has_left and earlier.outcome and not is_current:
         raise Refused("the client left before it could join an identical call")

@@ -1,4 +1,4 @@
-"""What a client is told. A model reads these words, and decides from them whether to flash again."""
+"""The words of the proxy's own answers to clients. A model decides from them whether to run the tool again."""
 
 from datetime import UTC, datetime
 from enum import Enum
@@ -45,7 +45,8 @@ def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) 
             if ticket.stale:
                 return _superseded(call, ticket, members(payload["result"]))
             return payload | {"result": _result_for(call, ticket, members(payload["result"]))}
-        except OverLimit:  # A result that is not translated is better than one that is lost.
+        # The result is past a limit for translation, so it is sent as it came rather than lost.
+        except OverLimit:
             return payload
     as_it_came = call.outcome is Outcome.ERROR or call.method != TOOL_CALL or policy.task_errors == "rpc_error"
     if payload and as_it_came and not call.cancelled_by_operator:
@@ -62,7 +63,7 @@ def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) 
 
 
 def after_delivery(call: Call, ticket: Ticket) -> Repeat:
-    """What a repeat of the ticket's request would do, once it has been given the call's outcome."""
+    """What would happen if the client repeated this ticket's request after receiving the call's outcome."""
     return Repeat.REPLAYS if any(map(call.keys.get, ticket.keys)) else Repeat.RUNS_AGAIN
 
 
@@ -78,7 +79,10 @@ def _result_for(call: Call, ticket: Ticket, result: Object) -> Object:
 
 
 def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
-    """An error that quotes the old result, so that a model does not take it for the board's present state."""
+    """The answer for a result that is out of date, because a later call has used the same board.
+
+    It is an error that quotes the old result, so that a model does not take that for the board's present state.
+    """
     words = (
         f"The same call was started at {_facts(call)['startedAt']} and has finished, but what it acts on has been used "
         "by another call since, so its result may no longer hold. It was not run again. Its old result follows"
@@ -157,7 +161,10 @@ def unknown(method: str, revision: Revision, why: Exception | str) -> Object:
 def problem(
     method: str, revision: Revision, kind: str, words: str, repeat: Repeat, facts: Object | None = None
 ) -> Object:
-    """The proxy's own answer. A tool call gets an `isError` result, as some clients retry on a JSON-RPC error."""
+    """Build the body of an answer in which the proxy itself reports a problem.
+
+    A tool call gets an `isError` result and not a JSON-RPC error, because some clients retry on such an error.
+    """
     meta = {"outcome": kind, "repeat": repeat.name.lower()} | (facts or {})
     if method != TOOL_CALL:
         return jsonrpc.error(jsonrpc.PROXY_ERROR, f"{words}.", {META_KEY: meta})

@@ -9,8 +9,8 @@ The rules that keep the promises:
   that is QUEUED in the store has not been sent. Any other whose sender dies before it has a task, or a stream to
   resume, is finished as "unknown", and never sent again.
 - Only the upstream ends a task. A client leaving, a restart or an outage changes who polls and when.
-- Only the newest ticket takes delivery. An older one may belong to a client that gave up without a
-  word, and is about to call again.
+- Only the newest ticket takes delivery. An older one may belong to a client that timed out without
+  cancelling or hanging up, and is about to call again.
 - A client's cancel counts only if nobody else is waiting.
 - Events race with each other, so one that comes in a phase for which it has no row is late, and is ignored. An
   event with no row at all is a bug, and raises.
@@ -46,14 +46,14 @@ _NO_REQUEST = Raw(b"null")
 
 class Effect(Enum):
     REPORT = auto()
-    """Wake the call's streams and its poller, and tell the observers."""
+    """Wake the call's streams and its poller, and pass the event to the observers (logs, metrics and so on)."""
     OBSERVE = auto()
-    """Only tell the observers, since the call is as it was."""
+    """Only pass the event to the observers, since the call has not changed."""
     SAVE = auto()
 
 
 def apply(call: Call, event: on.Event, now: float) -> tuple[Effect, ...]:
-    """Change the call, and return what must follow from that, in order."""
+    """Apply the event to the call in place, and return the effects that the runtime must carry out, in order."""
     row = _TABLE[type(event)].get(call.phase)
     change = row.change(call, event, now) if row else False
     if not row or change is False:
@@ -85,7 +85,7 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
         return False
     elif event.after_cut and call.phase is not Phase.FINISHED:
         _learn_limit(call, ticket, now)
-    # A client that resumes has not received the result, so the delivery is taken back.
+    # A client that resumes cannot have received the result, so its ticket no longer counts as delivered.
     if ticket.closing is Closing.DELIVERED:
         ticket.closing, ticket.told_interrupted = None, False
     ticket.identity, ticket.subject, ticket.tags = event.ticket.identity, event.ticket.subject, event.ticket.tags
@@ -95,7 +95,10 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
 
 
 def _was_asked_back(ticket: Ticket, now: float) -> bool:
-    """Whether the proxy has just told this client to call again. Its repeat then continues one unbroken wait."""
+    """Whether the proxy recently answered this ticket by telling its client to call again.
+
+    The repeat that follows is then part of the same wait, and so is not told that its result is out of date.
+    """
     return (
         ticket.closing in (Closing.HANDED_OFF, Closing.RESEND)
         and not ticket.stale
@@ -104,10 +107,11 @@ def _was_asked_back(ticket: Ticket, now: float) -> bool:
 
 
 def _learn_limit(call: Call, ticket: Ticket, now: float) -> None:
-    """Shorten the call's streams to fit a gateway that has just cut one.
+    """Lower the call's `stream_limit`, so that later streams end before the gateway that broke off this ticket's.
 
-    A Go gateway's timeout shows only at the next write, so the stream's age at the cut overstates the limit. Its age at
-    the last write that got through is used where that is known.
+    The stream's age when it broke overstates the gateway's timeout, because a gateway written in Go hangs up only at
+    the next write. So the limit is 90% of its age at the last write that got through or, if that is unknown, half of
+    the time since it opened.
     """
     limit = (now - ticket.opened_at) / 2 if ticket.replica or ticket.survived is None else 0.9 * ticket.survived
     call.stream_limit = max(min(limit, call.stream_limit or limit), SHORTEST_STREAM_SECONDS)
@@ -124,7 +128,10 @@ def _detach(call: Call, event: on.Detached, now: float) -> bool:
 
 
 def _cut_answer(call: Call, event: on.AnswerCut, _: float) -> bool:
-    """Count the cut, and take the delivery back unless the client has opened a later stream since."""
+    """Record that a large answer was broken off on its way to the client.
+
+    The ticket then no longer counts as delivered, unless its client has opened a later stream since.
+    """
     ticket = call.ticket(event.ticket)
     if not ticket:
         return False
@@ -162,14 +169,21 @@ def _close(call: Call, event: on.Closed, now: float) -> bool:
 
 
 def _overrules(event: on.Closed, ticket: Ticket) -> bool:
-    """Whether the event replaces the ticket's closing. Only a delivery is replaced, by a sign that it was missed."""
+    """Whether this event may change how an already closed ticket was closed.
+
+    Only DELIVERED can be changed: by an event which shows that the client missed the answer, such as its timeout, or by
+    the delivery of a real outcome after an "interrupted" one. A cancel changes nothing.
+    """
     if ticket.closing is not Closing.DELIVERED or event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE):
         return False
     return (event.closing, event.interrupted) != (ticket.closing, ticket.told_interrupted)
 
 
 def _another_waits(call: Call, leaving: Ticket, alive: frozenset[str], now: float) -> bool:
-    """Whether another client still waits. An older ticket of the same session is a request that its client gave up."""
+    """Whether `leaving` is the call's newest ticket, and another client still waits for the call.
+
+    Older tickets of the same session do not count, since they are requests that the same client gave up.
+    """
     others = (each for each in call.tickets if not (leaving.session and each.session == leaving.session))
     return leaving is call.newest and any(each.is_waiting(alive, now) for each in others)
 
@@ -217,7 +231,11 @@ def _supersede(call: Call, _: on.Superseded, __: float) -> bool:
 
 
 def _lose_sender(call: Call, _: on.Adopted, __: float) -> bool:
-    """The sender may only have paused, so the call is not ended until the store has this mark, which stops it."""
+    """Mark a queued call whose sending replica seems dead, without ending the call yet.
+
+    That replica may only have paused. Once the store has the mark it will not send the call, which can then safely be
+    ended.
+    """
     was_lost, call.sender_lost = call.sender_lost, True
     return not was_lost
 
@@ -276,8 +294,9 @@ def _add_questions(call: Call, requests: Object) -> bool:
     new = [key for key in requests if key not in known]
     for key in new:
         call.asked += 1
-        # A task never reuses a key, so every poller derives the same name from it. The rounds before a task may reuse
-        # keys, but only the sender sees those, so their numbers serve as names.
+        # `ref` is the name by which an answer refers to its question, and all replicas must agree on it. A task never
+        # reuses a key, so a digest of the key serves. Before there is a task, keys may be reused, but only one replica
+        # sees the questions, so `ref` is left empty and defaults to the question's number.
         ref = "k" + digest(b"question", key)[:12] if call.task_id else ""
         call.questions.append(Question(call.asked, key, detached(requests[key]), ref))
     call.rounds += bool(new)
@@ -322,8 +341,9 @@ def _report(call: Call, event: on.Reported, now: float) -> bool:
     call.message = call.message if task.message is None else task.message
     call.poll_seconds = call.poll_seconds if task.poll_seconds is None else task.poll_seconds
     wanted = {} if call.gives_handle else task.input_requests
-    # A slow poll may be older than a question. So a question that the report lacks is kept if it has an answer, and
-    # otherwise is forgotten, to be asked again if a later report has it.
+    # Questions that this report does not list are forgotten, and are asked again if a later report lists them. Answered
+    # ones are kept, because a slow poll's report may be older than the question. So are a legacy upstream's own
+    # requests (`pushed`), which no report lists.
     withdrawn = [each for each in call.questions if not (each.answered or each.pushed or each.key in wanted)]
     for question in withdrawn:
         call.questions.remove(question)
@@ -363,11 +383,12 @@ def _lose_contact(call: Call, event: on.ContactLost, now: float) -> bool:
 
 def _end(call: Call, event: on.Ended, now: float) -> bool:
     _clear_failure(call, event, now)
-    # Whatever ends a queued call, even a bug in the proxy, its request has not gone out.
+    # A queued call has not been sent, so its outcome is NOT_STARTED whatever the event says.
     call.outcome, call.reason = Outcome.NOT_STARTED if call.phase is Phase.QUEUED else event.outcome, event.reason
     call.detail = DETAILS.get(event.reason, "") if event.reason and not event.detail else event.detail
     call.is_error, call.result_bytes, call.unread_answer = event.is_error, event.result_bytes, event.unread_answer
-    call.held |= bool(call.unread_answer)  # Even a quick call is stored then, since the operator reads the store.
+    # A call whose answer could not be read is always stored, so that the operator can look at that answer.
+    call.held |= bool(call.unread_answer)
     call.repeat_of, call.questions, call.answers = event.repeat_of, [], {}
     return _enter(call, Phase.FINISHED, now)
 
@@ -398,9 +419,11 @@ def _adopt(call: Call, event: on.Adopted, now: float) -> bool:
 
 
 def _interrupt(call: Call, event: on.Adopted, now: float) -> bool:
-    """Take over a call whose sender died before there was a task, by resuming its stream or else by ending it.
+    """Handle a call that has no task, and whose sending replica seems to have died.
 
-    An ended call keeps its poller's name, so that a sender which had only paused can replace the outcome.
+    If the upstream's stream can be resumed, the event's replica takes the call over, and uses the stream's last event
+    id in place of a task id. Otherwise the call ends as `unknown`. `call.poller` then still names the old replica, so
+    that if it had only paused it can replace `unknown` with the real outcome.
     """
     if call.resume_from:
         call.task_id, call.status = call.resume_from, "working"
@@ -417,7 +440,11 @@ class _Row(NamedTuple):
     event: type[on.Event]
     phases: tuple[Phase, ...]
     change: Callable[[Call, Any, float], bool | None]
-    """Returns True if it changed the call, False if it ignored the event, and None if only observers should hear."""
+    """Applies the event.
+
+    Returns True if the call changed, False if the event was ignored, and None if the call is unchanged but the
+    observers should still be given the event.
+    """
     upstream_side: bool = False
 
 

@@ -29,7 +29,10 @@ class Cancel(NamedTuple):
         return cls(caller, canonical(params.get("requestId")), says_timeout, arrived_at)
 
     def find(self, calls: Iterable[Call]) -> tuple[Call, Ticket] | None:
-        """The latest request that the cancel can mean. A timeout can also mean one whose result came too late."""
+        """Return the call and ticket of the latest unanswered request that this cancel names, or None.
+
+        If the cancel is a timeout, an answered request can match too, since its result came too late for the client.
+        """
         matches = [
             (call, ticket)
             for call in calls
@@ -44,10 +47,11 @@ class Cancel(NamedTuple):
         )
 
     def closing(self, call: Call, ticket: Ticket, access: Access) -> Closing | None:
-        """How the ticket is closed, or None if the cancel has no effect.
+        """Return how this cancel closes the ticket, or None if it has no effect.
 
-        A timeout stops nothing, so it counts even from the session's renewed token, for which nothing can vouch.
-        Otherwise the request would seem to be waiting still, and its repeat would run as a twin.
+        A timeout does not stop the operation, so it is accepted even with a renewed token of the same user that the
+        upstream cannot confirm. If it were ignored, the request would seem to be waiting still, and the client's retry
+        would run the tool a second time.
         """
         if self._is_timeout(ticket):
             is_renewed = access is Access.UNSURE and self.caller.user == call.user

@@ -1,4 +1,7 @@
-"""The client table: what each kind of client can do, which its revision does not say. Only it names clients."""
+"""The client table: what each kind of client can do, beyond what its protocol revision says.
+
+No other module knows clients by name.
+"""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -19,46 +22,53 @@ class Client(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a client can do. This is stored with each ticket, so that every replica treats the request alike."""
 
     resumes: bool | None = None
-    """Whether it resumes a stream that ends early. None if that is unknown, so that its revision decides."""
+    """Whether the client resumes a stream that ends early. If None, that is assumed from its protocol revision."""
     default_deadlines: tuple[float, ...] = ()
-    """When it gives up on a call by default. There are several if different frameworks look the same on the wire."""
+    """The client's default timeouts for a call, in seconds.
+
+    There are several if frameworks with different timeouts look the same on the wire.
+    """
     gives_up_silently: bool = False
-    """At its deadline it neither cancels nor hangs up, so its request still looks attached."""
+    """At its timeout the client neither cancels nor hangs up, so it seems to be waiting still."""
     deadline: float | None = None
-    """When it gives up on a call, if the operator's settings say."""
+    """The client's timeout for a call, in seconds, if the operator's settings state one."""
     redirects: int = 5
-    """How many redirects it follows for one request."""
+    """How many redirects the client follows for one request."""
     rounds: int = 0
-    """How often it continues after an `input_required` result."""
+    """How many `input_required` results the client will answer with a new request, in one call."""
     largest_event: int | None = None
-    """It fails on an SSE event of more bytes than this."""
+    """The size in bytes of the largest SSE event that the client accepts, if it has a limit."""
     resend_code: int | None = None
-    """On an error with this code it replaces its session, and sends the call again."""
+    """The JSON-RPC error code, if any, on which the client opens a new session and sends the call again."""
     takes_retry_field: bool = True
     forgets_event_id: bool = False
-    """After it renews a token, it resumes without `Last-Event-ID`."""
+    """After renewing its token, the client resumes a stream without sending `Last-Event-ID`."""
 
     def can_resume(self, revision: Revision) -> bool:
         return revision.resumes if self.resumes is None else self.resumes
 
     def surely_resumes(self, revision: Revision) -> bool:
-        """Whether the client can be relied on to resume. The modern revision leaves that to the table."""
+        """Whether the client can be relied on to resume a stream. On the modern revision, only `resumes` shows that."""
         return bool(self.resumes) if revision.modern else self.can_resume(revision)
 
     def timed_out(self, age: float) -> bool:
-        """Whether leaving a request of this age looks like a deadline, and not like a user's wish."""
+        """Whether a client that leaves `age` seconds after its request has probably timed out, and not cancelled."""
         return any(abs(age - each) <= _slack(each) for each in (*self.default_deadlines, self.deadline) if each)
 
     @property
     def may_be_gone_after(self) -> float | None:
-        """The age from which an open stream no longer shows that its caller still waits."""
+        """The request's age from which the client may have timed out while leaving its stream open.
+
+        This is None for a client that cancels or hangs up when it times out.
+        """
         return min(each - _slack(each) for each in self.default_deadlines) if self.gives_up_silently else None
 
     def safe_age(self, age: float) -> float:
         """The request's age at which to send a result that is ready at `age`, or 0 to send it at once.
 
-        A result sent around one of the client's deadlines could cross its hang-up. Just past a silent deadline nobody
-        may be reading, and the client's retry would run again if the result counted as delivered.
+        A result sent close to one of the client's deadlines may arrive just after the client has given up. The
+        result would count as delivered, so the client's retry would run the tool again. The result is therefore delayed
+        until that deadline is well past, and for longer if the client gives up without hanging up.
         """
         for each in self.default_deadlines:
             early, late = (_slack(each), each * _LATE_SHARE) if self.gives_up_silently else (_CROSSING_SECONDS,) * 2
@@ -68,7 +78,10 @@ class Client(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 def _slack(deadline: float) -> float:
-    """How far from a deadline a timeout may seem to be: the client's clock started first, and its cancel takes time."""
+    """By how many seconds a client's timeout may differ from its `deadline`, as the proxy measures it.
+
+    The client's clock started before the proxy's, and its cancel takes time to arrive.
+    """
     return min(0.1 * deadline, 2)
 
 
@@ -91,8 +104,8 @@ _JAVA = Client(resumes=False, default_deadlines=(20, 300), gives_up_silently=Tru
 TABLE = (
     # Python mcp 1.23 to 1.x: OpenAI Agents gives up at 5 s, CrewAI at 30 s, and ADK 2.7 at 300 s.
     Row(_PYTHON_1, name="mcp", agent="python-httpx/*", revision="2025-11-25"),
-    # Later ADKs name themselves, but not their SDK. A legacy one may be on mcp 1.x, which gives up silently, or on 2.x,
-    # which refuses large events, so it is taken to do both.
+    # ADK releases after 2.7 give their own name, but not their MCP SDK's version. One that speaks a legacy revision may
+    # use mcp 1.x, which gives up silently, or 2.x, which refuses large events, so it is assumed to do both.
     Row(_ADK, name="google-adk", revision=MODERN.name),
     Row(replace(_ADK, gives_up_silently=True), name="google-adk"),
     Row(Client(redirects=20), agent="python-httpx/*"),
@@ -107,7 +120,8 @@ TABLE = (
     Row(Client(resumes=False, default_deadlines=(300,), redirects=10), name="codex-mcp-client"),
     # The Java SDK gives up at 20 s. ADK for Java looks the same, gives up at 300 s, and retries on a new session.
     Row(_JAVA, agent="java-http-client/*"),
-    # The Go SDK continues rounds, but mcp-go looks the same and does not, so neither is sent one.
+    # The Go SDK continues after an `input_required` result, but mcp-go has the same User-Agent and does not. So
+    # `rounds` stays 0 for both.
     Row(Client(redirects=9), agent="go-http-client/*"),
     Row(Client()),
 )

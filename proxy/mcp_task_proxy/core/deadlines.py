@@ -1,4 +1,4 @@
-"""The limits that every response runs against."""
+"""The time limits that apply to every response."""
 
 from math import inf
 
@@ -28,8 +28,9 @@ class Deadlines:
 
 
 def short_of(limit: float | None, by: float) -> float:
-    """A gateway's or a client's limit, less a margin: `by` seconds, or 15% if that is less.
+    """Return a gateway's or a client's time limit less a margin, or infinity if there is no limit.
 
-    Their clock started before the proxy's, and the proxy's last bytes take time to reach them.
+    The margin is `by` seconds, or 15% if that is less. It is needed because the other side's clock started before the
+    proxy's, and the proxy's last bytes take time to arrive.
     """
     return inf if limit is None else limit - min(by, 0.15 * limit)

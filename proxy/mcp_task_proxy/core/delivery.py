@@ -17,7 +17,10 @@ from mcp_task_proxy.translate.revisions import REVISIONS
 
 _WATCH_SECONDS = 60
 _IDLE_SECONDS = 4
-"""HAProxy also resets connections whose answers arrived, but only after they have been idle for longer than this."""
+"""A reset shows that an answer was lost only if the connection had been idle for less than this many seconds.
+
+HAProxy also resets connections whose answers did arrive, but only after they have been idle for longer.
+"""
 _FRESH_SECONDS = 1
 
 
@@ -33,11 +36,14 @@ _OWN_HEAD = Head()
 
 
 def head(call: Call, ticket: Ticket, upstream_status: int | None) -> Head:
-    """Choose the head of a response that has not started. `upstream_status` is None if the upstream gave none."""
+    """Choose the HTTP status of a response that has not started, and what of the upstream's answer it passes on.
+
+    `upstream_status` is None if the upstream gave no status.
+    """
     if upstream_status is None or ticket.joined:
         return _OWN_HEAD
-    # A modern client tells a server's era by the status of a refusal. A legacy one crashes on a 4xx that its own
-    # revision would not have caused.
+    # The upstream's 4xx is kept for a modern client, which uses it to tell a modern server from a legacy one, and when
+    # nothing is translated. A legacy client would crash on a 4xx that only a modern server gives.
     keeps_status = 400 <= upstream_status < 500 and (call.relayed or REVISIONS[ticket.revision].modern)
     if call.outcome is not Outcome.NOT_STARTED:
         return Head(upstream_status if keeps_status and call.outcome is Outcome.ERROR else 200, passes_headers=True)
@@ -54,12 +60,15 @@ def has_other_requests(ticket: Ticket, others: Iterable[Call], alive: Container[
 
 
 def is_watched(call: Call, size: int) -> bool:
-    """Whether a cut of this answer is looked for and counted. Only a tool's result cannot safely be had again."""
+    """Whether to watch for this answer being broken off on its way, after it has been written.
+
+    Only a large tool result is watched, since the client can safely ask for any other answer again.
+    """
     return size > SMALL_BYTES and call.method == TOOL_CALL
 
 
 def watch_until(stream: Stream) -> float:
-    """Until when to look for a cut of the answer that was last written."""
+    """Until when to watch the connection for a reset, which may show that the last answer did not arrive."""
     if stream.deadlines.draining:
         return 0
     latest_limit = _latest_limit(stream)
@@ -80,16 +89,19 @@ def _has_reached_limit(stream: Stream, now: float) -> bool:
 
 
 def _latest_limit(stream: Stream) -> float:
-    """When the gateway will surely have cut the response, even if `max_stream_seconds` was set somewhat low."""
+    """The time by which the gateway will surely have ended the response, even if `max_stream_seconds` is a bit low."""
     return stream.http.began_at + 1.25 * stream.deadlines.stream_life + 3
 
 
 def has_whole_response(call: Call, stream: Stream) -> bool:
-    """Whether the outcome was there when the response began, so that no later response has more time to carry it."""
+    """Whether the call had already finished when this response began, give or take a second.
+
+    The answer then has all the time that the gateway allows a response, and a later response would give it no more.
+    """
     return call.since <= stream.http.began_at + _FRESH_SECONDS
 
 
 def cut(call: Call, ticket: Ticket, stream: Stream, number: int, now: float) -> on.AnswerCut:
-    """The event for an answer that was cut just now, on the ticket's stream of this number."""
+    """Build the event that reports an answer broken off just now. `number` says which stream of the ticket it was."""
     cannot_fit = _has_reached_limit(stream, now) and has_whole_response(call, stream)
     return on.AnswerCut(ticket.id, number, cannot_fit)

@@ -8,12 +8,15 @@ from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase,
 from mcp_task_proxy.translate.revisions import REVISIONS
 
 ABANDON_SECONDS = 30
-"""A modern client cancels by disconnecting. A gateway's cut looks the same, so the client has this long to return."""
+"""How long a modern client that has disconnected may stay away before its call is cancelled.
+
+Such a client cancels by disconnecting, but a gateway's timeout looks the same.
+"""
 HANDLE_SECONDS = 5
-"""After a cancel, how long a task id may still come before the request is hung up on."""
+"""After a cancel, how long the proxy waits for a task id to cancel by, before it hangs up on the upstream."""
 PARKED_SECONDS = 24 * 3600
 _ANSWER_SECONDS = 2
-"""After polling has moved to a client's replica, the earlier poller has this long to pass on the answers it holds."""
+"""How long a call's new poller waits for the answers that the previous poller holds, before it asks again."""
 
 
 class Standing(NamedTuple):
@@ -21,7 +24,7 @@ class Standing(NamedTuple):
 
     replica: str
     heard: frozenset[str]
-    """The replicas whose changes are getting through, this one among them."""
+    """This replica, and the peers whose recent heartbeats show that their writes are reaching the store."""
     in_touch_since: float
     """Since when this replica has had every peer's changes. It is infinite while some may be missing."""
     has_credentials: bool
@@ -30,7 +33,11 @@ class Standing(NamedTuple):
 
 
 def polls(call: Call, here: Standing) -> bool:
-    """Whether this replica polls: as the call's poller, or in place of a silent one while the call needs it."""
+    """Whether this replica should poll the call's task.
+
+    The call's own poller does. Another replica stands in if that poller's heartbeats have stopped, it has the
+    credentials, and a client is waiting here or a cancel or answers have to be sent.
+    """
     if call.phase is not Phase.POLLING:
         return False
     needed = here.has_client or call.owes_cancel or bool(call.answers)
@@ -38,13 +45,18 @@ def polls(call: Call, here: Standing) -> bool:
 
 
 def claims(call: Call, here: Standing) -> bool:
-    """Whether polling moves to the replica at which a client has just arrived, where fresh credentials will come."""
+    """Whether this replica, at which the call's client has just arrived, should take polling over.
+
+    It normally should, since the client's renewed credentials will come here. The exception is a working poller that
+    has a cookie or a session which the polls need.
+    """
     return not (call.sticky and call.phase is Phase.POLLING and call.poller in here.heard)
 
 
 def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     """The next event that the passing of time brings, and when it is due. The time is infinite if there is none."""
-    # A poller that has lost contact tells only its own clients, so a replica with a waiting client takes polling over.
+    # Only the poller tells its clients that the upstream is unreachable. So another replica with a waiting client takes
+    # polling over, or that client would never get an answer.
     is_stranded = call.phase is Phase.UNREACHABLE and here.has_client and call.poller != here.replica
     if is_stranded or (call.phase is Phase.PARKED and here.has_credentials):
         return 0, on.Claimed(here.replica)
@@ -59,7 +71,8 @@ def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     by_choice = (
         cut and REVISIONS[ticket.revision].modern and not ticket.client.timed_out(ticket.left_at - ticket.asked_at)
     )
-    # A parked call is not cancelled, because the cancel could not be sent, and a repeat would run beside the task.
+    # A parked call is not cancelled, because it has no credentials to send the cancel with. Its task would go on, and a
+    # repeat would start a second one.
     if by_choice and not (call.keep_on_cancel or call.gives_handle or call.phase is Phase.PARKED):
         event = on.Closed(ticket.id, Closing.WITHDRAWN, "it disconnected and did not return", here.heard)
         return max(ticket.left_at, here.in_touch_since) + ABANDON_SECONDS, event
@@ -78,8 +91,11 @@ def _after_cancel(call: Call, here: Standing) -> tuple[float, on.Event | None]:
 
 
 def expiry(call: Call, retention_seconds: float) -> float:
-    """When the call is forgotten. That is never while it is sent or polled, holds a lock, or has a question open."""
-    # The upstream has not begun a call that is asking, so that one may expire with its lock.
+    """Return the time at which the proxy forgets the call.
+
+    It is infinite while the call is being sent or polled, holds a lock, or is asking an attached client for input.
+    """
+    # In the phase ASKING the upstream has not started the operation, so the call may expire although it has a lock.
     if call.holds_lock and call.phase is not Phase.ASKING:
         return inf
     since = max(call.since, call.released_at, call.clock_jumped_at)

@@ -19,18 +19,24 @@ from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, Task
 from mcp_task_proxy.wire.values import Object, boolean, items, member, size, text
 
 INTERRUPTED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERRUPTED)
-"""The process that sent the request stops before the upstream has given a task or an answer."""
+"""The ending of a call whose sending process stopped before the upstream had given a task or an answer."""
 CRASHED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERNAL_ERROR)
 
 _REFUSALS = (METHOD_NOT_FOUND, INVALID_PARAMS, HEADER_MISMATCH, MISSING_REQUIRED_CLIENT_CAPABILITY)
 _TIMEOUT_CODES = (-32001, 408, 504)
-"""The SDKs give these codes to their own timeouts. Some servers also use -32001 to say "not found", but at once."""
+"""The error codes that MCP SDKs give to their own timeouts.
+
+Some servers use -32001 for "not found", so these codes count as timeouts only in an error that comes late.
+"""
 _SDK_GAVE_UP = re.compile(
     r"(MCP error -?\d+: )*(Request ('\S+' )?timed out|Connection closed|Maximum total timeout exceeded"
     r"|Timed out while waiting for response to .*)\.?",
     re.IGNORECASE,
 )
-"""What the SDK inside a bridge says when it stops waiting for the server behind it, whose tool may be working on."""
+"""Matches the error of an upstream that is itself a proxy, and has stopped waiting for the server behind it.
+
+The tool on that server may still be running.
+"""
 _LONGEST_DETAIL = 4096
 
 
@@ -64,15 +70,16 @@ class Ending(NamedTuple):
 
 
 def after_refusal(refusal: Refused | TooManyRounds) -> on.Ended:
-    """The proxy itself would not send the request, or its next round."""
+    """The event that ends a call whose request, or whose next round, the proxy itself refused to send."""
     return on.Ended(Outcome.CANCELLED if isinstance(refusal, TooManyRounds) else Outcome.NOT_STARTED, str(refusal))
 
 
 def after_failure(call: Call, failure: Failure, waited: float) -> on.Ended:
-    """The request itself failed, `waited` seconds after it went out."""
+    """The event that ends a call whose request got no JSON-RPC answer, `waited` seconds after it went out."""
     if failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED):
         return on.Ended(Outcome.UNKNOWN, failure.detail, unread_answer=failure.unread_answer)
-    # A gateway that inspects responses rejects the answer, with the same statuses, after the tool has run.
+    # A quick rejection proves that the tool did not run, but a late one does not. A gateway that inspects responses may
+    # have rejected the tool's result, with the same HTTP status.
     if failure.fate is not Fate.NOT_SENT and call.method == TOOL_CALL and waited > IMMEDIATE_SECONDS:
         late = f"HTTP {failure.status} came back only after {waited:.0f} s"
         return on.Ended(Outcome.UNKNOWN, f"{late}, perhaps from a gateway that refused the tool's result")
@@ -80,7 +87,7 @@ def after_failure(call: Call, failure: Failure, waited: float) -> on.Ended:
 
 
 def after_answer(call: Call, body: Object, waited: float, *, takes_tasks: bool) -> Ending:
-    """The upstream answered the request with a `result` or an `error`, and made no task."""
+    """The ending of a call that the upstream answered with a `result` or an `error`, and not with a task."""
     is_late = waited > IMMEDIATE_SECONDS
     if doubt := _doubt(call, body, is_late=is_late):
         return doubt
@@ -94,9 +101,13 @@ def after_answer(call: Call, body: Object, waited: float, *, takes_tasks: bool) 
 
 
 def after_report(call: Call, task: Task, *, polled: bool) -> Ending | None:
-    """None while the task goes on. A task that is over at its creation, but lacks its details, is polled for them."""
+    """Return the call's ending if this report shows that its task is over, or else None.
+
+    `polled` is False for the report that came with the task's creation. If that one says that the task is over but
+    lacks the result or error, this returns None, so that a poll fetches it.
+    """
     if task.status == "cancelled":
-        # A stream that stands in for a task reports only that the cancel was sent, not that the tool stopped.
+        # For a call with no task, "cancelled" means only that the cancel was sent, not that the tool has stopped.
         reason = Reason.HUNG_UP if call.taskless else Reason.UNCONFIRMED if task.in_doubt else None
         return Ending(on.Ended(Outcome.CANCELLED, reason=reason))
     if task.status not in ("completed", "failed"):
@@ -120,7 +131,11 @@ def _with_payload(call: Call, outcome: Outcome, payload: Object, reason: Reason 
 
 
 def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -> Ending | None:
-    """The ending for an error that says only that someone stopped waiting, or that is declared to be in doubt."""
+    """Return an `unknown` ending if the body is an error after which the tool may still be running, or else None.
+
+    That is an error which reports only a timeout or a lost connection, or which the upstream has declared to be in
+    doubt.
+    """
     if call.method != TOOL_CALL:
         return None
     if "error" in body:
@@ -136,7 +151,10 @@ def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -
 
 
 def _tool_error_text(body: Object) -> str:
-    """Some bridges turn their own timeout into a tool's error, with one block of text."""
+    """Return the text of a short `isError` result that has one block, or else the empty string.
+
+    Some upstreams that are themselves proxies report their own timeout in this form.
+    """
     result = body["result"]
     if not boolean(member(result, "isError")) or size(result) > _LONGEST_DETAIL:
         return ""

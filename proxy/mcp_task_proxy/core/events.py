@@ -15,7 +15,7 @@ class Event(Struct, frozen=True, tag=True):
 
 
 class Attached(Event, frozen=True):
-    """A stream began: for a new ticket, or resuming an old one."""
+    """A response has opened for the call: the first of a new ticket, or one that resumes an existing ticket."""
 
     ticket: Ticket
     stream: int
@@ -38,7 +38,7 @@ class AnswerCut(Event, frozen=True):
     ticket: str
     stream: int
     cannot_fit: bool = False
-    """The answer had the whole of the gateway's limit, so another try would end the same way."""
+    """The answer failed although it had all the time that the gateway allows, so another try would fail too."""
 
 
 class ResumeUnauthorized(Event, frozen=True):
@@ -52,9 +52,12 @@ class Closed(Event, frozen=True):
     closing: Closing
     reason: str = ""
     alive: frozenset[str] = frozenset()
-    """For a cancel: the replicas at which another ticket's stream may still be open."""
+    """For a cancel: the live replicas, by which the call tells whether another client is still waiting."""
     interrupted: bool = False
-    """For a delivery: the outcome was that of an interrupted call, which a real outcome may yet replace."""
+    """For a delivery: the client was told `unknown` because the call's sender seemed dead.
+
+    The real outcome may still follow.
+    """
 
 
 class Answered(Event, frozen=True):
@@ -74,7 +77,7 @@ class ClockJumped(Event, frozen=True):
 
 
 class Released(Event, frozen=True):
-    """The lock is free, whatever became of the operation. `lock_expiry_seconds` causes this too."""
+    """An operator, or `lock_expiry_seconds`, has freed the call's lock, whether or not its operation has stopped."""
 
     board: str = ""
     """The key of the one board to free. If it is empty, all are freed."""
@@ -108,7 +111,7 @@ class TaskCreated(Event, frozen=True):
     task: Task
     sticky: bool = False
     handle: str = ""
-    """The upstream's result, as JSON text, if the client takes that as its answer."""
+    """The upstream's answer with the task's id, as JSON text, if the client asked for that to poll the task itself."""
 
 
 class Reported(Event, frozen=True):
@@ -171,11 +174,14 @@ class Sent(Event, frozen=True):
 
 
 class Queued(Event, frozen=True):
-    """The call has to wait for its turn, or steps back from one before its request has gone out."""
+    """The call must wait in the queue. If it had taken its turn but has not been sent, it goes back there."""
 
 
 class TurnTaken(Event, frozen=True):
-    """Nothing that this replica knows of is in the call's way. It is sent once the store has that, and agrees."""
+    """The call leaves the queue, since this replica knows of no other call in its way.
+
+    It is sent only after this has been stored, and the other replicas' records show no rival.
+    """
 
     streak: int = 0
 
@@ -191,7 +197,7 @@ class Superseded(Event, frozen=True):
 
 
 class Held(Event, frozen=True):
-    """The call must outlive its response."""
+    """The call is to be kept in the store from now on, so that its client can come back for it later."""
 
 
 class Claimed(Event, frozen=True):
@@ -201,7 +207,7 @@ class Claimed(Event, frozen=True):
 
 
 class Adopted(Event, frozen=True):
-    """This replica found the poller dead."""
+    """The replica that sent or polled the call seems dead, and `replica` takes charge of it."""
 
     replica: str
 
@@ -224,7 +230,7 @@ class LargeEventSent(Event, frozen=True):
 
 
 class Merged(Event, frozen=True):
-    """Another process's changes were taken in."""
+    """Changes that another process stored have been merged into this replica's copy of the call."""
 
 
 class Expired(Event, frozen=True):

@@ -1,13 +1,16 @@
 """Idempotency keys: the digests by which a request joins an earlier call, whether or not that call was delivered.
 
-Rejoining reads signs, such as a stream that was cut, and some losses leave none. A key needs no sign. Three things give
-a request a key, and differ only in how long it lasts after the call's result is delivered:
+Without a key, a repeat joins an earlier call only if the proxy can see that the client missed the result, for example
+because its connection broke. A result can also be lost where the proxy cannot see it. A repeat with the same key joins
+in either case.
 
-    the client's own key            24 hours
-    `replay_seconds`                that long
-    a locked call's task handle     not at all, so it joins only while the task runs
+A request gets a key in one of three ways, which differ in how long the key lasts after the result is delivered:
 
-The call's record carries its keys, as it does its lock. So a call with a key is always recorded before it is sent.
+    the client sends a key                          24 hours
+    the tool has the setting `replay_seconds`       that many seconds
+    the call locks a board, and asks for a task     no time, so a repeat joins only while the task runs
+
+Other replicas learn of a key only from the call's stored record, so a call with a key is stored before it is sent.
 """
 
 from collections.abc import Sequence
@@ -36,7 +39,10 @@ class Race(Enum):
 
 
 def given_by(caller: Caller, meta: Object) -> list[str]:
-    """The keys that the client sent. The header's standard form is in quotes, which most clients leave out."""
+    """Return the idempotency keys that the client sent, in the `Idempotency-Key` header or in `_meta`.
+
+    The standard puts the header's value in quotes, but most clients do not, so quotes are stripped.
+    """
     if META_KEY not in meta and HEADER not in caller.headers:
         return []
     in_meta = meta.get(META_KEY)
@@ -48,7 +54,11 @@ def given_by(caller: Caller, meta: Object) -> list[str]:
 def of_request(
     given: Sequence[str], asked: Operation, caller: Caller, policy: Policy, ticket: Ticket
 ) -> dict[str, float]:
-    """Each digest by which the same caller's same call finds this one, and for how long after its delivery."""
+    """Return the request's keys as digests, each with the seconds for which it lasts after the result is delivered.
+
+    A digest covers the key, the tool, its arguments and the caller, so only the same call from the same caller matches
+    it.
+    """
     lasting: dict[str, float] = dict.fromkeys(given, KEY_SECONDS)
     if policy.replay_seconds or (ticket.takes_tasks and asked.lock and policy.rejoin):
         lasting[""] = policy.replay_seconds
@@ -60,10 +70,10 @@ def of_request(
 
 
 def race(rivals: Sequence[Call], call: Call, recorded_at: float, now: float) -> Race:
-    """Whether a recorded call may go on, given the other calls with its key that have turned up since it arrived.
+    """Decide whether a stored call may be sent, given the `rivals` with the same key that appeared after it arrived.
 
-    Each call writes its record and then reads the others, so of two at least one sees the other. If both do, the one
-    with the higher id gives way, and the other waits a moment for that.
+    Each call writes its record and then reads the others, so of two racing calls at least one sees the other. If both
+    do, the one with the higher id loses. The other gets OPEN for up to `RACE_SECONDS`, while it waits for that.
     """
     if not rivals:
         return Race.WON

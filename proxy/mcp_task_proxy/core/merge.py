@@ -1,7 +1,8 @@
-"""What two copies of a call add up to.
+"""Merging two replicas' copies of a call's record into one.
 
-Replicas change their own copies freely, and meet in the store. A merge loses nothing that either copy knew,
-and merging again changes nothing. So a refused write, a write of unknown fate and an emptied store are one case.
+Each replica changes its own copy, and merges the stored copy into it when they differ. A merge loses nothing that
+either copy knew, and merging again changes nothing. So the same remedy, merge and write again, serves for a refused
+write, a write that may not have been committed, and an emptied store.
 """
 
 from msgspec.structs import replace
@@ -36,7 +37,8 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
         locking=stored.locking if stored.locking.boards else ours.locking,
         superseded=ours.superseded or stored.superseded,
         sender_lost=ours.sender_lost or stored.sender_lost,
-        # Numbering goes on from the higher count, so a question that only the copy behind had is asked anew.
+        # `asked` is the last number given to a question. Taking the higher one means that a question which this merge
+        # drops gets an unused number when it is asked again.
         asked=max(ours.asked, stored.asked),
     )
     if ahead.questions:
@@ -47,7 +49,7 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
 
 
 def _revived(ours: Call, stored: Call) -> Call:
-    """Put the sender's copy ahead of one in which a peer took the sender for dead and ended the call.
+    """Return our copy, changed to outrank a stored one in which a peer took this replica for dead and ended the call.
 
     That peer dropped the client's answers, so the open questions get new numbers and are asked again.
     """
@@ -57,7 +59,11 @@ def _revived(ours: Call, stored: Call) -> Call:
 
 
 def _progress(call: Call) -> tuple[bool, bool, bool, int]:
-    """Rank a copy by how far along it is. A real outcome beats "interrupted", and one with a result beats the rest."""
+    """A sort key for how far a copy of a call has come.
+
+    An outcome with a result or error ranks highest, then any other outcome except "interrupted", then having a task.
+    The number of changes breaks ties.
+    """
     return call.outcome in WITH_PAYLOAD, bool(call.outcome) and not call.interrupted, bool(call.task_id), call.edition
 
 
@@ -66,7 +72,8 @@ def _tickets(ours: list[Ticket], stored: list[Ticket]) -> list[Ticket]:
     for ticket in ours:
         other = merged.get(ticket.id, ticket)
         latest, closed = max(other, ticket, key=_stream_progress), max(other, ticket, key=_finality)
-        # A delivery no longer counts once its answer has been cut, or the client has opened a later stream.
+        # A ticket does not stay DELIVERED if either copy shows that the answer was broken off, or that the client has
+        # since opened a later stream.
         if closed.closing is Closing.DELIVERED and (latest.answer_cut or closed.stream < latest.stream):
             closed = latest
         merged[ticket.id] = replace(
@@ -80,7 +87,10 @@ def _stream_progress(ticket: Ticket) -> tuple[int, bool, bool, bool]:
 
 
 def _finality(ticket: Ticket) -> tuple[bool, bool, bool, int]:
-    """Rank a ticket's closing. A client's timeout beats a delivery, since it shows that the result came too late."""
+    """A sort key for choosing which copy of a ticket says how it was closed.
+
+    A client's timeout outranks a delivery, since it shows that the result came too late.
+    """
     closing = ticket.closing
     return closing is not None, closing is Closing.TIMED_OUT, not ticket.told_interrupted, ticket.stream
 
@@ -107,7 +117,10 @@ def _merge_questions(merged: Call, behind: Call) -> None:
 
 
 def _keep_pushed(merged: Call, behind: Call) -> None:
-    """Keep the pushed requests that only the copy behind has. A legacy upstream sends each once, and not on a poll."""
+    """Add to `merged` a legacy upstream's open requests to the client that only the older copy, `behind`, has.
+
+    The upstream sends each such request only once, so no later poll would bring it back.
+    """
     known = {each.key for each in merged.questions}
     for question in behind.open_questions:
         if question.pushed and question.key not in known:

@@ -1,4 +1,4 @@
-"""What a tool call asks for, reduced to digests: to know the same call again, and what it acts on."""
+"""Reduces a tool call to digests, by which the proxy recognizes a repeat of it and knows what it locks."""
 
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit

@@ -7,13 +7,19 @@ from mcp_task_proxy.core.endings import Failure, Fate
 from mcp_task_proxy.core.record import Call, Outcome, Reason
 
 VANISH_SECONDS = 5
-"""A task counts as gone only after this long, since a second worker or a lagging store may deny it for a moment."""
+"""How long the upstream must keep answering "no such task" before the task counts as gone.
+
+Another of its workers, or a lagging database, may deny a task for a moment.
+"""
 
 _DEFAULT_SECONDS = 1.0
 _FLOOR_SECONDS = 0.1
 _EARLY_SECONDS = 0.05
 _QUEUE_SECONDS = 0.4
-"""The longest interval while a call waits for the task's board, so that it starts within a second of the task's end."""
+"""The longest interval between early polls of a task whose board another call is waiting for.
+
+It lets the waiting call start within a second of the task's end.
+"""
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 10
 _CANCEL_MISSES = 5
@@ -28,12 +34,12 @@ class Polling:
     outage_seconds: float
     polled_at: float
     stirred_at: float
-    """When the task last had a reason to change soon: it began, or was sent an answer or a cancel."""
+    """When the task began, or was last sent an answer or a cancel. Early polls are most frequent just after this."""
     failures: int = 0
     failing_since: float = 0
     retry_at: float = 0
     throttled: bool = False
-    """The upstream has answered 429, so this task is never again polled early."""
+    """The upstream has answered 429, so from now on this task is polled no faster than the upstream's hint."""
     cancel_misses: int = 0
 
     def due(self, call: Call, *, early_polls: bool, has_queue: bool = False) -> float:
@@ -45,14 +51,15 @@ class Polling:
             return 0
         interval = _hint(call)
         if early_polls and not self.throttled:
-            # An early poll waits as long again as the task has had so far, so the interval doubles up to the hint.
+            # The interval is the time from `stirred_at` to the last poll, so it doubles with each poll until it reaches
+            # the upstream's hint.
             stirred_at = max(self.stirred_at, call.missing_since)
             interval = min(interval, max(self.polled_at - stirred_at, _EARLY_SECONDS))
             interval = min(interval, _QUEUE_SECONDS) if has_queue else interval
         return self.polled_at + interval
 
     def after_success(self, call: Call) -> list[on.Event]:
-        """The upstream has answered the poll, and any cancel or answers that went before it."""
+        """Return the events to apply after a poll has succeeded, along with any cancel or answers sent before it."""
         self.failures = 0
         return [on.PollsRecovered()] if call.failing_since else []
 
@@ -74,10 +81,11 @@ class Polling:
         return [failed, *([on.ContactLost(failure.detail)] if now >= give_up_at else [])]
 
     def after_miss(self, call: Call, now: float, *, has_credentials: bool, lacks_session: bool) -> list[on.Event]:
-        """The upstream has answered a poll with "no such task"."""
+        """Return the events to apply after the upstream has answered a poll with "no such task"."""
         if call.sticky and call.poller != self.replica:
             return []
-        # Without the client's headers or session the task may only look like another user's, so polling waits for them.
+        # Without the client's credentials or session, the upstream may be hiding the task as another user's. So the
+        # call is parked until the client brings them.
         may_get_session = lacks_session and now < (call.refused_at or now) + self.outage_seconds
         if may_get_session or not has_credentials:
             return self._park()
@@ -90,9 +98,12 @@ class Polling:
         return [on.Ended(Outcome.VANISHED, _cause_of_vanishing(call))]
 
     def after_cancel(self, call: Call, *, knew_task: bool) -> list[on.Event]:
-        """The server has answered a cancel. One of its workers may not know the task, so a miss is tried again."""
+        """Return the events to apply after the upstream has answered a cancel.
+
+        If it did not know the task, the cancel is sent again a few times, since another of its workers may know it.
+        """
         self.cancel_misses += not knew_task
-        # While polls do not find the task either, a missed cancel is no sign that the server refuses cancels.
+        # While polls do not find the task either, unknown-task answers to the cancel do not use up its tries.
         if call.missing_since:
             self.cancel_misses = min(self.cancel_misses, 1)
         return [on.CancelSent()] if knew_task or self.cancel_misses >= _CANCEL_MISSES else []
@@ -107,7 +118,10 @@ def cancel_reached_server(failure: Failure) -> bool:
 
 
 def _cause_of_vanishing(call: Call) -> str:
-    """Name the task's `ttl` if it had run out when the upstream began to deny the task. No other cause can be seen."""
+    """Return a sentence that blames the task's `ttl`, if that had run out when the upstream began to deny the task.
+
+    Otherwise return the empty string, since the proxy can see no other cause.
+    """
     if call.ttl_seconds is None or call.missing_since < call.started_at + call.ttl_seconds:
         return ""
     return (

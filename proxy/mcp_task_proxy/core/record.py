@@ -1,6 +1,6 @@
 """A call's record. Its JSON form is the store's format: add fields with defaults, and rename none.
 
-A field that can change also needs a rule in `merge`, unless it belongs to the upstream's side.
+A field that can change also needs a rule in `merge`, unless it is in the group that `Call` labels the upstream's side.
 """
 
 from collections.abc import Container
@@ -14,10 +14,16 @@ from mcp_task_proxy.core.clients import Client
 TOOL_CALL = "tools/call"
 MODERN_DRIVER = "modern"
 JOB_SUFFIX = "-job"
-"""A job's driver is named after the driver that it sends its requests through, with this added."""
+"""The ending of `Call.driver` for a job, as in "modern-job".
+
+The first part names the driver that sends its requests.
+"""
 
 CUTS_BEFORE_SHORTENING = 2
-"""One cut may be an accident, or come of an answer that began late in its response."""
+"""After a large result has been broken off on its way this many times, clients get a shortened one instead.
+
+Once is not enough: that may be an accident, or the result may have been sent shortly before a gateway's timeout.
+"""
 
 _TICKETS_KEPT = 16
 _LATE_SECONDS = 2
@@ -108,7 +114,7 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     """One client request that waits on a call."""
 
     id: str
-    """The id is a secret. It makes the ticket's event ids and its `requestState` unguessable."""
+    """A secret, which makes the event ids and the `requestState` that contain it impossible to guess."""
     request_id: str
     """The request's JSON-RPC id, as JSON text. `progress_token` is JSON text too."""
     revision: str
@@ -123,14 +129,17 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     tags: tuple[str, ...] = ()
     """The digests by which a repeat of this request finds the call."""
     keys: dict[str, float] = {}
-    """The digests that find the call even after its delivery, each with the seconds for which it does."""
+    """The request's idempotency keys, as digests, each with the seconds for which it lasts after delivery."""
     takes_tasks: bool = False
     """The client takes a task's handle as its answer, and polls by itself."""
     progress_token: str = ""
     abilities: tuple[str, ...] = ()
     joined: bool = False
     replayed: bool = False
-    """The request joined after the outcome had been delivered, so its own delivery does not make a key last longer."""
+    """The request joined after the outcome had been delivered.
+
+    Answering it does not extend the life of the call's keys.
+    """
     round: int = 0
     """How many `input_required` results led to this request."""
     stale: bool = False
@@ -143,7 +152,7 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     opened_at: float = 0
     left_at: float = 0
     survived: float | None = None
-    """The stream's age at the last write that is known to have reached the client."""
+    """How many seconds the stream had been open at the last write that is known to have reached the client."""
     progress: float = -1
     sent_away: bool = False
     """The proxy ended the stream itself, so the client should resume soon."""
@@ -158,13 +167,13 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     reason: str = ""
     """Why the ticket was closed, in words for people."""
     told_interrupted: bool = False
-    """The outcome delivered was that of an interrupted call, which a real outcome may yet replace."""
+    """The client was told `unknown` because the call's sender seemed dead. The real outcome may still follow."""
 
     def is_open_at(self, replicas: Container[str]) -> bool:
         return self.replica in replicas and not self.closing
 
     def is_waiting(self, replicas: Container[str], now: float) -> bool:
-        """Whether the client still waits for its answer, on a stream or between two."""
+        """Whether the client still waits for its answer: on a stream at one of `replicas`, or about to resume one."""
         return not self.closing and (self.replica in replicas or self.is_returning(now))
 
     def is_returning(self, now: float) -> bool:
@@ -178,11 +187,12 @@ class Question(Struct, omit_defaults=True):
     key: str
     request: Raw
     ref: str = ""
-    """The name by which an answer refers to the question. Replicas agree on it, so no answer goes to a wrong one."""
+    """The name by which an answer refers to this question. All replicas agree on it, even if `number` changes."""
     pushed: bool = False
     """The question is a legacy upstream's own request. It and the client's reply are relayed unchanged."""
     relayed: bool = False
-    """The question went to the session that made the call on its GET stream, so only other sessions are asked it."""
+    """The session that made the call already got this question on its GET stream, so only other sessions are sent it.
+    """
     answered: bool = False
     settled: bool = False
     """The upstream has the answer, or no longer wants one."""
@@ -195,20 +205,21 @@ class Board(Struct, frozen=True, omit_defaults=True, gc=False):
     """One thing to lock."""
 
     key: str
-    """A digest of the values that name it, the same however they are spelled."""
+    """A digest of the argument values that name the board, which is the same however they are spelled."""
     values: tuple[str, ...] = ()
-    """Those values as the client spelled them, if `show_arguments` allows them to be stored."""
+    """The values that name the board, as the client spelled them, if `show_arguments` allows them to be stored."""
 
 
 class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What a call asks of its boards. `queued_at` is set for every call of a tool that takes locks."""
+    """Which boards a call locks, and on what terms. `queued_at` is set for every call of a tool that takes locks."""
 
     boards: tuple[Board, ...] = ()
     group: str = ""
     owner: str = ""
     """A digest of the caller, for whom the boards are reserved afterwards."""
     queued_at: float = 0
-    """The call's place in the queue: when it arrived, or when the call did whose place it took over."""
+    """The time by which the queue is ordered: the call's arrival, or that of an earlier call whose place it took over.
+    """
     wait_until: float = 0
     reserve_seconds: float = 0
     holds_after_cancel: bool = False
@@ -253,28 +264,32 @@ class Call(Struct, omit_defaults=True):
     trace: dict[str, str] = {}
     keep_on_cancel: bool = False
 
-    # These fields are the upstream's side of the call. A merge takes them all from the copy that is further along.
+    # These fields are the upstream's side of the call: they follow the request and its task. A merge takes them all
+    # from the copy that is further along.
     edition: int = 0
-    """How often the upstream's side has changed."""
+    """How many times this group of fields has changed. A merge uses it to tell which copy is further along."""
     phase: Phase = Phase.SENDING
     since: float = 0
     """When the phase began."""
     turn_at: float = 0
     """When the call left the queue."""
     streak: int = 0
-    """How many calls in a row, up to this one, its caller has made on a reservation while another caller waited."""
+    """How many calls in a row, including this one, its caller's reservation has let go ahead of a waiting caller."""
     wraps_output: bool = False
     taskless: bool = False
     """The request was sent in a form that cannot be answered with a task."""
     request_number: int = 0
-    """The id under which the request went to a legacy upstream. A call of format 2 has 0, and had a string id."""
+    """The JSON-RPC id of the request sent to a legacy upstream. It is 0 in store format 2, which used string ids."""
     resume_from: str = ""
-    """An event id of the upstream's stream. If the sender of a taskless call dies, it stands in for a task's id."""
+    """The last event id of the upstream's stream. If the sender of a call with no task dies, a peer resumes from it."""
     task_id: str = ""
     gives_handle: bool = False
-    """The client takes the task's handle as its answer, and the proxy follows the task for its lock or key."""
+    """The client is answered with the task's id, and polls by itself.
+
+    The proxy polls too, to know when the call's lock or key ends.
+    """
     handle: str = ""
-    """That handle, as JSON text, which a repeat gets too."""
+    """The upstream's answer with the task's id, as JSON text. It is kept so that a repeat can be given it too."""
     sticky: bool = False
     """Polls need a cookie or a session that only the poller has."""
     status: str = ""
@@ -285,7 +300,7 @@ class Call(Struct, omit_defaults=True):
     refused_at: float = 0
     """When the upstream began to refuse the credentials."""
     missing_since: float = 0
-    """When the upstream began to deny the task. This is stored, since polling may move to another replica."""
+    """When the upstream began to answer "no such task". This is stored, since polling may move to another replica."""
     failing_since: float = 0
     """When polls began to fail, or 0 while they succeed."""
     failure: str = ""
@@ -293,20 +308,21 @@ class Call(Struct, omit_defaults=True):
     outcome: Outcome | None = None
     reason: Reason | None = None
     detail: str = ""
-    """Why the call ended or is unreachable, in words for people. No decision reads them."""
+    """Why the call ended or is unreachable, in words for people. No decision depends on this text."""
     unread_answer: str = ""
     """The beginning of an answer that arrived but could not be read. Only the operator is shown it."""
     repeat_of: str = ""
-    """The id of the earlier call that this one turned out to repeat before it was sent. Its tickets move there."""
+    """If this call turned out to be a repeat before it was sent: the id of the earlier call, which its tickets join."""
     is_error: bool = False
     """The call completed, and its result has the tool's own `isError`."""
     result_bytes: int = 0
-    """The size of a large result, for which room must be found before it is read back."""
+    """The size of the result if it is large, or else 0. That much memory is reserved before the result is read back."""
     questions: list[Question] = []
     asked: int = 0
     rounds: int = 0
 
-    # `poller` is the replica that sends or polls. Once there is a task it is only a hint, as two pollers do no harm.
+    # `poller` is the replica that sends or polls the call. Once there is a task, replicas need not agree on it, since
+    # polling twice does no harm. `term` counts the changes of poller, so that a merge keeps the latest.
     poller: str = ""
     term: int = 0
 
@@ -317,29 +333,35 @@ class Call(Struct, omit_defaults=True):
     answers: dict[str, Raw] = {}
     """The client's answers that have yet to go upstream, by `Question.ref`. They are stored only to reach a peer."""
     stream_limit: float | None = None
-    """How long a stream may last, as learned from a gateway that cut one."""
+    """How many seconds the call's streams may last, as estimated after a gateway broke one off."""
     delivered_at: float = 0
     cut_answers: int = 0
-    """How often its large answer was cut on the way. See `is_shortened`."""
+    """How many times the call's large answer was broken off on its way to a client. See `is_shortened`."""
     cancelled_at: float = 0
     cancelled_by_operator: bool = False
     cancelling_operator: str = ""
-    """Who gave that order, as `user@host`."""
+    """The operator who cancelled the call, as `user@host`."""
     cancel_sent: bool = False
     released: bool = False
     released_at: float = 0
     clock_jumped_at: float = 0
-    """Retention starts again from this time, since no client could come for the call in the time that was skipped."""
+    """When the clock last jumped forward, as after the machine slept.
+
+    The call's retention starts again from then, since no client could fetch it during the skipped time.
+    """
     freed: tuple[str, ...] = ()
     """The keys of the boards that an operator has released one by one."""
     superseded: bool = False
     """A later call has been given this call's board, or its place in the queue."""
     sender_lost: bool = False
-    """A replica took the sender of this queued call for dead. A sender that finds this stored does not send."""
+    """The replica that was to send this queued call seemed dead. If it lives and finds this flag, it does not send."""
 
     @property
     def newest(self) -> Ticket:
-        """The ticket that speaks for the client. An older one may be a request it has given up on."""
+        """The latest ticket, skipping those whose client cancelled while another still waited.
+
+        Decisions about the call go by this ticket, since an older one may be a request that its client has given up on.
+        """
         for ticket in reversed(self.tickets):
             if ticket.closing is not Closing.LEFT:
                 return ticket
@@ -356,7 +378,10 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def interrupted(self) -> bool:
-        """Whether the call was given up because its sender seemed dead. A sender that lives may yet replace that."""
+        """Whether the call was ended as `unknown` because its sender seemed dead.
+
+        If the sender is in fact alive, it can still replace that with the real outcome.
+        """
         return self.reason is Reason.INTERRUPTED
 
     @property
@@ -373,7 +398,10 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def awaited(self) -> bool:
-        """Whether a client may still come for the outcome. It must hear of an operator's cancel, but not of its own."""
+        """Whether a client may still come for the outcome.
+
+        A client that cancelled the call will not. If an operator cancelled it, the client still has to be told.
+        """
         if self.cancelled_at and (not self.cancelled_by_operator or self.newest.closing is Closing.WITHDRAWN):
             return False
         return not self.delivered and self.outcome is not Outcome.NOT_STARTED
@@ -393,7 +421,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def keeps_place(self) -> bool:
-        """Whether the call ended in a queue through no fault of its client, whose repeat may take over its place."""
+        """Whether the call's place in the queue is kept for a repeat, because the proxy stopped while it waited."""
         return self.reason is Reason.STOPPED_IN_QUEUE and self.since < self.locking.wait_until and not self.superseded
 
     @property
@@ -411,12 +439,15 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def settled(self) -> bool:
-        """Whether nothing is left to do for the call, except to send its answer again to a client that resumes."""
+        """Whether nothing is left to do for the call, except to send its answer again if a client resumes."""
         return self.phase is Phase.FINISHED and not (self.awaited or self.holds_lock or self.may_go_stale)
 
     @property
     def counts_for_quota(self) -> bool:
-        """An operator's release also frees the caller's quota, which nothing else could do for a parked call."""
+        """Whether the call counts towards its caller's `max_held_calls`.
+
+        A call that an operator has released does not, or a parked call could use up the quota until it expired.
+        """
         return self.method == TOOL_CALL and not (self.outcome or self.released)
 
     @property
@@ -434,7 +465,10 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def who(self) -> str:
-        """The caller's name, or the subject of its JWT once the upstream has accepted that."""
+        """The caller's name, or else the subject of its JWT, or the empty string.
+
+        The proxy does not verify JWTs, so the subject is given only once the upstream has accepted the call.
+        """
         return self.caller or (self.user if self.task_id or self.outcome in WITH_PAYLOAD else "")
 
     @property
@@ -443,12 +477,19 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def lost_answers(self) -> list[Question]:
-        """The answered questions whose answers this copy lacks. Only the poller can tell, as it keeps answers back."""
+        """The questions that were answered, but whose answers are neither in this copy nor with the upstream.
+
+        This is meaningful only at the poller. It leaves answers out of the store, so other replicas' copies lack them
+        anyway.
+        """
         return [each for each in self.questions if each.answered and not (each.settled or each.ref in self.answers)]
 
     @property
     def keys(self) -> dict[str, float]:
-        """The keys of all its tickets. A call that is known not to have run has none, so that its repeat runs."""
+        """The idempotency keys of all the call's tickets, each with the seconds for which it lasts after delivery.
+
+        A call that is known not to have run has none, so that a repeat of it runs.
+        """
         if self.outcome is Outcome.NOT_STARTED or self.reason is Reason.NOT_RUN:
             return {}
         return {key: seconds for ticket in self.tickets for key, seconds in ticket.keys.items()}

@@ -20,7 +20,7 @@ _NEWS_SECONDS = 0.4
 """How long another replica's delivery of a result may take to become known here."""
 _CLOCK_ERROR_SECONDS = 0.1
 _SKEW_SECONDS = 1
-"""A call that seems to start further in the future than this shows that this replica's clock cannot tell its age."""
+"""If a call's start is more than this many seconds in the future, clocks disagree too much to tell its age."""
 _SHORTEST_WAIT_SECONDS = 0.5
 _SHORTEST_WAIT_FOR_PEERS_SECONDS = 2
 
@@ -32,13 +32,16 @@ class Arrival(NamedTuple):
     rejoin_after: float
     rejoin_after_is_set: bool
     came_before: frozenset[str] = frozenset()
-    """The tickets that were unanswered when the request arrived. It cannot be a reaction to their later answers."""
+    """The ids of earlier tickets that were still unanswered when this request arrived.
+
+    The request may join their calls even if they have been answered since, because it was sent before those answers.
+    """
     asked_at: float = inf
     keys: Container[str] = ()
 
     @classmethod
     def of(cls, ticket: Ticket, caller: Caller, earlier: Iterable[Call], policy: Policy, deadlines: Deadlines) -> Self:
-        """`earlier` are the calls that have one of the request's tags as it arrives."""
+        """Describe the request that `ticket` stands for. `earlier` are the calls that it might repeat."""
         after, is_set = policy.rejoin_after_seconds, "rejoin_after_seconds" in policy.model_fields_set
         arrival = cls(caller.session, after, is_set, asked_at=ticket.asked_at, keys=ticket.keys)
         if deadlines.client_deadline:
@@ -48,20 +51,23 @@ class Arrival(NamedTuple):
 
 
 class View(NamedTuple):
-    """What this replica has heard from the others since the request arrived."""
+    """Which peers' changes this replica has read since a request arrived, and whether to wait for the rest."""
 
     heard: frozenset[str]
-    """The replicas, this one among them, whose changes it has up to the request's arrival at least."""
+    """This replica, and each peer of which it has read every change made before the request arrived."""
     unheard: frozenset[str] = frozenset()
-    """The other replicas that are not known to be dead."""
+    """The peers that may be alive, but may have made changes that this replica has not read."""
     expects_news: bool = False
-    """One of the unheard replicas may yet be heard."""
+    """Whether waiting a little may bring the changes of a peer in `unheard`.
+
+    It is true if the store is reachable and such a peer's heartbeat has advanced within the last few seconds.
+    """
     may_wait: bool = True
 
 
 class Join(NamedTuple):
     calls: list[Call]
-    """The candidates, best first. The request joins the first that turns out to be its caller's."""
+    """The earlier calls that the request may join, best first. Each is then checked to be the same caller's."""
 
 
 class Run(NamedTuple):
@@ -80,7 +86,7 @@ Decision: TypeAlias = Join | Run | LookAgain | Refuse
 
 
 class Match(IntEnum):
-    """How well a candidate suits a request, once it is known whether it is the same caller's. Higher is better."""
+    """How suitable an earlier call is for a request to join, after checking whose call it is. Higher is better."""
 
     NONE = auto()
     UNSURE = auto()
@@ -90,12 +96,16 @@ class Match(IntEnum):
     MAYBE_TWIN = auto()
     """The call is this caller's, but its own client may be about to resume it. See `may_be_twin`."""
     SHARED = auto()
-    """The call is this caller's, but a parallel repeat has it too."""
+    """The call is this caller's, but another request is already waiting on it or has just received its result."""
     EXACT = auto()
 
 
 def tags(signatures: Iterable[str], caller: Caller) -> tuple[str, ...]:
-    """The digests that find the same call from the same caller, and from the same session."""
+    """Return the digests under which a call is indexed, so that a repeat can find it.
+
+    For each signature of the tool and its arguments, there is one with the caller's identity and one with its session,
+    if any.
+    """
     scopes = [("identity", caller.subject or caller.identity)]
     if caller.session:
         scopes.append(("session", caller.session))
@@ -109,7 +119,10 @@ def longest_wait(deadlines: Deadlines, *, has_peers: bool) -> float:
 
 
 def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) -> Decision:
-    """`earlier` are the held calls that have one of the request's tags or keys."""
+    """Decide whether a request joins an earlier call, runs, is refused, or must be looked at again shortly.
+
+    `earlier` are the held calls that have one of the request's tags or keys.
+    """
     if keyed := [call for call in earlier if _has_its_key(call, arrival, now)]:
         return Join(keyed)
     joinable = [call for call in earlier if _is_joinable(call, arrival, view, now)]
@@ -117,7 +130,8 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
         return Run()
     if view.may_wait and any(_may_change(call, arrival, view, now) for call in joinable):
         return LookAgain()
-    # If a finished call has a stream open at a silent replica, that replica has probably delivered the result.
+    # A finished call is not safe to join if its client is at a peer whose changes are missing here. That peer has
+    # probably delivered the result, in which case this request is meant as a new run.
     safe = [
         call
         for call in joinable
@@ -131,7 +145,10 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
 
 
 def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) -> Match:
-    """Judge a candidate again after its access check, during which another request may have joined it."""
+    """Rate an earlier call as one for the request to join, given the result of the caller's access check.
+
+    Whether the call can be joined is tested again, because another request may have joined it during that check.
+    """
     if access is not Access.GRANTED:
         return Match.UNSURE if access is Access.UNSURE else Match.NONE
     if _has_its_key(call, arrival, now):
@@ -146,7 +163,7 @@ def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) 
 
 
 def choose(matches: Mapping[str, Match]) -> str | Run | Refuse:
-    """The id of the call to join, among candidates that have been checked."""
+    """Return the id of the best-matching call to join, `Run` if none matches, or `Refuse` if the best is unsure."""
     best = max(matches, key=matches.__getitem__)
     if matches[best] is Match.UNSURE:
         return Refuse(
@@ -156,15 +173,16 @@ def choose(matches: Mapping[str, Match]) -> str | Run | Refuse:
 
 
 def _has_its_key(call: Call, arrival: Arrival, now: float) -> bool:
-    """A key counts if it lasted until the request arrived, however long the decision about the request then takes."""
+    """Whether the call has one of the request's idempotency keys, and that key was valid when the request arrived."""
     return min(arrival.asked_at, now) < call.keyed_until(arrival.keys)
 
 
 def may_be_twin(chosen: Call, arrival: Arrival, now: float) -> bool:
-    """Whether the request has had to stop waiting while the chosen call's client is still due to resume.
+    """Whether it is too early to tell if the request repeats `chosen`, because that call's client is due to resume.
 
-    That client may take longer than a response can stay silent, and only a call's response can be kept alive. So the
-    request becomes a call of its own, which is not sent until `twin_or_repeat` has decided.
+    If that client resumes, the request is a deliberate second call, a twin. Finding out may take longer than a response
+    can stay silent, and only a call's response gets keepalives. So the request becomes a call of its own, which is not
+    sent until `twin_or_repeat` has decided.
     """
     ticket = chosen.newest
     # A client that cannot resume takes the end of its stream for a failure, so the request is probably its repeat.
@@ -173,7 +191,12 @@ def may_be_twin(chosen: Call, arrival: Arrival, now: float) -> bool:
 
 
 def twin_or_repeat(earlier: Call, ticket_id: str, stream: int, now: float) -> Run | LookAgain | on.Ended:
-    """The fate of a call that waits to see whether `earlier`'s client resumes after that stream of that ticket."""
+    """Decide whether an unsent call is a deliberate twin of `earlier`, or a repeat of it.
+
+    `earlier`'s client was due to resume after stream number `stream` of the ticket `ticket_id`. If it has resumed or
+    cancelled, the unsent call runs. If it is still due, look again. Otherwise return the event that ends the unsent
+    call as a repeat.
+    """
     ticket = earlier.ticket(ticket_id)
     if ticket and (ticket.stream > stream or ticket.closing is Closing.WITHDRAWN):
         return Run()
@@ -210,9 +233,10 @@ def _is_too_old_for_a_twin(call: Call, arrival: Arrival, now: float) -> bool:
 
 
 def _is_expected_retry(call: Call, arrival: Arrival) -> bool:
-    """Whether the request came while the call's result was being held back for a retry after the client's deadline.
+    """Whether the request came while the call's result was being delayed, in case its client timed out and retried.
 
-    No replica can then have just delivered that result, although the hold may end while the request waits.
+    No replica can have delivered the result before such a request, even if the delay ends while the request is being
+    decided.
     """
     ticket = call.newest
     age, client = arrival.asked_at - ticket.asked_at, ticket.client
@@ -221,7 +245,7 @@ def _is_expected_retry(call: Call, arrival: Arrival) -> bool:
 
 
 def _may_change(call: Call, arrival: Arrival, view: View, now: float) -> bool:
-    """Whether a moment's wait could show that the call has a client of its own after all."""
+    """Whether waiting a moment could show that another client still waits on the call, making this request a twin."""
     ticket = call.newest
     # The client of a closed ticket does not come back, but a repeat on another replica may have just joined the call.
     if ticket.closing not in (None, Closing.ROUND):
@@ -230,5 +254,5 @@ def _may_change(call: Call, arrival: Arrival, view: View, now: float) -> bool:
 
 
 def _is_between_streams(call: Call, arrival: Arrival, now: float) -> bool:
-    """Whether the request would be the call's twin, were the call's client not away for a moment."""
+    """Whether the call's client is about to resume, and the call is young enough for the request to be its twin."""
     return call.newest.is_returning(now) and not _is_too_old_for_a_twin(call, arrival, now)

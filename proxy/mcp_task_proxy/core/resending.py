@@ -16,7 +16,7 @@ from mcp_task_proxy.wire import jsonrpc, tasks
 from mcp_task_proxy.wire.values import Json, Object, boolean, detached, member, size
 
 _NEEDS_TASK = re.compile(rb"task[- ]augment")
-"""FastMCP and the TypeScript SDK refuse a plain call of a tool that needs a task with a tool's error in these words."""
+"""Matches the `isError` result with which FastMCP and the TypeScript SDK refuse a plain call of a task-only tool."""
 _LONGEST_REFUSAL = 4096
 
 

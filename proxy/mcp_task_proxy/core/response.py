@@ -25,7 +25,10 @@ from mcp_task_proxy.translate import questions
 TOO_LARGE = "it is too large for this client to take on a stream"
 
 PROBE_SECONDS = 0.1
-"""A Go gateway past its write timeout swallows one write, and hangs up within milliseconds."""
+"""How long to wait after a probe, a test write, to see whether the gateway hangs up.
+
+A gateway written in Go that is past its write timeout discards one write, and hangs up within milliseconds.
+"""
 _PROBE_FROM_SECONDS = 1
 _REFETCH_SECONDS = 1
 _PARKED_WAIT_SECONDS = 30
@@ -61,12 +64,12 @@ _NEXT_STATES = {
 
 @dataclass(slots=True)
 class Response(Stream):
-    """A stream that serves a ticket, and what it knows besides the call's record. Its methods record what steps did."""
+    """The state of one HTTP response to a call's client. Its methods record the results of the steps carried out."""
 
     policy: Policy
     replica: str
     number: int = 1
-    """Its place among the ticket's streams."""
+    """Which of the ticket's streams this is, counting from 1."""
     resumed: bool = False
     state: State = State.WAITING
     asked: int = 0
@@ -81,9 +84,9 @@ class Response(Stream):
     """When the response's first bytes were written."""
     probed_at: float = -inf
     findable: bool = False
-    """The last `COMMIT` showed that a repeat will find the call, wherever that repeat lands."""
+    """After the last `Do.COMMIT`: whether a repeat will find the call, whichever replica the repeat reaches."""
     cannot_move: bool = False
-    """A `MOVE` did not find the earlier call, so the client is told that its own call was not started."""
+    """`Do.MOVE` did not find the earlier call to join, so the client is told that its own call was not started."""
     fetch_began_at: float = 0
     refetch_at: float = 0
     """A fetch has failed, and is not tried again before this."""
@@ -92,7 +95,11 @@ class Response(Stream):
     """When the answer was held back, the client's session was waiting on other calls too."""
 
     def committed(self, *, stored: bool, has_peers: bool) -> None:
-        """Record whether `COMMIT` worked. An unstored call is found only if the repeat must reach this process."""
+        """Set `findable` from whether the call was stored.
+
+        A repeat can find an unstored call only if it is sure to reach this process: one that has no peers and is not
+        shutting down.
+        """
         self.findable = stored or not (has_peers or self.deadlines.draining)
 
     def fetching(self, now: float) -> None:
@@ -154,14 +161,15 @@ Step: TypeAlias = Do | Question | on.Closed
 
 
 def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tuple[Step, ...] | Sleep:
-    """The steps to carry out, in order, before asking again."""
+    """Return the response's next steps, in order, or how long to sleep. The caller does that, and then asks again."""
     http = response.http
     if response.state is State.FETCHING:
         return Sleep(inf)
     if call.repeat_of and not (ticket.closing or response.cannot_move):
         return (Do.MOVE,)
-    # After a slow fetch a gateway's limit or the client's deadline may have passed, so all is checked again. A resumed
-    # stream goes ahead even so: its client comes back, and streams shorter than the fetch would never deliver.
+    # An answer that was fetched quickly goes straight on to delivery. After a slow fetch, a gateway's limit or the
+    # client's deadline may have passed, so the checks below are made again. A resumed stream skips them: its client
+    # will resume again if need be, and streams that are shorter than the fetch would otherwise never deliver.
     if response.state is State.READY and (response.resumed or now <= response.fetch_began_at + PROBE_SECONDS):
         return (_answer_step(call, ticket, response, now),)
     if http.streaming and (steps := _catch_up(call, ticket, response)):
@@ -176,14 +184,15 @@ def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tu
     if now >= begin_at:
         return (Do.HOLD,) if redirects else _begin(call, ticket, response)
     if ticket.closing and ticket.closing is not Closing.DELIVERED:
-        # The answer invites another request, which may reach another process. So the store must have the call first.
+        # This answer leads the client to send another request, which may reach another replica. So the call is stored
+        # first.
         return Do.COMMIT, Do.DISMISS
     end_at = _end_at(call, response) if http.started or redirects else inf
     close_at = _close_at(ticket, response, end_at, redirects, now)
     if closed := _closing(call, ticket, response, is_due=now >= close_at, now=now):
         return closed, Do.COMMIT, Do.DISMISS
     if now >= end_at or (response.state is State.HELD_BACK and (redirects or is_resumable(response))):
-        # If the process has stalled, even a quick call's stream can reach its end before the call has been held.
+        # A call is normally held long before its stream ends, but may not be if this process has stalled.
         hold = () if call.held else (Do.HOLD,)
         return *hold, Do.COMMIT, Do.REDIRECT if redirects else Do.ROTATE
     return Sleep(min(ready_at, begin_at, end_at, close_at))
@@ -202,7 +211,8 @@ def _begin_at(call: Call, ticket: Ticket, response: Response) -> float:
         return 0
     if (call.task_id or call.questions or response.place) and not (call.outcome or ticket.closing):
         return 0
-    # Only a held call can be joined, and beginning holds it. So it begins by the time that a repeat may join.
+    # A repeat can join only a held call, and a call becomes held when its response begins. So the response begins no
+    # later than `rejoin_after_seconds`, the age from which repeats join.
     joinable_after = max(response.policy.rejoin_after_seconds, _SHORTEST_GRACE_SECONDS)
     return response.http.began_at + min(response.deadlines.grace, joinable_after)
 
@@ -211,7 +221,7 @@ def _begin(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
     begin = Do.BEGIN_EVENTS if _begins_as_events(call, ticket, response) else Do.BEGIN_JSON
     if call.outcome:
         return (begin,)
-    # The upstream's notifications would pile up while the store was being waited for.
+    # There is no `COMMIT` here, because the upstream's notifications would pile up while it waited for the store.
     if response.has_notifications and not call.task_id:
         return Do.HOLD, begin
     # The first event id must lead to the call even after a crash, so the call is stored before the first byte.
@@ -261,7 +271,10 @@ def _redirects(call: Call, ticket: Ticket, response: Response) -> bool:
 
 
 def _catch_up(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
-    """The steps that send one thing that the client has not seen, or that end a stream which it has replaced."""
+    """Return the steps that send the client's next unseen notification, progress or question, if there is one.
+
+    If the client has opened a newer stream, the only step is to end this one.
+    """
     if ticket.stream > response.number:
         return (Do.QUIT,)
     if response.has_notifications:
@@ -285,7 +298,10 @@ def _is_to_ask(call: Call, ticket: Ticket) -> bool:
 
 
 def _ticket_to_ask(call: Call) -> Ticket:
-    """The newest ticket, unless its client was cut off and may never return, and an older one's client still waits."""
+    """Return the ticket whose client is to be asked the upstream's questions.
+
+    That is the newest one, unless its connection broke and an older ticket's client is still waiting.
+    """
     newest = call.newest
     if newest.replica or newest.sent_away or newest.closing:
         return newest
@@ -314,7 +330,7 @@ def _why_not_ask(call: Call, ticket: Ticket, response: Response) -> str:
 
 
 def _ready_at(call: Call, ticket: Ticket, response: Response, now: float) -> float:
-    """When the outcome may be sent."""
+    """The earliest time at which this response may send the call's outcome, or infinity if it cannot for now."""
     if not (call.outcome or call.gives_handle_to(ticket)) or response.state is State.HELD_BACK:
         return inf
     if ticket.closing:
@@ -329,10 +345,10 @@ def _ready_at(call: Call, ticket: Ticket, response: Response, now: float) -> flo
 
 
 def _may_answer_plainly(call: Call, response: Response, now: float, *, redirects: bool) -> bool:
-    """Whether a response that has not started may go out whole, as JSON.
+    """Whether a response that has not started may send the answer at once, as a plain JSON body.
 
-    After an unplanned silence, such as a long wait to be let in, a gateway may be past its limit. A tool's answer then
-    goes on a response that has begun, since only that can be probed.
+    If it has been silent for longer than planned, a gateway may have timed out and would discard the answer. A tool's
+    answer then goes on a response that is begun first, so that a test write can check the gateway.
     """
     planned_silence = response.deadlines.stream_life if redirects else response.deadlines.grace
     is_late = call.method == TOOL_CALL and now > response.http.began_at + planned_silence + PROBE_SECONDS
@@ -348,7 +364,8 @@ def _should_probe(call: Call, ticket: Ticket, response: Response, now: float) ->
     if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, response.probed_at + 1):
         return False
     end_at = _end_at(call, response)
-    # The gateway may have swallowed the first write too, with the event id. It would have hung up by now if so.
+    # The client can resume only if it got the first write, which has the event id. A gateway that had discarded that
+    # write would have hung up within `PROBE_SECONDS`.
     has_event_id = now >= response.primed_at + PROBE_SECONDS
     comes_back = http.streaming and (response.resumed or (ticket.client.resumes and has_event_id))
     is_safe = comes_back and now < end_at < inf
@@ -369,13 +386,13 @@ def _refuses_answer(response: Response) -> bool:
 
 
 def _waits_for_fresh_response(call: Call, ticket: Ticket, response: Response, now: float) -> bool:
-    """Whether a large answer should go on the client's next response, which has the gateway's whole limit before it."""
+    """Whether a large answer should wait for the client's next response, where it has the gateway's full time limit."""
     if response.answer_bytes <= limits.MIB:
         return False
     if _redirects(call, ticket, response):
         return now > response.http.began_at + response.deadlines.stream_life / 2
-    # Python clients stop resuming after two streams in a row are cut. A resumed stream must not spend one of those on a
-    # late start, or no stream would be left for the shortened answer.
+    # Python clients stop resuming after two streams in a row have been broken off. An answer that starts late in a
+    # resumed stream risks one of those two, and could leave no stream to carry the shortened answer.
     is_limited = response.resumed and now < _end_at(call, response) < inf
     has_time = _resumes_in_time(ticket, response, ends_at=now)
     return is_limited and has_time and not delivery.has_whole_response(call, response)
@@ -395,7 +412,8 @@ def _due_at(ticket: Ticket, response: Response) -> float:
 
 def _end_at(call: Call, response: Response) -> float:
     http, resumable = response.http, is_resumable(response)
-    # A call with no task cannot move to another process, so a drain gains nothing by sending its client there.
+    # A resumable stream normally ends as soon as the proxy begins to shut down. That would not help a call with no
+    # task, which no other process can take over.
     is_tied_here = call.poller == response.replica and not (call.task_id or call.resume_from)
     end_at = response.end_at(resumable=resumable and not is_tied_here, learned=call.stream_limit)
     # A parked call needs the client's current token, which a resume brings. So its streams are kept short.
@@ -442,7 +460,11 @@ def _closing(call: Call, ticket: Ticket, response: Response, *, is_due: bool, no
 
 
 def _may_resend(call: Call, ticket: Ticket, response: Response) -> bool:
-    """Whether to send the error on which the client repeats the call. It does that once, on a new session."""
+    """Whether to answer with the error code that makes this client repeat the call by itself.
+
+    The client does that only once, and on a new session. So the repeat must be able to join the call, and no other
+    request may be waiting on the old session.
+    """
     has_resent = any(each.closing is Closing.RESEND for each in call.tickets)
     is_harmless = answers.will_join(call, ticket) and not response.has_other_requests
     return ticket.client.resend_code is not None and is_harmless and not has_resent

@@ -27,7 +27,7 @@ _OMISSION = " [the rest is left out]"
 
 
 def shortened(call: Call, ticket: Ticket, payload: Object) -> Object:
-    """A small payload in place of a large one: that the call finished, how its result begins, and where the rest is.
+    """Return a small payload that says that the call finished, how its result begins, and where the rest is.
 
     It is an error only if the original was, because callers repeat a call that returns an error.
     """
@@ -52,7 +52,7 @@ def _beginning(payload: Object) -> str:
 
 
 def _other_fields(result: Json) -> Object:
-    """The result without its content, clipped.
+    """Return the result's fields other than `content` and `_meta`, with long strings and arrays shortened.
 
     Clients reject a success that lacks the `structuredContent` of its tool's schema. So if that cannot be made small
     enough, the result is marked as an error.

@@ -1,4 +1,4 @@
-"""What holds for any response that stays open, given the client table and the gateway's limits."""
+"""The timing and size rules for any response that stays open, which depend on its client and on the gateway."""
 
 from dataclasses import dataclass
 from math import inf
@@ -41,11 +41,17 @@ class Stream:
 
     @property
     def keepalive_at(self) -> float:
-        """When the response will have been silent for too long. One that has not started cannot be kept alive."""
+        """When the next keepalive is due.
+
+        It is infinite for a response that has not started, which cannot carry one.
+        """
         return self.http.written_at + self.deadlines.keepalive if self.http.started else inf
 
     def end_at(self, *, resumable: bool, learned: float | None = None) -> float:
-        """When the response must end, answered or not. `learned` is a limit that an earlier cut has revealed."""
+        """When the response must end, answered or not.
+
+        `learned` is a time limit inferred from an earlier broken stream.
+        """
         deadlines = self.deadlines
         if resumable and deadlines.draining:
             return 0

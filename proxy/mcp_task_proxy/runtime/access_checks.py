@@ -14,9 +14,10 @@ _ASK_SECONDS = 5
 
 
 async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, last_try: bool = False) -> Access:
-    """`proof` is a ticket whose secret the caller showed. Raises the upstream's 401 if the credentials need renewing.
+    """Return whether the caller may reach the call, asking the upstream if need be. This does not change the call.
 
-    On a `last_try`, the upstream's "no such task" is final. Nothing here changes the call.
+    `proof` is a ticket whose secret id the caller showed. With `last_try`, the upstream's "no such task" denies access,
+    where it would otherwise leave it unsure. Raises the upstream's 401 if the credentials need renewing.
     """
     inquiry = access.decide(live.call, caller, proof, live.caller, live.upstream.route.headers, last_try=last_try)
     if isinstance(inquiry, Access):
@@ -41,7 +42,8 @@ async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
         if await live.driver.watch(link):
             return Finding.ACCEPTED
     if inquiry.verdict(Finding.NO_SUCH_TASK) is Access.UNSURE and not live.missed:
-        # The upstream may simply have forgotten the task, so it is asked again with the call's own credentials.
+        # The upstream may be hiding the task from this caller, or may have forgotten it. If the call's own credentials
+        # still find the task, it is being hidden.
         with suppress(ClientCredentialRefused):
             if await live.driver.watch(CallLink(live)):
                 return Finding.FORBIDDEN
@@ -49,7 +51,10 @@ async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
 
 
 async def challenge_if_refused(live: LiveCall, caller: Caller) -> None:
-    """Let a parked call's client see the upstream's 401, because some clients renew a token on nothing else."""
+    """If the call is parked, try the caller's credentials on its task, and raise the upstream's 401 if it gives one.
+
+    The client needs to see that 401, because some clients renew their token only when they get one.
+    """
     if live.call.phase is not Phase.PARKED:
         return
     try:

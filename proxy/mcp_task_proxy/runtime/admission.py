@@ -33,7 +33,7 @@ BeforeSending: TypeAlias = Callable[[LiveCall], Awaitable[None]]
 
 
 class PendingReply(Protocol):
-    """A request's response, before it has a call."""
+    """What admission needs of a client's HTTP response, before the request has a call."""
 
     waker: Waker
     gone: bool
@@ -99,7 +99,8 @@ class Admission:
             raise unless_joined or Refused(NO_STORE)
         call, twin_check = self._new_call(submission, asked, ticket), earlier
         if not (is_required or twin_check):
-            # This is asked only now, because catching up may have shown that another replica found the tool slow.
+            # The slow tools are looked up only after reading the store above, since a peer may just have added this
+            # one.
             is_known_slow = self._slow_tools.has(submission.driver.upstream.id, submission.name)
             tries = admission.tries_to_record(ticket, submission.policy, is_known_slow=is_known_slow)
             return self._start(call, submission, partial(try_to_record, self._repository) if tries else None)
@@ -109,7 +110,10 @@ class Admission:
         return self._start(call, submission, partial(self._record, ticket, others_with_key, twin_check))
 
     async def _catch_up_fully(self, ticket: Ticket) -> bool:
-        """Read what was stored before the ticket's request, and the settled calls with its keys. Returns success."""
+        """Read the store's changes up to the request's arrival, and load finished calls that share one of its keys.
+
+        Returns whether both succeeded.
+        """
         return await self._feed.sync(ticket.asked_at) and await self._load_keyed(ticket)
 
     async def _load_keyed(self, ticket: Ticket) -> bool:
@@ -137,7 +141,7 @@ class Admission:
                 return None if isinstance(earlier, LiveCall) else earlier
 
     def _new_call(self, submission: Submission, asked: Operation, ticket: Ticket) -> Call:
-        """Raises `Refused` if there is no room for one."""
+        """Build the record of a new call. Raises `Refused` if the proxy or this caller cannot have another call now."""
         upstream, caller, settings = submission.driver.upstream, submission.caller, self._repository.settings
         conditions = admission.Conditions(
             unfinished=len(self._supervisor.unfinished),
@@ -159,7 +163,11 @@ class Admission:
     async def _record(
         self, ticket: Ticket, other_callers: frozenset[LiveCall], twin_check: TwinCheck | None, live: LiveCall
     ) -> None:
-        """Put the call in the store, with its key and its lock. `other_callers` have calls with the same key."""
+        """Store the call, and wait until it may be sent: it has won its key, is no repeat, and has its boards.
+
+        `other_callers` are the calls that already had the same key, and that the request did not join. They do not
+        count as rivals for the key. Raises `Refused` if the call must not be sent.
+        """
         if ticket.keys:
             await self._take_key(live, ticket, {live.call.id, *(each.call.id for each in other_callers)})
         if twin_check:

@@ -18,7 +18,10 @@ from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.values import Object, detached, text
 
 _RETRY_SECONDS = (0.5, 0.5, 0.5, 0.5, 0.5, 4, 8, 16)
-"""The pauses between looks for a cancel's request. They are short until a call that is not quick would be stored."""
+"""The pauses between searches for the request that a cancel names.
+
+They are short at first, to cover the seconds within which another replica would store a slow call.
+"""
 _SEND_SECONDS = 2
 _UNKNOWN_SECONDS = 60
 
@@ -55,7 +58,7 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
         return bool(closing) or access is not Access.UNSURE
 
     async def close_later() -> None:
-        """Keep looking for the request, which may be waiting to join a call, or may not have been stored yet."""
+        """Keep looking for the cancelled request, which may be waiting to join a call, or may not be stored yet."""
         for pause in _RETRY_SECONDS:
             await asyncio.sleep(pause)
             if await close(wanted.at + _RETRY_SECONDS[0] * bool(service.membership.peers)):
@@ -68,9 +71,10 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
 
 
 async def _see_it_through(service: CallService, live: LiveCall) -> None:
-    """Wait until the cancel is stored and, for a moment, until it has gone upstream.
+    """Wait until the cancel is stored, and for up to `_SEND_SECONDS` more until it has gone upstream.
 
-    Only this process has the credentials that the cancel needs, so a kill just after the client's 202 would strand it.
+    Only this process has the credentials that the cancel needs. If it were killed just after acknowledging the cancel
+    to the client, no other could send it.
     """
     await service.repository.committed(live)
     give_up_at, waker = service.clock.now() + _SEND_SECONDS, Waker()
@@ -96,7 +100,8 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
         reason = f"the client answered with an error: {jsonrpc.error_message(response.body)[:500]}"
         event = on.Closed(ticket_id, Closing.UNANSWERABLE, reason)
 
-    # The replica that asked may have been out of touch with the store, so an unknown question is waited for a while.
+    # The replica that asked the question may not have been able to store it yet. So a reply to an unknown question is
+    # tried again until this time.
     unknown_until = service.clock.now() + _UNKNOWN_SECONDS
 
     async def pass_on() -> bool:
@@ -111,7 +116,8 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
             return True
         live = found[0]
         question = next((each for each in live.call.questions if each.ref == ref), None)
-        # An error reply cancels the task, so it waits for the store to show that the question has not been withdrawn.
+        # An error reply cancels the task. So while the store is unreachable, a replica that is not the poller puts the
+        # reply off: the question may have been withdrawn without its knowing.
         if type(event) is on.Closed and live.call.poller != service.replica and not service.feed.reachable:
             return False
         if question and not question.settled:
@@ -143,7 +149,10 @@ async def renew_credentials(service: CallService, caller: Caller) -> None:
 
 
 def lend_credentials(service: CallService, upstream: Upstream, caller: Caller, request: jsonrpc.Request) -> None:
-    """Follow a task with the credentials of its client's own poll. A client that took the handle brings no others."""
+    """When a client polls a task by itself, let the proxy use that request's credentials for its own polls.
+
+    A client that was given the task's id sends no other request from which the proxy could get renewed credentials.
+    """
     if not request.method.startswith("tasks/"):
         return
     for live in service.repository.with_handle(text(request.params.get("taskId")) or ""):

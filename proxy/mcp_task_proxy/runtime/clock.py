@@ -4,7 +4,10 @@ from time import monotonic, time
 
 _SLEW = 0.05
 _CLOSE_ENOUGH_SECONDS = 0.05
-"""Replicas must agree closely: a result waits only 0.75 s for the retry of a client that gives up at 5 s."""
+"""A difference from the store's clock is corrected only if it is larger than this.
+
+It must be small, since replicas share timings as short as the 0.75 s for which a result waits for a client's retry.
+"""
 _FAR_BEHIND_SECONDS = 30
 
 

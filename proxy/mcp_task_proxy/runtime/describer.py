@@ -1,4 +1,4 @@
-"""Finding out what a tool call asks for, which takes the defaults in the tool's schema."""
+"""Works out a tool call's `Operation`, which needs the default values in the tool's input schema."""
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -22,12 +22,16 @@ class Describer:
     def __init__(self, deadlines: Deadlines) -> None:
         self._deadlines = deadlines
         self._defaults: LRUCache[tuple[str, str], Defaults] = LRUCache(_MOST_TOOLS)
-        """Each tool's defaults, as last listed to any caller. They stand in while a caller's own list cannot be had."""
+        """Each tool's argument defaults, from the latest list of tools that any caller got.
+
+        They are used when the present caller's own list is not available.
+        """
 
     async def describe(self, submission: Submission, *, has_key: bool = False) -> tuple[Operation, Refused | None]:
-        """What the call asks for, and why it must not run, if its lock or key needs defaults that are not known.
+        """Return the call's `Operation`, and a refusal if its lock or key depends on defaults that are not known.
 
-        Such a call may still join an earlier one that was spelled the same. Raises the upstream's 401.
+        The refusal is returned and not raised, because the request may still join an earlier call whose arguments were
+        spelled the same. Raises the upstream's 401.
         """
         driver, outgoing, caller, name, policy = submission
         if outgoing.takes_tasks and not (has_key or policy.takes_lock or policy.show_arguments):
@@ -52,7 +56,11 @@ class Describer:
         return rejoin.tags(signatures, caller) + rejoin.tags(signatures, replace(caller, subject=""))
 
     async def _defaults_of(self, submission: Submission, *, are_needed: bool) -> Defaults | None:
-        """Defaults that are needed are waited for, and None if they do not come. Others are then taken to be empty."""
+        """Return the default values of the tool's arguments, from the upstream's list of tools or from the cache.
+
+        If neither has them and `are_needed` is set, wait a little for the list, and return None if it does not come.
+        Without `are_needed`, unknown defaults are taken to be empty.
+        """
         driver, outgoing, caller, name, _ = submission
         if not caller.may_call(name):
             return NO_DEFAULTS

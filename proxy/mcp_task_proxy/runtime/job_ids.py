@@ -1,4 +1,4 @@
-"""A server that counts its jobs gives the same ids again after a restart. An earlier call must not follow them."""
+"""Handles a server that numbers its jobs, and so gives out the same ids again after it restarts."""
 
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import Outcome
@@ -19,7 +19,7 @@ def end_calls_with_reused_id(repository: Repository, live: LiveCall, event: on.E
 
 
 def _share_ids(new: LiveCall, other: LiveCall) -> bool:
-    """Jobs with different status tools may each have a counter of their own."""
+    """Whether `other` is a job whose id comes from the same series as `new`'s: same upstream, same status tool."""
     if other.call.upstream != new.call.upstream or not other.call.is_job:
         return False
     jobs = new.upstream.route.jobs

@@ -13,7 +13,10 @@ from mcp_task_proxy.settings import Route
 from mcp_task_proxy.store import Store
 
 _MOST_READ = 2000
-"""The store lists calls by latest expiry, which puts those that are unfinished or hold a lock first."""
+"""How many stored calls are examined, beyond the configured upstreams' own unsettled ones.
+
+The store lists calls by latest expiry, so those that are unfinished or hold a lock come first.
+"""
 
 
 class LeftBehind(NamedTuple):
@@ -37,7 +40,10 @@ class LeftBehind(NamedTuple):
 
 
 async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: float) -> list[LeftBehind]:
-    """A call that a running proxy follows is not left behind: proxies with different settings may share a store."""
+    """Summarize, for each upstream that is no longer configured, the unsettled calls that it has in the store.
+
+    Calls that a running proxy still follows are left out, since proxies with different settings may share a store.
+    """
     served, alive = {route.id for route in routes}, await store.alive()
     own = {key for upstream_id in served for key in await store.find(records.unsettled_tag(upstream_id))}
     keys = [key for key in await store.latest(records.ALL_CALLS, len(own) + _MOST_READ) if key not in own]
@@ -54,7 +60,8 @@ async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: 
         in_group = (route for route in routes if route.lock_group and route.lock_group == calls[0].locking.group)
         successor = scopes.route(upstream_id, name, url) or next(in_group, None)
         locks = sum(call.holds_lock for call in calls)
-        # A lock of store format 2 is found only by its own upstream, until that has written it again.
+        # A lock stored in format 2 lacks the `LOCKS` tag by which another upstream would find it, so no successor can
+        # respect it.
         if any(call.holds_lock and call.id not in findable for call in calls):
             successor = None
         left.append(LeftBehind(name, url, len(calls), locks, successor.name if successor else ""))

@@ -18,7 +18,11 @@ _NOBODY = Caller({})
 
 
 class CallLink:
-    """A driver's view of one call. With a `newcomer`, requests carry that caller's credentials, and change nothing."""
+    """A driver's view of one call.
+
+    With a `newcomer`, the link serves to test that caller's access: requests carry its credentials, and cookies in the
+    answers are not kept.
+    """
 
     __slots__ = ("_live", "_newcomer", "sent_at")
 
@@ -67,7 +71,8 @@ class CallLink:
         live.backlog = live.backlog or Backlog()
         live.backlog.add(detached(notification.fields))
         live.notify()
-        # The call's streams get a turn after each notification, so that a burst does not overflow the backlog.
+        # Yield to the event loop, so that the call's streams can send each notification before a burst overflows the
+        # backlog.
         await asyncio.sleep(0)
 
     async def ask(self, requests: Object) -> Object:

@@ -36,23 +36,26 @@ class Backlog:
             self._size -= len(self._messages.popleft()[1])
 
     def after(self, number: int) -> tuple[int, Raw]:
-        """The first kept notification after the one with this number, and its own number. One must exist."""
+        """Return the first kept notification that is later than `number`, as (its number, the message).
+
+        One must exist.
+        """
         return self._messages[-min(self.last - number, len(self._messages))]
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class LiveCall:
     call: Call
-    """A merge replaces this object, so read the attribute again after each `await`."""
+    """The call's record. A merge replaces it with a new object, so read this attribute again after each `await`."""
     driver: Driver
     on_event: Callable[["LiveCall", on.Event], None]
     version: str = ""
     """The version of the stored record that this copy last took in or wrote."""
 
     phase_before: Phase = Phase.SENDING
-    """For observers: the phase in which the latest event found the call."""
+    """For observers: the call's phase before the latest event was applied."""
     delivered_before: bool = False
-    """For observers: whether the latest event found the outcome delivered."""
+    """For observers: whether the outcome had been delivered before the latest event was applied."""
     times_sent: int = 0
     """How often this process has sent the request. Each round of an `input_required` exchange counts."""
 
@@ -61,7 +64,10 @@ class LiveCall:
     refused: bool = False
     """The upstream no longer accepts the credentials of `caller`."""
     challenged: float = 0
-    """The call's `refused_at` when a resume was last answered 401, so that each refusal causes only one 401."""
+    """The value of `call.refused_at` when a resuming client was last sent a 401.
+
+    It is kept so that the client gets only one 401 each time that the upstream starts refusing its credentials.
+    """
     cookies: Headers | None = None
     """The cookies that the upstream set during this call. A sticky load balancer needs them on each poll."""
     session_id: str = ""
@@ -76,7 +82,7 @@ class LiveCall:
     payload_saved: bool | None = None
     """False while the payload is being written to the store, and True once it is there."""
     payload_kept: bool = False
-    """This replica has given the stored payload the longer life of an undelivered one."""
+    """This replica has stored the payload with the longer expiry that undelivered results get."""
     http: HttpAnswer | None = None
     """The upstream's own status and headers, for a response that has not begun."""
     backlog: Backlog | None = None

@@ -26,7 +26,10 @@ from mcp_task_proxy.settings import Route
 from mcp_task_proxy.store import Changes, Entry
 
 _PLACES_SHOWN_AT_ONCE = 10
-"""Calls further back learn their new place with their next keepalive, so that a change does not wake a whole queue."""
+"""When a queue moves, this many calls at its front are woken to show their new places.
+
+The rest show theirs with their next keepalive, so that one change does not wake a whole queue.
+"""
 _ORPHAN_SECONDS = 2
 _LOOK_SECONDS = 0.05
 
@@ -45,14 +48,18 @@ class LockKeeper:
         self._deadlines, self._clock = deadlines, clock
         self._table, self._scopes, self._alive = LockTable(), Scopes(()), membership.alive
         self._others: dict[str, Entry] = {}
-        """The entries, by record id, of claims whose records the repository lacks, such as operators' holds."""
+        """The store entries, by record id, that claim a board but are not among the repository's calls, such as holds.
+        """
         self._warned: set[str] = set()
         repository.on_lock_change = self._note_own
 
     # A call's way to its boards
 
     def admit(self, call: Call, boards: Named, ticket: Ticket) -> None:
-        """Give a new call its place, which may have been kept for it. Raises `Refused` if it would wait in vain."""
+        """Set a new call's place in the queue, using any place that was kept for an earlier try of the same call.
+
+        Raises `Refused` if it is already certain that the call cannot get its boards in time.
+        """
         if not (call.lock and (claim := claim_of(call, self._scopes, self._alive))):
             return
         now = self._clock.now()
@@ -65,7 +72,10 @@ class LockKeeper:
             raise Refused(why)
 
     async def take_turn(self, live: LiveCall) -> None:
-        """Returns once the store says that the call is being sent, and it has its boards. Or raises `Refused`."""
+        """Wait until the call has its boards and is stored as SENDING.
+
+        Raises `Refused` if it ends in the queue instead.
+        """
         await self._take_over_kept_place(live.call)
         while live.call.phase is Phase.QUEUED:
             has_store = self._buffer.healthy and self._feed.reachable
@@ -81,7 +91,12 @@ class LockKeeper:
         raise Refused(live.call.detail)
 
     async def _confirm(self, live: LiveCall) -> bool:
-        """Store the call, read what the other replicas have stored, and step back into the queue unless it may go."""
+        """Check that no other replica gave the call's boards away at the same moment. Returns whether it may be sent.
+
+        The call has just left the queue. It is stored as SENDING, and then the other replicas' records are read. If a
+        rival keeps one of its boards, or the store fails, the call goes back to the queue or ends, and this returns
+        False.
+        """
         is_stored = await self._repository.committed(live)
         while is_stored and (not live.call.lock or await self._feed.sync(self._clock.now())):
             match turns.confirm(live.call, self._table, self._clock.now()):
@@ -94,12 +109,13 @@ class LockKeeper:
                     live.apply(event)
                     return False
         live.apply(turns.without_store(live.call, self._clock.now()))
-        if not live.call.outcome:  # A store that is only partly back fails at once, and must not be tried in a loop.
+        # A store that is only partly working may fail again at once, so pause before the caller tries again.
+        if not live.call.outcome:
             await asyncio.sleep(TICK_SECONDS)
         return False
 
     async def _take_over_kept_place(self, call: Call) -> None:
-        """If `admit` gave the call a place that was kept for it, end that keeping, so that the place is used once."""
+        """If `admit` gave the call an earlier call's place in the queue, mark that place as used."""
         mine = self._table.claims.get(call.id)
         kept = mine and self._table.kept_place(mine.scope, call.tickets[0])
         if mine and kept and kept.since == mine.since:
@@ -111,7 +127,9 @@ class LockKeeper:
         for call in calls:
             try:
                 live = await self._repository.get(call.id)
-            except StoreUnavailable:  # Only a kept place has to be read from the store, and that lapses by itself.
+            # Only a call with a kept place in a queue can be missing from memory. It is safe to skip, since that place
+            # soon expires by itself.
+            except StoreUnavailable:
                 continue
             if live:
                 live.apply(on.Superseded())
@@ -119,7 +137,10 @@ class LockKeeper:
             await self._buffer.committed()
 
     async def outlast_orphan(self, live: LiveCall) -> bool:
-        """Wait for the end of a queued call whose request died with its replica. Returns whether it is such a call."""
+        """If the call is queued at a replica that has died, wait briefly for the call to be ended.
+
+        Returns whether the call has ended unsent because its replica stopped, in which case it cannot be joined.
+        """
         give_up_at = self._clock.now() + _ORPHAN_SECONDS
         while turns.is_orphan(live.call, self._membership.alive) and self._clock.now() < give_up_at:
             await asyncio.sleep(_LOOK_SECONDS)
@@ -141,7 +162,10 @@ class LockKeeper:
         self._lock_calls_in_flight(self._repository.calls.values())
 
     async def take_in(self, changes: Changes) -> None:
-        """Take in the holds and the calls that the repository keeps no copy of. The repository must read first."""
+        """Update the lock table from the store's changes to holds, and to calls that the repository has no copy of.
+
+        The repository must have been given the same changes first.
+        """
         entries, calls = changes.entries, self._repository.calls
         if changes.missed:
             entries = await lock_records.read_all(self._buffer.store)
@@ -164,7 +188,10 @@ class LockKeeper:
         self._lock_calls_in_flight(calls.values() if changes.missed else changed)
 
     def on_heartbeat(self, speaks_for: Callable[[LiveCall], bool]) -> None:
-        """Act on what only time or a replica's death changes. `speaks_for` picks one replica to act for each call."""
+        """Update the lock table for replicas that came or went, and for reservations, places and locks that expired.
+
+        `speaks_for` says whether this replica is the one that should release a call's expired lock.
+        """
         if self._alive != self._membership.alive:
             self._alive = self._membership.alive
             self._rebuild()
@@ -199,7 +226,10 @@ class LockKeeper:
                 self._tell_of_queue(each, board)
 
     def _tell_of_queue(self, changed: Claim, board: Board) -> None:
-        """Let the board's holder poll faster while someone waits, and let the first in the queue show their places."""
+        """After a change to the board's queue, wake the calls that it affects.
+
+        The call that has the board polls faster while another waits. The first few waiting calls show their new places.
+        """
         table, scope = self._table, changed.scope
         for holder in table.holders(scope, board):
             if live := self._repository.calls.get(holder.record.id):
@@ -233,7 +263,10 @@ class LockKeeper:
         self._buffer.put(entry.key, lambda: entry._replace(replaces=""), done)
 
     def _lock_calls_in_flight(self, calls: Iterable[LiveCall]) -> None:
-        """Give boards to the running calls that began before their tool had a lock, as far as their records tell."""
+        """Lock the boards of running calls that began before their tool was configured with a lock.
+
+        That is possible only if a call's record has the arguments that name its boards. Otherwise a warning is logged.
+        """
         for live in list(calls):
             call, route = live.call, live.upstream.route
             if not route.has_lock or call.outcome or call.locking.queued_at or call.method != TOOL_CALL:

@@ -17,9 +17,13 @@ POLL_SECONDS = 60
 """The longest that one poll may take in all, even if its answer keeps trickling in."""
 
 _JITTER = 1.1
-"""Jitter only lengthens the wait, because the upstream's hint is a minimum."""
+"""A wait between polls is multiplied by a random factor from 1 to this. The upstream's hint is a minimum."""
 _SLOT_SECONDS = 0.5
-"""A poll gives up its slot after this long, so that polls which hang cannot hold up those of other calls."""
+"""An upstream has a limited number of slots for polls.
+
+A poll gives up its slot after this long, even if it is unanswered, so that polls which hang cannot hold up those of
+other calls.
+"""
 
 
 class Poller:
@@ -101,7 +105,8 @@ class Poller:
 
         timer = None
         try:
-            # This comes after taking the slot, or every poll that is due would pass before the first result arrived.
+            # Wait while too many results are waiting for the store. This is done while holding a slot, or all the polls
+            # that are due would get past it before the first of their results had arrived.
             await live.upstream.budget.results.wait_for_backlog()
             timer = asyncio.get_running_loop().call_later(_SLOT_SECONDS, release)
             live.upstream.metrics.polls.inc()

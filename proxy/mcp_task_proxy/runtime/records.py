@@ -28,9 +28,12 @@ FORMAT_1_MAIL = "mail"
 """Format 1 passed events between replicas as entries with this tag."""
 
 UNFINISHED_SECONDS = 7 * 24 * 3600
-"""How long the store keeps an unfinished call after its last write. Its poller writes it again long before then."""
+"""How long the store keeps an unfinished call after its last write. The call's poller rewrites it once a day."""
 LOCKED_SECONDS = 100 * 365 * 24 * 3600
-"""A lock must outlast any time for which no proxy runs, and the store has no entries that never expire."""
+"""The lifetime of an entry that holds a lock: in effect for ever, since every entry in the store must have one.
+
+A lock must not expire just because no proxy has been running.
+"""
 
 _REASONS_BY_SENTENCE = {
     "the proxy stopped before the upstream had answered": Reason.INTERRUPTED,
@@ -64,7 +67,10 @@ def unknown_tag(upstream_id: str) -> str:
 
 
 def request_tag(session: str, request_id: str) -> str:
-    """The tag by which a client's cancel finds a settled call, whose result it crossed on the wire."""
+    """The tag that finds a call by a client's session and request id.
+
+    A cancel uses it to find a call whose result was sent just as the client gave up.
+    """
     return digest(b"request", session, canonical(msgspec.Raw(request_id)))
 
 
@@ -117,7 +123,10 @@ def read_call(entry: Entry) -> Call | None:
 
 
 def _fill_in(call: Call) -> None:
-    """Formats 1 and 2 gave a reason only as its sentence, and did not say which ticket takes a handle."""
+    """Fill in the fields that records of store formats 1 and 2 lack.
+
+    Those records said why a call ended only in words, and did not mark the tickets whose clients take a task's handle.
+    """
     call.reason = call.reason or _REASONS_BY_SENTENCE.get(call.detail)
     for ticket in call.tickets:
         ticket.takes_tasks |= call.gives_handle and not call.handle
@@ -137,7 +146,9 @@ async def apply_in_store(store: Store, call_id: str, event: on.Event, settings: 
         if not apply(call, event, now):
             return None
         changed = call_entry(call, entry.version, now, settings)
-        if entry.ttl < LOCKED_SECONDS / 2:  # This process's settings may be shorter than the proxy's.
+        # Do not shorten the entry's life, since this process may have shorter retention settings than the proxy. The
+        # exception is an entry that had the endless life of a lock.
+        if entry.ttl < LOCKED_SECONDS / 2:
             changed = changed._replace(ttl=max(changed.ttl, entry.ttl))
         if not (entry := (await store.write([changed])).get(entry.key)):
             return call

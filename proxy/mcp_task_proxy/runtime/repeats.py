@@ -20,10 +20,16 @@ from mcp_task_proxy.settings import Policy
 
 _LOOK_SECONDS = 0.05
 _HANG_UP_SECONDS = 0.01
-"""A repeat may overtake its client's hang-up on the first request, so it gives that hang-up a moment to arrive."""
+"""How long to wait before deciding whether a request is a repeat.
+
+A repeat may arrive just before the proxy notices that its client has hung up on the first request.
+"""
 
 TwinCheck: TypeAlias = Callable[[LiveCall], Awaitable[None]]
-"""Returns once an unsent call has turned out to be a twin. If it is a repeat, this ends it and raises `Refused`."""
+"""Waits to learn whether an unsent call is a deliberate twin of an earlier call, or a repeat of it.
+
+It returns for a twin, which may then be sent. For a repeat, it ends the call and raises `Refused`.
+"""
 
 
 class Repeats:
@@ -36,7 +42,11 @@ class Repeats:
     async def earlier_call(
         self, tags: Sequence[str], ticket: Ticket, caller: Caller, policy: Policy
     ) -> LiveCall | TwinCheck | None:
-        """The call to join, or what must pass before the request runs. Raises `Refused` if neither is safe."""
+        """Return the earlier call that the request joins, or None if the request should run.
+
+        If that cannot be told yet, return a check that the new call must pass before it is sent. Raises `Refused` if
+        neither joining nor running is safe.
+        """
 
         def candidates() -> list[LiveCall]:
             return self._repository.awaiting(tags) + self._repository.keyed(ticket)
@@ -86,7 +96,10 @@ class Repeats:
     async def _check(
         self, candidates: list[LiveCall], caller: Caller, arrival: rejoin.Arrival, view: rejoin.View
     ) -> dict[str, rejoin.Match]:
-        """Find out whose the candidates are, one by one, until one suits exactly."""
+        """Check the caller's access to each candidate in turn, stopping at an exact match.
+
+        Returns the id of the call to join, or else the decision to run or refuse the request.
+        """
         matches = {}
         for live in candidates:
             before_check = arrival._replace(came_before=frozenset([live.call.newest.id]))

@@ -1,4 +1,4 @@
-"""Who else uses the store, and how much of what they know has reached this replica."""
+"""Tracks the other replicas that use the store, and how many of their changes this replica has read."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,7 +18,10 @@ from mcp_task_proxy.store import Changes
 TICK_SECONDS = 0.25
 _SILENT_SECONDS = 2
 _GIVEN_UP_SECONDS = 4.5
-"""A peer that has been silent for this long is no longer waited for. A killed replica's lease has run out by then."""
+"""A request stops waiting for a peer whose heartbeat count has not risen for this long.
+
+This is just over a Redis lease, so a replica that was killed has been found dead by then.
+"""
 
 
 class _Peer(NamedTuple):
@@ -37,9 +40,9 @@ class Membership:
         self.replica = buffer.store.replica
         self.peers: dict[str, _Peer] = {}
         self.heard = frozenset([self.replica])
-        """This replica, and the peers whose changes have been getting through."""
+        """This replica, and the peers whose recent heartbeats show that their writes are reaching the store."""
         self.is_shared = False
-        """This replica has had a peer at some time. The flag stays set, as a peer that left may have paused."""
+        """Whether this replica has ever had a peer. It stays true, since a peer that vanished may only have paused."""
         self.beating = False
         self.asked_at = -inf
         """When the heartbeat that `peers` comes from was sent."""
@@ -82,7 +85,8 @@ class Membership:
                 self._beat, self._mark = self._beat + 1, self._buffer.mark
             took = clock.now() - asked_at
             if took < _SILENT_SECONDS and clock.follow(store_time + took / 2, may_step=self.is_idle()):
-                self._in_touch_since = inf  # Nobody could reach this replica while it slept.
+                # The clock jumped, as after the machine has slept, so this replica may have missed its peers' changes.
+                self._in_touch_since = inf
                 self.on_clock_jump()
             self.beating, self.asked_at, known = True, clock.now() - took, self.peers
             self.is_shared |= bool(peers)
@@ -102,14 +106,17 @@ class Membership:
 
 
 class ChangeFeed:
-    """Brings in what others wrote: a few times a second, and at once when a request depends on it."""
+    """Reads other processes' changes from the store: a few times a second, and at once when a request needs them."""
 
     def __init__(self, buffer: WriteBuffer, membership: Membership, clock: Clock) -> None:
         self.reachable = False
         self.synced_from = -inf
         """All that was stored before this time has been taken in."""
         self.unread: set[str] = set()
-        """The ids of the upstreams whose stored calls have yet to be loaded. A tool call might repeat one of those."""
+        """The ids of the upstreams whose stored calls have not been loaded yet.
+
+        New tool calls to them are refused meanwhile, since one might repeat a stored call.
+        """
         self.readers: list[Callable[[Changes], Awaitable[None]]] = []
         self._store, self._membership, self._clock = buffer.store, membership, clock
         self._partial = self._missed = self._lost = False
@@ -121,7 +128,10 @@ class ChangeFeed:
         return not self._membership.is_shared or await self.sync(since)
 
     async def sync(self, since: float) -> bool:
-        """Returns whether this replica now knows all that others had stored at that time."""
+        """Wait until all that others stored before the time `since` has been read.
+
+        Returns False if that is not possible.
+        """
         while self.reachable and self.synced_from < since:
             self._waker.wake()
             await self._round.wait()
@@ -138,7 +148,8 @@ class ChangeFeed:
         try:
             while more:
                 changes = await self._store.changes()
-                # The store reports a gap or a loss only once, so the flags stay until every reader has acted on them.
+                # The store reports only once that changes were missed or entries lost. So both flags are kept until
+                # every reader has run, in case one of them fails.
                 self._missed, self._lost = self._missed or changes.missed, self._lost or changes.lost
                 if changes.entries or self._missed:
                     missed, self._missed = self._missed, True
@@ -157,7 +168,10 @@ class ChangeFeed:
             self._round = asyncio.Event()
 
     async def _fail_to_load(self, unread: set[str], error: StoreUnavailable) -> None:
-        """Report that these upstreams' calls could not be loaded, and find out whether there can be any."""
+        """Log that these upstreams' stored calls could not be loaded.
+
+        If the store does not exist at all, it has no calls to load, so the upstreams stop counting as unread.
+        """
         consequence = "tool calls are refused until the store has been read"
         with suppress(StoreUnavailable):
             if not await self._store.exists():
@@ -167,7 +181,10 @@ class ChangeFeed:
 
 
 class RollCall:
-    """Finds out which peers have been heard from since it began. A lease cannot, as it outlasts its replica."""
+    """Finds out which peers have stored all the changes that they had made when this object was created.
+
+    Being listed as alive does not show that, since a dead replica's lease lasts for some seconds more.
+    """
 
     def __init__(self, membership: Membership, feed: ChangeFeed, clock: Clock) -> None:
         self._membership, self._feed, self._clock = membership, feed, clock
@@ -178,7 +195,8 @@ class RollCall:
     async def view(self) -> View:
         membership, now = self._membership, self._clock.now()
         if membership.asked_at >= self._since:
-            # A peer's next beat may vouch only for what it knew before the roll call began, so two are needed.
+            # A peer raises its beat once it has stored what it knew at its previous beat, which may have been before
+            # this roll call began. So its beat must rise twice.
             beats = {name: peer.beat for name, peer in membership.peers.items() if name not in self._heard}
             news = {name for name, beat in beats.items() if beat >= self._first_beats.setdefault(name, beat) + 2}
             if news:

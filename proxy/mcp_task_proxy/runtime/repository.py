@@ -1,4 +1,4 @@
-"""The calls: each replica has a copy of every one that is not settled, and the store is where copies meet."""
+"""Keeps this replica's copies of calls, writes them to the store, and merges in what other replicas wrote."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from itertools import islice
@@ -23,7 +23,10 @@ from mcp_task_proxy.upstream.driver import Driver
 Observer = Callable[[LiveCall, on.Event], None]
 
 _ATTACHED_CANDIDATES = 8
-"""Of identical calls that all have a client, a request looks at only the oldest few, so that twins stay cheap."""
+"""The most identical calls with a client attached here that a request considers joining, oldest first.
+
+The limit keeps a request cheap when a caller runs many identical calls on purpose.
+"""
 _MOST_LOADED_BY_TAG = 100
 
 
@@ -57,7 +60,10 @@ class Repository:
         self.replica = buffer.store.replica
         self.calls: dict[str, LiveCall] = {}
         self.drivers: dict[tuple[str, str], Driver] = {}
-        """The drivers by upstream id and driver name. A stored call that has none here is another configuration's."""
+        """The drivers by upstream id and driver name.
+
+        A stored call whose driver is not here is ignored, since it belongs to a proxy with other settings.
+        """
         self.observers: list[Observer] = []
         self.on_change: Callable[[LiveCall], None] = lambda live: None
         self.on_lock_change: Callable[[Call], None] = lambda call: None
@@ -212,7 +218,10 @@ class Repository:
         self._buffer.put(records.call_key(live.call.id), entry, done)
 
     def committed(self, live: LiveCall) -> Awaitable[bool]:
-        """Wait until the store has the call's present record, and earlier small writes. Gives False if that fails."""
+        """Wait until the store has the call's present record, and all small writes before it.
+
+        The result is whether it has.
+        """
         return self._buffer.committed(records.call_key(live.call.id))
 
     def _as_stored(self, call: Call) -> Call:
@@ -262,7 +271,7 @@ class Repository:
             if live.call.cancelled_by_operator > before.cancelled_by_operator and live.call.poller == self.replica:
                 self._observe(live, on.CancelOrdered())
             self._observe(live, on.Merged())
-        # Formats 1 and 2 lacked this tag, and let the call and its lock expire early, so the entry is written again.
+        # An entry of store format 1 or 2 lacks the `OPEN_CALLS` tag, and expires too early. Saving it again mends both.
         if records.is_kept(stored) and records.OPEN_CALLS not in entry.tags:
             self.save(live)
         live.notify()

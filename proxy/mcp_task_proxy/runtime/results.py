@@ -24,7 +24,7 @@ from mcp_task_proxy.upstream.failures import UpstreamFailure
 from mcp_task_proxy.wire.values import Object, encode, size
 
 _ON_ITS_WAY_SECONDS = 30
-"""For this long after a call ends, a result that the store lacks may still be on its way there from a peer."""
+"""For this long after a call ends, a result that is missing from the store may still be being written by a peer."""
 _FETCH_SECONDS = 5
 _TURN_SECONDS = 3
 """A response waits this long at a time for memory, so that it can attend to its deadlines in between."""
@@ -47,7 +47,10 @@ class _Tally:
 
 
 def _upstream_keeps(call: Call) -> bool:
-    """A task's result can be fetched again. A job's cannot: reading may drain it, and its id may be used again."""
+    """Whether the call's result can be fetched from the upstream again.
+
+    A task's can. A job's cannot, since reading it may consume it, and its id may have been given to another job.
+    """
     return bool(call.task_id) and not call.is_job
 
 
@@ -58,7 +61,11 @@ class Results:
         self._buffer, self._membership, self._clock = buffer, membership, clock
         self._shares: dict[LiveCall, Share] = {}
         self._unstored, self._spares = _Tally(), _Tally()
-        """The small results that await the store, and those that are in memory only in case the store loses them."""
+        """Both count small results in memory.
+
+        `_unstored` has those not yet written to the store. `_spares` has those that were written, and are kept only in
+        case the store loses them.
+        """
         self._spooled: set[LiveCall] = set()
         """Calls whose stream sends the result from a temporary file, and so no longer needs it in memory."""
         self._turn = asyncio.Lock()
@@ -93,9 +100,10 @@ class Results:
         self._buffer.put(entry.key, lambda: entry, done)
 
     async def _wait_for_store(self) -> None:
-        """Wait while the store catches up with small results.
+        """Delay the caller while the small results that are not yet stored take more than `_most_small_bytes`.
 
-        Waiters go on one at a time, so that each sees the results of those before it, and may have to wait again.
+        This keeps polls from fetching results faster than the store can take them. Callers are let through one at a
+        time, so that each one's check can count the results that those before it have added.
         """
         if self._turn.locked() or self._unstored.total > self._most_small_bytes:
             async with self._turn:
@@ -109,7 +117,7 @@ class Results:
         self.free(live)
 
     def renew(self, live: LiveCall, settings: Settings) -> None:
-        """Lengthen a stored result's life once it turns out undelivered, and shorten it again on delivery."""
+        """Update a stored result's expiry: later if it turns out to be undelivered, and sooner on delivery."""
         key = records.result_key(live.call.id)
         is_stored = live.call.outcome in WITH_PAYLOAD and not self._buffer.is_pending(key)
         if is_stored and live.payload_kept != self._should_keep(live):
@@ -121,7 +129,11 @@ class Results:
             )
 
     def _should_keep(self, live: LiveCall) -> bool:
-        """A result whose client is attached is about to be delivered, so the usual call needs no second write."""
+        """Whether the stored result should get the longer life of an undelivered one.
+
+        It does not while its client is attached. It is then about to be delivered, which would need a second write to
+        shorten its life again.
+        """
         call = live.call
         is_being_delivered = not (live.payload_kept or call.in_doubt) and call.is_attached_at(self._membership.alive)
         return bool(call.outcome) and records.is_kept(call) and not is_being_delivered
@@ -133,8 +145,8 @@ class Results:
     def free(self, live: LiveCall) -> None:
         """Drop the result from memory if the store has it and no stream needs it.
 
-        A small result that nobody has collected, and that no task keeps, stays as a spare in case the store loses it.
-        The oldest spares are dropped when there are too many.
+        A small result that no client has collected, and that cannot be fetched from the upstream again, stays as a
+        spare in case the store loses it. The oldest spares are dropped when there are too many.
         """
         call = live.call
         is_unneeded = live.payload_saved and (not live.watchers or live in self._spooled)
@@ -144,7 +156,8 @@ class Results:
             self._spares.add(live)
             while self._spares.total > self._most_small_bytes:
                 self._spares.discard(oldest := next(iter(self._spares.sizes)))
-                if oldest.payload_saved:  # Otherwise the store did lose it, and it is being written again.
+                # A spare that is not marked as saved was lost by the store, and is needed to write it again.
+                if oldest.payload_saved:
                     self.drop(oldest)
 
     def drop(self, live: LiveCall) -> None:
@@ -156,9 +169,10 @@ class Results:
             share.release()
 
     def _make_room(self) -> None:
-        """Give up on storing the large results that a task still keeps or that were delivered, if others need room.
+        """If others are waiting for memory, drop the unstored large results that can be done without.
 
-        This is called while the store refuses large writes, when those results would otherwise stay in memory.
+        Those are the ones that were delivered, or can be fetched from the upstream again. This is called while the
+        store refuses large writes, when they would otherwise stay in memory.
         """
         for live in list(self._shares) if self._allowance.is_contended else ():
             if (not live.watchers or live in self._spooled) and (_upstream_keeps(live.call) or live.call.delivered):
@@ -184,9 +198,11 @@ class Results:
                 return await offload(len(entry.value), records.read_result, entry)
         except StoreUnavailable as error:
             trouble = error
-        share.release()  # Reading the upstream's answer takes a share of its own.
+        # Give the memory back first, because reading the upstream's answer reserves memory for itself.
+        share.release()
         try:
-            # After a store failure, a hanging upstream gets little time, since the store may be back before it answers.
+            # If the store has just failed, a small result gets a short timeout here. Trying the store again may be
+            # quicker than waiting for an upstream that hangs.
             async with asyncio.timeout(_FETCH_SECONDS if trouble and not live.call.result_bytes else POLL_SECONDS):
                 task = await live.driver.watch(CallLink(live)) if _upstream_keeps(live.call) else None
             if task and task.body:
@@ -195,8 +211,9 @@ class Results:
         except (UpstreamFailure, TimeoutError) as error:
             trouble = trouble or error
         call = live.call
-        # A peer may still have the only copy of a taskless call's result. A small result is committed together with
-        # its record, so it can be missing for that reason only if the peer's writes are not getting through.
+        # The result was not found, but a peer may have yet to write it. If the upstream does not keep it, that remains
+        # possible for as long as the peer lives, provided that the result is large or the peer's writes are failing.
+        # Otherwise it is possible only shortly after the call's end.
         is_held_up = not _upstream_keeps(call) and (call.result_bytes or call.poller not in self._membership.heard)
         may_be_written = is_held_up or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
         if trouble or (call.poller in self._membership.peers and may_be_written):

@@ -15,7 +15,10 @@ from mcp_task_proxy.wire.values import encode, without
 
 
 async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], Awaitable[None]] | None) -> None:
-    """`first` is what must be done before the request goes out. It may raise `Refused`."""
+    """Send the call's request, and record what came of it: an outcome, or a task to poll.
+
+    `first`, if given, is awaited before the request goes out. If it raises `Refused`, the call ends unsent.
+    """
     link = CallLink(live)
     try:
         with live.upstream.budget.sending.share() as share, reading_answer():
@@ -28,7 +31,8 @@ async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], A
         live.apply(endings.after_refusal(refusal))
         return
     except UpstreamFailure as failure:
-        # The transport's figure leaves out the time spent on connecting and on writing a large request.
+        # Prefer the transport's measure of how long the answer took, which leaves out the time spent on connecting and
+        # on writing a large request.
         waited = failure.answer.waited if failure.answer else None
         ended = endings.after_failure(live.call, failure.facts, _waited(link) if waited is None else waited)
         if ended.outcome is Outcome.NOT_STARTED and not isinstance(failure, OwnCredentialRefused):

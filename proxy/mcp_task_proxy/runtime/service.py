@@ -1,4 +1,4 @@
-"""The way in: starting a call, or attaching a stream to one that exists."""
+"""The runtime's entry point: starting a call, or attaching a stream to one that exists."""
 
 import asyncio
 from typing import NamedTuple
@@ -98,10 +98,11 @@ class CallService:
     async def authorize(
         self, upstream: Upstream, call_id: str, ticket_id: str, caller: Caller, arrived_at: float
     ) -> tuple[LiveCall, Ticket] | None:
-        """The call and ticket that a secret names. To another caller they look like ones that do not exist."""
+        """Return the call and ticket with these ids, or None if they do not exist or this caller may not reach them."""
         live = await self.find(upstream, call_id, arrived_at)
         ticket = live.call.ticket(ticket_id) if live else None
-        # A peer whose writes were failing may have given out the secret before the store had the ticket.
+        # A peer whose writes were failing may have given its client the ticket's id before storing the ticket. So wait
+        # for the peers' changes, and look again.
         if not ticket and self.membership.peers:
             await self._hear_from_peers()
             live = await self.find(upstream, call_id, arrived_at)
@@ -120,7 +121,11 @@ class CallService:
     async def authorize_hop(
         self, driver: Driver, outgoing: Outgoing, hop: str, caller: Caller, arrived_at: float
     ) -> tuple[LiveCall, Ticket] | None:
-        """The call and ticket that a redirect continues. Its URL may be logged, so the request must match too."""
+        """Return the call and ticket that a redirected request continues, or None if it matches none.
+
+        `hop` comes from the redirect's URL, which may be logged and so is no secret. The request's session, id, tool
+        and arguments must therefore match the ticket's too.
+        """
         call_id, _, order = hop.partition(".")
         live = await self.find(driver.upstream, call_id, arrived_at)
         if not live or outgoing.request.method != TOOL_CALL:
@@ -163,12 +168,15 @@ class CallService:
         return self._attach(live, on.Attached(ticket, stream, self.replica, by_gateway), caller, waker)
 
     def move(self, ticket: Ticket, earlier: LiveCall, caller: Caller, waker: Waker) -> Attachment:
-        """Let a ticket of another call join `earlier`. A client that resumes by an old event id is moved again."""
+        """Move a ticket to `earlier`, the call that its own call turned out to repeat, and open its next stream there.
+
+        This may happen again for the same ticket, if its client resumes with an event id from before the move.
+        """
         moved = earlier.call.ticket(ticket.id) or replace(ticket, joined=True, order=0)
         return self.reattach(earlier, moved, caller, waker, max(moved.stream, ticket.stream) + 1)
 
     def renewed_tags(self, live: LiveCall, ticket: Ticket, caller: Caller) -> tuple[str, ...]:
-        """The ticket's first tags, and those by which the caller's present credentials would look for its call."""
+        """Return the ticket's first tags, plus those by which a repeat with renewed credentials finds the call."""
         renewed = rejoin.tags([live.call.signature], caller) if ticket.tags else ()
         return tuple(dict.fromkeys(ticket.tags[:_TAGS_KEPT] + renewed))
 

@@ -1,4 +1,4 @@
-"""Does this replica's duties for each call: runs its sender or poller, keeps its timer, and adopts orphans."""
+"""Runs each call's sender or poller and its timer, and takes over the calls of replicas that have died."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -42,10 +42,11 @@ class Supervisor:
         self._membership, self._feed, self._replica = membership, feed, membership.replica
         self._tasks: set[asyncio.Task[None]] = set()
         self._suspects: dict[tuple[LiveCall, str], float] = {}
-        """For each call and the poller that it names: since when that poller has been missing from the peers."""
-        # Tasks and timers run in an empty context, so that a call does not keep alive the request that began it.
+        """The calls whose poller may be dead, by (call, poller), each with the time when that poller was found missing.
+        """
         self._unsendable: dict[LiveCall, None] = {}
         """The queued calls whose request was lost with the replica that had it."""
+        # Tasks and timers run in an empty context, so that a call does not keep alive the request that began it.
         self._context = Context()
         self._refreshed_at = clock.now()
         self._stopped = False
@@ -178,8 +179,8 @@ class Supervisor:
         if changed:
             for live in list(self._repository.calls.values()):
                 self.review(live)
-        # A call is adopted only after a later heartbeat and a later read of the store. Its poller may have only
-        # just started, or may have stored more before it died.
+        # A call is taken over only after a heartbeat and a read of the store that are both later than when its poller
+        # was found missing. That poller may have only just started, or may have stored more before it died.
         known_until = min(self._membership.asked_at, self._feed.synced_from)
         for (live, poller), since in list(self._suspects.items()):
             if since <= known_until and self.adopts:
@@ -196,7 +197,10 @@ class Supervisor:
                     self._repository.save(live)
 
     def _end_unsendable_calls(self) -> None:
-        """End each queued call whose sender is lost, once the store has that mark, which stops a sender that wakes."""
+        """End the queued calls whose sending replica seems dead, once their `sender_lost` flag is in the store.
+
+        The flag must be stored first, since it is what stops a replica that had only paused from sending the call.
+        """
         for live in list(self._unsendable):
             if live.call.phase is not Phase.QUEUED:
                 del self._unsendable[live]

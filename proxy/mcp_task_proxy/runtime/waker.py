@@ -1,11 +1,11 @@
-"""How one coroutine sleeps until there is news or its time is up."""
+"""Lets one coroutine sleep until another wakes it, or until a timeout."""
 
 import asyncio
 from math import inf
 
 
 class Waker:
-    """Like an `asyncio.Event` under a timeout, but with no exception and fewer bytes. Every held call has several."""
+    """Like an `asyncio.Event` with a timeout, but the timeout raises nothing. It is small, as each call has several."""
 
     __slots__ = ("_sleeper", "_woken")
 
@@ -19,7 +19,7 @@ class Waker:
             self._sleeper.set_result(None)
 
     def clear(self) -> None:
-        """Forget earlier wake-ups. The sleeper calls this just before it looks at the state that they were about."""
+        """Forget earlier wake-ups. Call this just before checking the state whose changes they announced."""
         self._woken = False
 
     async def sleep(self, seconds: float = inf) -> None:

@@ -27,14 +27,21 @@ class WriteBuffer:
         self.store = store
         self.healthy = True
         self.mark = 0
-        """How many times `put` has been called."""
+        """How many times `put` has been called, which is also the serial number of the latest write."""
         self.committed_mark = 0
-        """The store has all the small entries that were put before `mark` passed this number."""
+        """The serial number (see `mark`) up to which all writes have reached the store.
+
+        Large entries are not covered, since they are written separately.
+        """
         self.on_large_failure: Callable[[], None] = lambda: None
         self._waiting: dict[str, _Write] = {}
         self._writing: dict[str, _Write] = {}
         self._large: dict[str, _Write] = {}
-        """Large entries are written singly, by a loop of their own, so that one that does not fit delays no others."""
+        """The large entries that are waiting.
+
+        They are written one at a time, by a loop of their own, so that one which the store has no room for does not
+        delay the small ones.
+        """
         self._takes_large = True
         self._work, self._large_work, self._attempt = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -169,5 +176,6 @@ class WriteBuffer:
                     self._large_work.set()
             self._takes_large = failure is None
             self._end_attempt()
-        self._takes_large = failure is None  # If the entries that failed were discarded, the loop did not run.
+        # Set here too, because the loop does not run at all if the entries that failed last time have been discarded.
+        self._takes_large = failure is None
         return failure

@@ -12,7 +12,7 @@ class Entry(NamedTuple):
     tags: tuple[str, ...] = ()
     """Labels by which `Store.find` can list the entry."""
     version: str = ""
-    """Names this value for compare-and-set. The writer chooses it, and never uses one twice for a key."""
+    """Identifies this value in a later compare-and-set. The writer chooses it, and never reuses one for a key."""
     replaces: str | None = None
     """Makes a write compare-and-set: it is refused if the key has an entry of another version."""
     ttl_only: bool = False
@@ -43,7 +43,7 @@ class Health(NamedTuple):
     """What an operator must know before trusting what the store says."""
 
     lags: dict[str, float]
-    """Each live replica, with the seconds for which its `beat` has failed to rise."""
+    """For each live replica, the seconds for which its heartbeat count has not risen. It stalls while writes fail."""
     full: bool = False
     """The store is known to be refusing writes for lack of room."""
     emptied_at: float = 0
@@ -61,7 +61,10 @@ class Store(Protocol):
     replica: str
     """This process's name among its peers: random, and new at each start."""
     secret: bytes
-    """The key with which format 1 made its digests. Until the store is open, this is a random placeholder."""
+    """The key that digests in records of store format 1 were made with.
+
+    It is random until the store has been opened.
+    """
     location: str
     """The store's path or URL, without a password, for logs and messages."""
 
@@ -89,7 +92,7 @@ class Store(Protocol):
         """The names of the live replicas. Unlike `heartbeat`, this does not make the caller one of them."""
 
     async def health(self) -> Health:
-        """Like `alive`, this does not make the caller a peer."""
+        """Report how far the store's contents can be trusted. Like `alive`, this does not make the caller a replica."""
 
     async def data_loss_risk(self) -> str | None:
         """Describes a setting of the store's server under which entries may vanish early, with its remedy."""
@@ -107,13 +110,17 @@ class Store(Protocol):
         """
 
     async def get(self, key: str) -> Entry | None:
-        """The entry, or None if it is known to be absent. Raises if it is missing from a store that is `partial`."""
+        """Return the entry, or None if it is known to be absent.
+
+        Raises `StoreUnavailable` if it is missing while the store may lack entries that replicas have
+        (`Changes.partial`).
+        """
 
     async def read(self, keys: Sequence[str]) -> list[Entry]:
         """The entries that the store has, in the order asked for."""
 
     async def find(self, tag: str, skip: int = 0) -> list[str]:
-        """The key of each entry with this tag, latest expiry first, less the first `skip`."""
+        """The keys of the entries with this tag, latest expiry first, leaving out the first `skip` of them."""
 
     async def latest(self, tag: str, limit: int) -> list[str]:
         """The keys of the newest `limit` entries with this tag, at a cost that does not grow with the rest.

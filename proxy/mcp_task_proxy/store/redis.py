@@ -63,7 +63,7 @@ class RedisStore:
         self._changes_lane = self._lanes.add(1)
         self._write_lane = self._lanes.add(1)
         self._read_lane = self._lanes.add(READ_CONNECTIONS)
-        # One upload at a time, or two values that would each fit could together fill Redis, and both fail.
+        # There is one connection for uploads. Two at once could fill Redis and both fail, where each alone would fit.
         self._upload_lane = self._lanes.add(1)
         self._download_lane = self._lanes.add(2)
         self._opened = False
@@ -113,7 +113,8 @@ class RedisStore:
 
     async def health(self) -> Health:
         lags, full, epoch, emptied_at, now = _decode_health(await self._run(self._read_lane, scripts.HEALTH))
-        # Only a proxy that outlives the loss notes it in the store, so this process also watches for itself.
+        # The store has `emptied_at` only if a proxy was running when Redis lost its data. So a change of epoch since
+        # our last check also counts as such a loss.
         if self._epoch_at_last_health and epoch != self._epoch_at_last_health:
             self._emptied_at = now
         self._epoch_at_last_health = epoch
@@ -254,7 +255,10 @@ class RedisStore:
     def _adopt(
         self, stored_format: bytes | None, secret: bytes | None, refusal: type[Exception] = StoreUnavailable
     ) -> bool:
-        """Take the store's secret, and say whether its format is this release's own."""
+        """Keep the store's secret, and return whether the store has this release's format.
+
+        Raises `refusal` if the store is corrupt or has a newer format.
+        """
         if not (stored_format and stored_format.isdigit() and secret):
             raise refusal(
                 f"The store {self.location} is corrupt: {scripts.PREFIX}meta is not as this program writes it."
@@ -273,7 +277,9 @@ class RedisStore:
                 raise StoreUnavailable(str(error)) from None
 
     async def _run(self, lane: Lane, script: str, *args: bytes | str | int) -> Any:
-        # Opening uses the read lane, behind which a heartbeat must not queue. Its script checks the format itself.
+        # Open the store first if need be, except for a heartbeat or another command on the lease's connection. Opening
+        # shares connections with reads, and a backlog of those must not delay a heartbeat. The heartbeat's script
+        # checks the store's format itself.
         if lane is not self._lease_lane:
             await self._require_open()
         async with lane.turn():

@@ -71,7 +71,11 @@ class Lane:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """Wait for a free connection. If a command times out meanwhile, fail without trying, so no queue builds."""
+        """Wait for one of this lane's connections, and hold it for the `with` block.
+
+        If another command timed out during the wait, raise `StoreUnavailable` at once, so that commands do not pile up
+        behind a Redis that is not answering.
+        """
         queued_at = time.monotonic()
         async with self._free:
             if self._lanes.closed:

@@ -110,8 +110,9 @@ return cjson.encode({lags, redis.call('EXISTS', FULL) == 1, epoch or '', tonumbe
 
 LEAVE = _script("redis.call('HDEL', LEASES, replica)")
 
-# Renews our lease, and lists the peers. ARGV[5] is the beat. A lease that replaces a lost one has a new `settled`
-# time, so the caller learns of the loss from a later heartbeat even if this reply never reaches it.
+# Renews our lease, and lists the peers. ARGV[5] is our heartbeat count. A lease's `settled` is the time until which
+# peers may still be writing lost entries back. It changes when a lost lease is replaced, so the caller learns of the
+# loss from a later heartbeat even if this reply never reaches it.
 HEARTBEAT = _script("""
 local format, secret = format_and_secret()
 local is_older = (tonumber(format) or math.huge) < tonumber(FORMAT)
@@ -268,8 +269,9 @@ return {format, secret, json_list(rows), table.concat(values)}
 
 WRITE = _script(_WRITE, when_full=False)
 
-# The second try of a small write that Redis had no room for. If a reserve exists, a large upload is what filled Redis.
-# That upload will fail and be removed, so the small write goes ahead. Otherwise this returns nil.
+# The second try of a small write that Redis had no room for. If the `reserve` key exists, a large upload is in progress
+# and is what filled Redis. That upload will fail and be removed, so the small write goes ahead. Otherwise Redis is
+# really full: the script sets the `full` key and returns nil.
 WRITE_ON_RESERVE = _script(f"""
 if redis.call('EXISTS', RESERVE) == 0 then
     redis.call('SET', FULL, 1, 'PX', LEASE_MS)

@@ -16,7 +16,10 @@ _PLAIN_OPTIONS = re.compile(
     r"|socket_(timeout|connect_timeout|keepalive|read_size|type)|encoding|encoding_errors|max_connections"
     r"|legacy_responses"
 )
-"""The options of redis-py that a URL can express. Its others take Python objects, except `decode_responses`."""
+"""The redis-py options that `store_url` may have.
+
+The others take Python objects, which a URL cannot express. `decode_responses` is refused separately.
+"""
 
 
 def connection_pool(url: str, connect_seconds: float) -> ConnectionPool:

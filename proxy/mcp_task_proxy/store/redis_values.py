@@ -1,4 +1,4 @@
-"""Large values travel in parts and outside Lua, so that neither Redis nor this process stalls to copy one whole."""
+"""Uploads and downloads large values in parts, so that neither Redis nor this process stalls copying one whole."""
 
 import io
 import math
@@ -39,7 +39,7 @@ async def upload(lane: Lane, target: Upload, value: bytes) -> None:
 
 async def download(lane: Lane, key: str, parts: str, size: int) -> bytes | None:
     """The value, or None if it has just been replaced or removed."""
-    # One turn covers all the parts, so that only a few half-read values are in memory at any time.
+    # Keep one connection for all the parts, so that only a few half-read values are in memory at any time.
     async with lane.turn():
         if not parts:  # Format 1 stored even a large value whole.
             whole = await lane.send(lane.redis.hget(f"{PREFIX}entry:{key}", "value"), size)

@@ -113,7 +113,8 @@ class SqliteStore:
                 position = self._position if losses == self._losses_reported else None
                 return *queries.changes(db, position, self.replica), losses
 
-        # The position in the log is updated here and not in the job, so that no change is skipped if we are cancelled.
+        # Our position in the log of changes is updated here, and not in `job`. If this coroutine is cancelled, `job`
+        # still runs, and the changes that it read would otherwise be skipped.
         changes, self._position, losses = await self._run(self._changes_lane, job)
         lost, self._losses_reported = changes.lost or losses != self._losses_reported, losses
         return changes._replace(lost=lost, partial=self._is_settling())
@@ -232,8 +233,12 @@ class SqliteStore:
             log.debug("Could not purge the store %s: %s", self.location, error)
 
     def _leave(self) -> None:
-        """Finish the queued jobs and disconnect, and only then give up our presence, on which peers take over."""
-        # The lanes close in turn, because SQLite merges its write-ahead log only when a last, lone connection closes.
+        """Finish the queued jobs and disconnect, and then release the lock file that shows that this replica is alive.
+
+        The order matters, because peers take over our calls as soon as that lock is free.
+        """
+        # The connections close one after another. SQLite merges its write-ahead log into the file only when the last
+        # connection closes with no other still open.
         for lane in (self._changes_lane, self._read_lane, self._write_lane):
             wait([lane.thread.submit(lane.disconnect)])
             lane.thread.shutdown(wait=False)

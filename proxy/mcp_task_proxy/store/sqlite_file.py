@@ -145,7 +145,8 @@ def _create(db: sqlite3.Connection, path: Path, secret: bytes) -> bytes:
     db.execute("PRAGMA auto_vacuum = FULL")
     with transaction(db):
         if db.execute("PRAGMA application_id").fetchone() == (0,):  # Otherwise another process has just created it.
-            # SQLite discards the WAL of a deleted file, but not its index, which another process may still hold.
+            # If an earlier store at this path was deleted, its -shm file (the index of its write-ahead log) may remain,
+            # still in use by another process. The new store must not share it.
             Path(f"{path}-shm").unlink(missing_ok=True)
             upgrade(db)
             db.execute("INSERT INTO meta VALUES (?)", (secret,))

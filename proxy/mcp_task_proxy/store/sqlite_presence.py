@@ -12,11 +12,15 @@ from mcp_task_proxy.store.formats import FORMAT
 LOCK_SECONDS = 1.0
 SETTLE_SECONDS = 2.0
 _BEAT = struct.Struct(">Qd")
-"""A beat file holds the beat, and the Unix time since which it has failed to rise, or 0."""
+"""A beat file's layout: the replica's heartbeat count, and the Unix time since which that has not risen, or 0."""
 
 
 class Presence:
-    """Beside each lock file is a file with that replica's beat, whose name tells the replica's store format."""
+    """Holds this replica's lock file, and looks at the other replicas'.
+
+    Beside each lock file is a *beat file* with that replica's heartbeat count. Its name ends in the replica's store
+    format, as in `.beat3`.
+    """
 
     def __init__(self, folder: Path, replica: str) -> None:
         self.peers: dict[str, int] = {}
@@ -28,21 +32,25 @@ class Presence:
         self._stuck_since = 0.0
 
     def heartbeat(self, beat: int) -> dict[str, int]:
-        # A peer that finds our file created but not yet locked removes it, so look again after locking.
+        # Create and lock our file. This is a loop, because a peer that sees the file before it is locked takes it for a
+        # dead replica's, and removes it.
         while not (self._lock.is_locked and self._file.exists() and _beat_file(self._file).exists()):
-            if self._lock.is_locked:  # Our files were deleted. The peers' may be too, so give them time to return.
+            # Our files were deleted. The peers' may have been too, so for a moment no peer is taken for dead.
+            if self._lock.is_locked:
                 self._settled_at = time.monotonic() + SETTLE_SECONDS
             self._lock.release()
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
             _beat_file(self._file).touch(mode=0o600)
-            self._write_beat(beat)  # The file gets its room now, since the disk may be full when it matters.
+            # Write the file now to claim its disk space, since the disk may be full by the next write.
+            self._write_beat(beat)
             self._lock.acquire(timeout=LOCK_SECONDS)
         alive = {file.stem: _read_beat(file)[0] for file in self._held()}
         self.peers = self.peers | alive if time.monotonic() < self._settled_at else alive
         stuck_before = self._stuck_since
         self._beat, self._stuck_since = beat, (stuck_before or time.time()) if beat == self._beat else 0
-        if self.peers or self._stuck_since != stuck_before:  # An idle replica that is alone leaves the disk alone.
+        # With no peer to read the count, write only when it stalls or recovers, which an operator is shown.
+        if self.peers or self._stuck_since != stuck_before:
             self._write_beat(beat)
         return dict(self.peers)
 
@@ -74,7 +82,9 @@ class Presence:
 def _remove_if_free(file: Path) -> bool:
     try:
         with _lock_on(file).acquire(blocking=False), suppress(OSError):
-            for beat_file in file.parent.glob(f"{file.stem}.beat*"):  # The replica may have been of any format.
+            # A beat file's name ends in its replica's store format, as in `.beat3`. The dead replica may have been of
+            # another release, so match any such ending.
+            for beat_file in file.parent.glob(f"{file.stem}.beat*"):
                 beat_file.unlink(missing_ok=True)
             file.unlink()
     except Timeout:

@@ -1,8 +1,8 @@
 """The SQL statements of the SQLite store. The `owner` column holds an entry's version.
 
-Each sqlite3 call gives up the GIL and must win it back from a busy event loop. So a batch is a few
-large statements, lists cross as JSON, and triggers keep the tag index. A long value goes through a
-blob handle instead, which does not copy it.
+Each sqlite3 call gives up the GIL and must win it back from a busy event loop, so these functions make few calls: a
+batch is a few large statements, lists are passed as JSON, and triggers keep the tag index up to date. A long value is
+read and written through a blob handle, which avoids copying it.
 """
 
 import sqlite3
@@ -111,7 +111,10 @@ def latest(db: sqlite3.Connection, tag: str, limit: int) -> list[str]:
 
 
 def count(db: sqlite3.Connection, tag: str) -> int:
-    """Subtracting the few expired entries that await a purge is far cheaper than looking up every entry's expiry."""
+    """Return how many unexpired entries have this tag.
+
+    It counts all that have the tag and subtracts the few expired ones, which is far cheaper than checking each expiry.
+    """
     (total,) = db.execute(
         """SELECT (SELECT count(*) FROM tags WHERE tag = :tag)
             - (SELECT count(*) FROM entries CROSS JOIN tags ON tag = :tag AND entry = id WHERE expires_at <= :now)""",

@@ -7,7 +7,7 @@ concerns a board, and works out from those alone who has it. So there is no lock
     claims   What does this record want of its boards?
     table    Who has this board, and who waits for it?
     turns    May this call go now?
-    wording  What is a caller told that must wait, or is refused?
+    wording  What is a caller told when it must wait, or is refused?
 
 Order in a queue goes by time of arrival, which is only as exact as the replicas' clocks. Safety does not depend on
 it: a call stores that it is being sent, then reads what the others have stored, and goes only if none of them has

@@ -16,14 +16,15 @@ from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults
 from mcp_task_proxy.wire.values import Json, canonical, each_item, fingerprint, is_array, is_null, member, size, text
 
 MOST_BOARDS = 256
-"""Each board of a call is stored in its record, and looked up at each change to it."""
+"""The most boards that one call may lock. Each is stored in the call's record, and looked up whenever that changes."""
 
 _LONGEST_VALUE = 256
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]+")
 _LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
 _EXACT = Context(prec=2 * _LONGEST_VALUE)
-_MOST_ORDERS = 120  # Five values have this many orders.
+# The most orderings of a board's values that are tried. This covers all the orderings of five values.
+_MOST_ORDERS = 120
 
 
 Values: TypeAlias = tuple[str, ...]
@@ -59,7 +60,10 @@ def depends_on_defaults(arguments: Json, policy: Policy) -> bool:
 
 
 def shown_in(call: Call, policy: Policy) -> tuple[Board, ...]:
-    """The boards of a call that was made without this policy, if `show_arguments` kept all that names them."""
+    """Work out the boards of a call that began before this policy's lock was configured.
+
+    Only the arguments in `show_arguments` were stored, so this returns none unless those include every `lock` argument.
+    """
     if depends_on_defaults(call.arguments, policy):
         return ()
     return named_by(call.arguments, NO_DEFAULTS, policy).for_record()
@@ -91,7 +95,7 @@ def as_text(value: Json) -> str:
 
 
 def key_of(values: Values) -> str:
-    """Equal for names that differ only in letter case, white space, or how a number is written."""
+    """Return a board's key: a digest of its values that ignores case, white space and how numbers are written."""
     return digest(b"board", *map(_plain, values))
 
 
@@ -105,7 +109,7 @@ def _plain(value: str) -> str:
 
 
 def format_2_lock(upstream_id: str, values: Iterable[str]) -> str:
-    """All that store format 2 kept of a lock: a digest of its values as spelled, in the order of their names."""
+    """Return a lock's digest as store format 2 made it. `values` are as spelled, sorted by their arguments' names."""
     return digest(upstream_id.encode(), "lock", *values)
 
 
@@ -118,7 +122,10 @@ def format_2_locks(upstream_id: str, values: Values) -> Iterator[str]:
 
 
 class Scopes:
-    """A *scope* is a set of boards: those of one upstream, or of the upstreams in one `lock_group`."""
+    """Finds the configured upstream of a record, and so its *scope*.
+
+    A scope is the set of boards of one upstream, or of all the upstreams in one `lock_group`.
+    """
 
     def __init__(self, routes: Sequence[Route]) -> None:
         self._routes = routes

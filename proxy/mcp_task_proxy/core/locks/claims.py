@@ -1,4 +1,4 @@
-"""What one record wants of its boards. The record is a call, or an operator's hold."""
+"""A record's *claim*: whether it has, waits for or reserves its boards. A record is a call or an operator's hold."""
 
 from collections.abc import Container
 from enum import StrEnum, auto
@@ -11,9 +11,9 @@ from mcp_task_proxy.core.locks.boards import Scopes, scope_of
 from mcp_task_proxy.core.record import Board, Call, Closing, Phase
 
 RETURN_SECONDS = 10
-"""How long a queue waits for a client that the proxy itself sent away."""
+"""How long a queue waits for a client to come back, after the proxy itself ended that client's response."""
 AWAY_SECONDS = 60
-"""How long an absent client's place is kept, while others pass it."""
+"""How long an absent client keeps its place in the queue. Later calls may go ahead of it meanwhile."""
 
 
 class Hold(Struct, omit_defaults=True):
@@ -67,7 +67,7 @@ class Claim(NamedTuple):
 
 
 def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Claim | None:
-    """What the record wants of its boards now, if anything. `alive` are the replicas that are running."""
+    """Return the record's present claim on its boards, or None. `alive` are the replicas that are running."""
     route = scopes.route(record.upstream, record.route, record.url)
     group = record.group if isinstance(record, Hold) else record.locking.group
     scope = scope_of(route.id, route.lock_group) if route else scope_of(record.upstream, group)
@@ -79,7 +79,8 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
     is_served = route is not None and route.id == call.upstream
     is_left_behind = not is_served and call.poller not in alive
     if call.phase is Phase.QUEUED and boards and not is_left_behind:
-        # The call of a dead replica is about to become a kept place, so the queue waits for it meanwhile.
+        # If the call's replica has died, the call will soon be ended and its place kept for a repeat. Until then it
+        # blocks the queue, so that no later call overtakes it.
         until = inf if call.poller not in alive else expected_until(call, alive)
         return Claim(call, Kind.WAITING, scope, boards, terms.queued_at, until)
     if call.keeps_place and boards:
@@ -88,7 +89,7 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
     if call.holds_lock and (boards or not terms.boards):
         expiry = route.policy(call.name).lock_expiry_seconds if route and is_served else None
         is_stalled = bool(call.outcome) or call.phase in (Phase.PARKED, Phase.UNREACHABLE)
-        # A parked call is followed again as soon as its client returns, so it is worth waiting for.
+        # A parked call's lock is not in doubt, because polling starts again as soon as its client returns.
         in_doubt = (is_stalled and call.phase is not Phase.PARKED) or is_left_behind
         since, until = call.turn_at or call.started_at, call.since + expiry if expiry and is_stalled else inf
         return Claim(call, Kind.IN_DOUBT if in_doubt else Kind.IN_USE, scope, boards, since, until)
@@ -98,19 +99,24 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
 
 
 def expected_until(call: Call, alive: Container[str]) -> float:
-    """Until when a queue waits for this call: while its client is attached, or briefly after the proxy sent it away."""
+    """Return the time until which the calls behind this one in a queue must wait for it.
+
+    That is infinite while its client is attached, `RETURN_SECONDS` after the proxy itself ended the client's response,
+    and 0 if the client has left.
+    """
     ticket = call.newest if call.tickets else None
     if not ticket or call.is_attached_at(alive):
         return inf
     if ticket.closing not in (None, Closing.ROUND, Closing.HANDED_OFF):
         return 0
-    if ticket.replica in alive:  # The ticket's hand-off is still being written, so it has no time of leaving yet.
+    # The answer that tells the client to call again is still being written, so `left_at` is not set yet.
+    if ticket.replica in alive:
         return inf
     return ticket.left_at + RETURN_SECONDS if ticket.sent_away and not ticket.replica else 0
 
 
 def has_lapsed(claim: Claim, now: float) -> bool:
-    """Whether a claim that only time ends, a reservation or a kept place, is over."""
+    """Whether the claim is a reservation or a kept place in a queue, and its time has run out."""
     if claim.kind is Kind.PLACE_KEPT:
         return now >= min(claim.call.since + AWAY_SECONDS, claim.call.locking.wait_until)
     return claim.kind is Kind.ENDED and now >= claim.until

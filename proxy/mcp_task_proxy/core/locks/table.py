@@ -21,7 +21,10 @@ class _Shelf(Enum):
 
 
 _Key: TypeAlias = tuple[_Shelf, str, str, str]
-"""A shelf, a scope, a board's key, and an owner or a tag where the shelf is divided by those."""
+"""Names one sorted list of claims: its kind, its scope, a board's key, and an owner or a tag.
+
+Unused parts are empty.
+"""
 
 _order = attrgetter("order")
 
@@ -29,13 +32,13 @@ _order = attrgetter("order")
 class LockTable:
     def __init__(self) -> None:
         self.claims: dict[str, Claim] = {}
-        """By the id of the record."""
+        """Every claim in the table, by the id of its call or hold."""
         self._keys: dict[str, set[_Key]] = {}
         self._shelves: dict[_Key, list[Claim]] = {}
         """Each list has its oldest claim first."""
 
     def put(self, record_id: str, claim: Claim | None) -> None:
-        """Replace what the record claimed before."""
+        """Replace the claim of the call or hold with this id. A `claim` of None only removes the old one."""
         if before := self.claims.pop(record_id, None):
             for key in self._keys.pop(record_id):
                 shelf = self._shelves[key]
@@ -59,24 +62,24 @@ class LockTable:
                 yield claim
 
     def queue(self, scope: str, board: Board, owner: str = "") -> Sequence[Claim]:
-        """In order of arrival. With an `owner`, only that caller's."""
+        """The claims that wait for the board, in order of arrival. With an `owner`, only that caller's."""
         return self._on(_Shelf.QUEUE, scope, board.key, owner)
 
     def place(self, waiting: Claim) -> int:
-        """Counted from 1, in the longest of its queues."""
+        """The waiting call's place in the queue, from 1. If it waits for several boards, this is its worst place."""
         queues = (self.queue(waiting.scope, board) for board in waiting.boards)
         return 1 + max((bisect_left(queue, waiting.order, key=_order) for queue in queues), default=0)
 
     def reservations(self, scope: str, board: Board, now: float) -> Iterator[Claim]:
-        """Those that have not run out, the latest first."""
+        """The board's reservations that have not run out, the latest first."""
         return (claim for claim in reversed(self._on(_Shelf.RESERVATIONS, scope, board.key)) if now < claim.until)
 
     def undelivered(self, scope: str, board: Board) -> Sequence[Claim]:
-        """The calls that have finished with the board, and whose results would pass for its present state."""
+        """The board's finished calls whose results a repeat could still fetch, and mistake for its present state."""
         return self._on(_Shelf.UNDELIVERED, scope, board.key)
 
     def kept_place(self, scope: str, ticket: Ticket) -> Claim | None:
-        """The best place that is kept for a request that this one repeats."""
+        """The earliest place in a queue that is being kept for a call which this ticket's request repeats, or None."""
         firsts = (shelf[0] for tag in _repeat_tags(ticket) if (shelf := self._on(_Shelf.KEPT_PLACES, scope, "", tag)))
         return min(firsts, key=_order, default=None)
 

@@ -19,7 +19,7 @@ from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 
 LONGEST_STREAK = 10
-"""How many calls in a row a reservation lets pass a caller who waits."""
+"""The most calls in a row that a caller's reservation lets go ahead of another caller who is waiting."""
 RACE_SECONDS = 2
 """How long the earlier of two racing calls waits for the later one to step back."""
 _STORE_RETRY_SECONDS = 0.25
@@ -37,7 +37,7 @@ class Replica(NamedTuple):
 
 
 class Stay(NamedTuple):
-    """Ask again at this time, or sooner if something changes."""
+    """The call keeps waiting. Decide again at the time `until`, or sooner if something changes."""
 
     until: float
 
@@ -52,7 +52,7 @@ Confirmation: TypeAlias = Send | Stay | on.Queued
 
 
 def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller, now: float) -> Locking:
-    """What a new call asks of its boards."""
+    """Build a new call's `Locking`: its boards, and how long it may wait for them and reserve them afterwards."""
     return Locking(
         boards=boards,
         group=group,
@@ -65,13 +65,18 @@ def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller,
 
 
 def _owner(caller: Caller) -> str:
-    """Whom a reservation is for: a named caller, or else the holder of these credentials, or else a session."""
-    credentials = (caller.subject or caller.identity).strip()  # Without credentials, it is only line breaks.
+    """A digest of whom a reservation is for: the caller's name, or else its credentials, or else its session."""
+    # The identity of a caller with no credentials consists of line breaks alone, which `strip` removes.
+    credentials = (caller.subject or caller.identity).strip()
     return digest(b"owner", caller.name, "" if caller.name else credentials or caller.session)
 
 
 def refusal(mine: Claim, table: LockTable, now: float) -> str:
-    """Why the call cannot have its boards within its time, if that is certain already."""
+    """Return why the call is refused its boards, or the empty string if it may go or keep waiting.
+
+    It is refused if something is in its way and its time to wait is over, or if only an operator could clear the way in
+    time.
+    """
     wait_until = mine.call.locking.wait_until
     for obstacle in _obstacles(mine, table, now):
         needs_operator = obstacle.kind in (Kind.IN_DOUBT, Kind.OUT_OF_SERVICE) and obstacle.until > wait_until
@@ -90,7 +95,7 @@ def next_turn(call: Call, here: Replica, now: float) -> Turn:
     if why := mine and refusal(mine, here.table, now):
         return _not_started(why)
 
-    # A model that was handed off may never call again, so its call is sent only once it has.
+    # A client that was answered "still running, call again" may never do so. Its call is not sent until it has.
     is_attached = call.is_attached_at(here.alive)
     is_wanted = is_attached or (now < expected_until(call, here.alive) and ticket.closing is not Closing.HANDED_OFF)
     has_left = not (is_wanted or ticket.replica)
@@ -107,7 +112,10 @@ def next_turn(call: Call, here: Replica, now: float) -> Turn:
 
 
 def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
-    """Whether a call that is stored as SENDING may go. `table` must have all that was stored before the call was."""
+    """Decide whether a call that is stored as SENDING is sent, waits for a rival to give way, or is queued again.
+
+    `table` must already reflect every record that was stored before this call's.
+    """
     if call.phase is not Phase.SENDING or call.sender_lost or call.released or call.freed:
         return on.Queued()
     if not (mine := table.claims.get(call.id)):
@@ -115,7 +123,8 @@ def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
     rivals = [each for board in mine.boards for each in _holders_and_reservation(mine, board, table, now)]
     if not rivals:
         stale = {each.call.id: each.call for board in mine.boards for each in table.undelivered(mine.scope, board)}
-        # A caller that was given a result knows of its own later calls, so only another caller's make a replay stale.
+        # An earlier result is not marked as stale if it was delivered to this same caller, who knows that it has used
+        # the board again.
         return Send([each for each in stale.values() if each.awaited or each.locking.owner != call.locking.owner])
     race_ends_at = call.since + RACE_SECONDS
     if now < race_ends_at and all(_may_step_back(rival, call) for rival in rivals):
@@ -124,7 +133,10 @@ def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
 
 
 def without_store(call: Call, now: float) -> on.Queued | on.Ended:
-    """A call that the store has failed on its way out goes back to the queue, or is refused if its time is up."""
+    """The event for a call that was about to be sent when the store failed.
+
+    The call goes back to the queue, or ends as not started if its time to wait is over.
+    """
     return on.Queued() if now < call.locking.wait_until else _not_started(wording.NO_STORE)
 
 
@@ -195,7 +207,7 @@ def _streak(mine: Claim, table: LockTable, now: float) -> int:
 
 
 def _may_step_back(rival: Claim, call: Call) -> bool:
-    """Of two calls that have each stored SENDING and seen the other, the one that arrived later gives way."""
+    """Whether `rival` may yet give way to `call`: it too is in the phase SENDING, and it joined the queue later."""
     if rival.kind is not Kind.IN_USE or rival.call.phase is not Phase.SENDING:
         return False
     return (rival.call.locking.queued_at, rival.call.id) > (call.locking.queued_at, call.id)

@@ -1,4 +1,4 @@
-"""What a caller is told that must wait for a board, or is refused one. It is never told whose call is in its way."""
+"""The messages for a caller who must wait for a board, or is refused one. They never name another caller."""
 
 from datetime import UTC, datetime
 
