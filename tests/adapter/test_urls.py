@@ -1,12 +1,14 @@
 """`adapt --url`, in front of servers of each transport and revision."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.support import free_port, text_of, wait_until
 from tests.support.adapters import Adapter
+from tests.support.legacy_task_server import LegacyTaskServer
 from tests.support.processes import Process
 
 from .conftest import CAN_ANSWER, IN_DOUBT
@@ -63,6 +65,22 @@ def test_a_refused_call_is_not_in_doubt_and_a_header_file_is_read_again(
     server.kill()
     error = client.outcome("flash", board="b1")["error"]
     assert "cannot connect" in error["message"] and "data" not in error
+
+
+def test_a_4xx_that_may_follow_the_tools_work_is_in_doubt_and_not_sent_again(running, start_adapter, task_client):
+    runs = []
+
+    def cut_off(request):
+        runs.append(request.arguments["status"])
+        time.sleep(request.arguments["seconds"])
+        request.respond(request.arguments["status"])
+
+    server = running(LegacyTaskServer())
+    server.tool("cut_off", cut_off)
+    client = task_client(start_adapter(url=server.url))
+    for status, seconds in ((408, 0), (499, 0), (404, 2.5)):
+        assert client.outcome("cut_off", status=status, seconds=seconds)["error"].get("data") == {IN_DOUBT: True}
+    assert runs == [408, 499, 404]
 
 
 def test_a_url_that_nothing_serves_fails_at_once(launch):

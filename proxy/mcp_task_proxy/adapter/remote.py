@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any, cast
 
 import httpx2
@@ -29,6 +30,9 @@ from mcp_task_proxy.wire.values import Object, encode
 
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 5
+_REFUSAL_SECONDS = 2
+"""A 4xx that comes later may be from a gateway that refused the tool's result, after the tool had run."""
+_STOPPED_WAITING = (408, 499)
 # A tool may be silent for hours, so there is no read timeout. TCP keepalive finds a peer that has vanished.
 _TIMEOUT = httpx2.Timeout(None, connect=_CONNECT_SECONDS)
 _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
@@ -50,6 +54,13 @@ class _Post:
     status: int | None = None
     had_session: bool = False
     connect_error: str | None = None
+    waited: float = 0
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Whether the response's status proves that the request did not run."""
+        is_refusal = 400 <= (self.status or 0) < 500 and self.status not in _STOPPED_WAITING
+        return is_refusal and self.waited <= _REFUSAL_SECONDS
 
 
 # The SDK sends each message in the context of its writer, and delivers that context with what comes back.
@@ -153,11 +164,12 @@ class _Connection:
         if post.connect_error:
             return NotStarted(f"cannot connect to {url}: {post.connect_error}")
         # The specification says 404 for an unknown session, but the TypeScript SDK's examples answer 400.
-        if post.had_session and (status == 404 or (status == 400 and "session" in error.message.lower())):
+        denies_session = status == 404 or (status == 400 and "session" in error.message.lower())
+        if post.had_session and denies_session and post.was_turned_away:
             return SessionForgotten("the server has forgotten the session")
         if status in (400, 404) and self._session.revision == MODERN.name:
             return None
-        if 400 <= status < 500:
+        if post.was_turned_away:
             return NotStarted(f"{url} answered with HTTP {status}")
         if status >= 300:
             return InDoubt(f"{url} answered with HTTP {status}")
@@ -175,6 +187,7 @@ class _Http(httpx2.AsyncHTTPTransport):
         request.headers.update(self._own_headers.over({"accept-encoding": "identity"}))
         # A GET resumes a request that has already been sent, so its failure proves nothing about that request.
         post = (request.method == "POST" and _current_post.get()) or _Post(None)
+        sent_at = monotonic()
         try:
             response = await super().handle_async_request(request)
         except httpx2.TransportError as error:
@@ -184,6 +197,7 @@ class _Http(httpx2.AsyncHTTPTransport):
                 self._on_failed_post(f"a message could not be sent to the server ({type(error).__name__})")
             raise
         post.status, post.had_session = response.status_code, headers.SESSION in request.headers
+        post.waited = monotonic() - sent_at
         if request.method == "POST" and response.is_error:
             self._on_failed_post(f"the server answered a message with HTTP {response.status_code}")
         if headers.media_type(response.headers.get("content-type", "")) != headers.EVENT_STREAM:
