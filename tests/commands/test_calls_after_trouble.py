@@ -13,6 +13,7 @@ from mcp_task_proxy.store import store_at
 from tests.support import PROXY_COMMAND, wait_until
 from tests.support.calls import disconnect, metric, start_flash
 from tests.support.dashboard import multiply_call
+from tests.support.job_server import JobTools
 from tests.support.observed import audit_lines, jwt_of
 from tests.support.processes import Process
 
@@ -177,6 +178,37 @@ def test_failing_polls_and_a_waiting_cancel_are_told_and_audited_once(
     assert calls.wait_for(state="cancelled")["cancelledBy"].startswith("ada@")
     assert "Cancelled by ada@" in calls("list").text
     assert calls("cancel", task.id).status == 0 and events(audit).count("cancel") == 1
+
+
+def test_a_cancel_of_an_unreachable_call_starts_the_polls_again(calls, start_lab, upstream, connect):
+    _, task = start_flash(connect(start_lab(upstream_outage_seconds=0.2)), upstream)
+    methods = dict(upstream.methods)
+    upstream.methods["tasks/get"] = lambda request: request.respond(503)
+    calls.wait_for(state="unreachable")
+    upstream.methods |= methods
+    assert "The task was cancelled" in calls("cancel", task.id).text
+
+
+def test_a_cancel_that_the_proxy_has_given_up_on_waits_for_a_repeat(calls, start_lab, upstream, connect):
+    client = connect(start_lab(upstream_outage_seconds=0.2))
+    _, task = start_flash(client, upstream, {"board": 7})
+    methods = dict(upstream.methods)
+    upstream.methods |= dict.fromkeys(("tasks/get", "tasks/cancel"), lambda request: request.respond(503))
+    calls.wait_for(state="unreachable")
+    calls("cancel", task.id, "--wait", "0")
+    wait_until(lambda: "until the call is repeated" in calls("list").text, "the proxy to give up", interval=0.1)
+
+    upstream.methods |= methods
+    client.call("flash", {"board": 7})
+    calls.wait_for(taskId=task.id, state="cancelled")
+
+
+def test_the_start_of_a_jobs_id_names_no_call(calls, start_proxy, upstream, connect, store_url):
+    lab = JobTools(upstream)
+    connect(start_proxy(upstreams=lab.upstreams(), store_url=store_url).url_of("lab")).call("flash")
+    calls.wait_for(taskId="job-0001")
+    assert "no call or task" in calls("cancel", "job-000").errors
+    assert calls.json("show", "job-0001")["cancelOrdered"] is False
 
 
 def test_a_cancel_of_a_parked_call_says_what_it_waits_for(calls, start_lab, upstream, connect):

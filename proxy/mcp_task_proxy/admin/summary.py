@@ -59,6 +59,9 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
     """The result could not get through to the client, which was given only its beginning."""
     fills_quota: bool
     """The call counts towards its caller's `max_held_calls`, and only an operator's release can change that."""
+    is_job: bool
+    cancel_given_up: bool
+    """A cancel was ordered, and since then the proxy has given up on reaching the upstream."""
     stored_until: float
 
     def fields(self) -> Object:
@@ -175,6 +178,8 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
         undelivered=call.is_shortened or (call.undelivered and not attached),
         shortened=call.is_shortened,
         fills_quota=bool(call.caller) and call.is_stalled and call.counts_for_quota and not expired_at,
+        is_job=call.is_job,
+        cancel_given_up=state == Phase.UNREACHABLE and 0 < call.cancelled_at <= call.since,
         stored_until=stored_until,
     )
 

@@ -83,6 +83,8 @@ def cancel_obstacle(call: Summary) -> str:
         return "no proxy is running for it"
     if call.state == Phase.PARKED:
         return "the proxy cannot reach the task until the client returns with credentials"
+    if call.cancel_given_up:
+        return "the proxy has stopped trying to reach the upstream until the call is repeated"
     if call.state == Phase.UNREACHABLE or call.failing_since:
         return "the proxy cannot reach the upstream"
     return ""

@@ -171,12 +171,7 @@ async def _find(store: StoredCalls, wanted: str) -> Summary:
     ids = [each for each in await store.all_ids() if each.startswith(wanted)] if len(wanted) >= view.SHORT_ID else []
     if len(ids) == 1:
         return await _one_call(store, ids[0])
-    calls = [
-        call
-        async for page in store.scan()
-        for call in page
-        if call.call_id.startswith(wanted) or call.task_id.startswith(wanted)
-    ]
+    calls = [call async for page in store.scan() for call in page if _may_mean(wanted, call)]
     calls = [call for call in calls if wanted == call.task_id] or calls
     if not calls:
         raise StartupError(f"no call or task in {store.location} has the id {wanted}. {wording.WHAT_IS_KEPT}")
@@ -184,6 +179,12 @@ async def _find(store: StoredCalls, wanted: str) -> Summary:
         some = ", ".join(call.call_id for call in calls[:_CANDIDATES_NAMED])
         raise StartupError(f"{wanted} matches {len(calls)} calls; give one call's id, such as {some}")
     return calls[0]
+
+
+def _may_mean(wanted: str, call: Summary) -> bool:
+    """A job's id counts only whole. Servers number their jobs, so `job-1` is another job than `job-12`."""
+    names_task = call.task_id == wanted if call.is_job else call.task_id.startswith(wanted)
+    return names_task or call.call_id.startswith(wanted)
 
 
 def _console() -> Console:
