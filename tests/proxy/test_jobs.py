@@ -401,3 +401,54 @@ def test_a_reload_that_drops_a_job_lets_its_call_finish(lab, spawn_proxy, connec
     lab.started[0].finish()
 
     assert call.text() == "flashed"
+
+
+def test_an_adapter_that_is_told_to_stop_waits_for_a_job_and_starts_no_other(lab, launch, start_proxy, connect):
+    adapter = launch(Adapter, url=lab.server.url).wait_until_ready()
+    client = connect(start_proxy(upstreams=lab.upstreams(url=adapter.url)).url_of("lab"))
+    call = client.call("flash", SEVEN)
+    (job := lab.wait_for_job()).wait_for_poll()
+    adapter.terminate()
+    adapter.wait_for_log("awaiting_job_polls=True")
+
+    assert "the adapter is stopping" in str(client.call("flash", {"board": "8"}).answer())
+    job.wait_for_poll(2)
+    job.finish()
+    assert (call.text(), len(lab.started)) == ("flashed", 1)
+    assert adapter.wait() == 0
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_result_that_a_gateway_turned_away_is_asked_for_again(lab, serve, status):
+    def turn_away_once(request):
+        answering(lab, "flash_result", "flashed")
+        error = {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "Try later"}}
+        request.respond(status, json.dumps(error).encode(), {"Content-Type": "application/json"})
+
+    lab.server.tool("flash_result", turn_away_once, inputSchema=takes(job_id="string"))
+    call = serve()[0].call("flash")
+    lab.wait_for_job().finish()
+
+    assert call.text() == "flashed"
+
+
+@both_upstreams
+def test_a_job_waits_in_the_queue_and_a_key_replays_its_result(lab, serve):
+    client, _ = serve(lock=["board"], lock_wait_seconds=60, use_tasks=False)
+
+    def flash(image):
+        meta = {"mcp-task-proxy/key": image, "progressToken": image}
+        return client.request("tools/call", {"name": "flash", "arguments": SEVEN | {"image": image}, "_meta": meta})
+
+    first = flash("a.bin")
+    job = lab.wait_for_job()
+    second = flash("b.bin")
+    second.wait_for_event_id()
+    job.wait_for_poll(2)
+    assert len(lab.started) == 1
+    job.finish("flashed a")
+    lab.wait_for_job(1).finish("flashed b")
+
+    assert (first.text(), second.text()) == ("flashed a", "flashed b")
+    assert "flashed a" in str(flash("a.bin").result())
+    assert (len(lab.started), job.result_reads) == (2, 1)

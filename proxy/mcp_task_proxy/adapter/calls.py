@@ -2,6 +2,8 @@
 
 import asyncio
 from logging import ERROR, INFO, WARNING
+from math import inf
+from time import monotonic
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.adapter.call import TOOL_CALL, Call, Status
@@ -11,7 +13,7 @@ from mcp_task_proxy.logs import log
 from mcp_task_proxy.spec import INTERNAL_ERROR
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY
+from mcp_task_proxy.wire.tasks import FOLLOWS_JOB, IN_DOUBT_META_KEY, JOB_META_KEY
 from mcp_task_proxy.wire.values import Object, size, text
 
 UNFETCHED_SECONDS = 24 * 3600
@@ -20,6 +22,8 @@ FETCHED_SECONDS = 3600
 MOST_CALLS = 10_000
 MOST_BYTES = 256 * limits.MIB
 """Of requests and outcomes together. Past it new calls are refused, and past twice as much a new result is dropped."""
+_JOB_POLL_SECONDS = 12
+"""The proxy calls a running job's tools at least this often, even while its polls fail."""
 
 
 class Calls:
@@ -31,6 +35,7 @@ class Calls:
         self._unfetched: dict[Call, asyncio.TimerHandle] = {}
         self._fetched: dict[Call, asyncio.TimerHandle] = {}
         self._bytes = 0
+        self._job_call_ended_at = -inf
 
     @property
     def running(self) -> int:
@@ -41,10 +46,16 @@ class Calls:
     def unfetched(self) -> int:
         return len(self._unfetched)
 
+    @property
+    def awaits_job_poll(self) -> bool:
+        """Whether the server may be working on a job. Between two polls, a job has no running call."""
+        return monotonic() < self._job_call_ended_at + _JOB_POLL_SECONDS
+
     def start(self, request: jsonrpc.Request, received: Headers) -> Call:
         """The call runs in the background, so that it does not depend on the client's connection."""
         call = Call(request, received)
-        if self.draining and request.method == TOOL_CALL:
+        begins_work = request.method == TOOL_CALL and text(request.meta.get(JOB_META_KEY)) != FOLLOWS_JOB
+        if self.draining and begins_work:
             call.end("failed", _not_started("the adapter is stopping"))
         elif not self._make_room(calls=1, most_bytes=MOST_BYTES - request.size):
             call.end("failed", _not_started("the adapter is full of running calls and unfetched results"))
@@ -93,6 +104,8 @@ class Calls:
 
     def _retire(self, call: Call) -> None:
         del self._running[call]
+        if JOB_META_KEY in call.request.meta:
+            self._job_call_ended_at = monotonic()
         if call.in_doubt:
             log(WARNING, "call in doubt", exc_info=False, **_named(call), reason=call.message)
         elif call.is_abandoned and call.request.method == TOOL_CALL:

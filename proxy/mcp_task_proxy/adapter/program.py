@@ -25,7 +25,7 @@ _DRAIN_CHECK_SECONDS = 0.1
 
 
 async def run(supervisor: Supervisor, settings: Settings, listener: socket.socket) -> int:
-    """Returns the exit status: 1 if a second signal cut off a call or a result, and otherwise 0."""
+    """Returns the exit status: 1 if a second signal cut off a call, a job or a result, and otherwise 0."""
     asyncio.get_running_loop().set_exception_handler(report_loop_error)
     calls, changes = Calls(supervisor), Changes(supervisor)
     tokens = [token.get_secret_value() for token in settings.auth_tokens]
@@ -66,16 +66,16 @@ async def _wait_to_stop(calls: Calls) -> bool:
     await signals.get()
     calls.draining = True
     reported = None
-    while any(counts := (calls.running, calls.unfetched)):
-        running, unfetched = counts
+    while calls.running or calls.unfetched or calls.awaits_job_poll:
+        left = {"running_calls": calls.running, "unfetched_results": calls.unfetched}
+        left |= {"awaiting_job_polls": True} if calls.awaits_job_poll else {}
         # A terminal that closes may send SIGHUP several times, so that one never counts as the second signal.
         if not signals.empty() and signals.get_nowait() != signal.SIGHUP:
-            log(WARNING, "stopping without waiting", running_calls=running, unfetched_results=unfetched)
+            log(WARNING, "stopping without waiting", exc_info=False, **left)
             return False
-        if counts != reported:
-            remedy = "a second signal stops at once"
-            log(INFO, "waiting before stopping", running_calls=running, unfetched_results=unfetched, remedy=remedy)
-            reported = counts
+        if left != reported:
+            log(INFO, "waiting before stopping", exc_info=False, **left, remedy="a second signal stops at once")
+            reported = left
         await asyncio.sleep(_DRAIN_CHECK_SECONDS)
     return True
 

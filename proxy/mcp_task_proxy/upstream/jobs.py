@@ -15,7 +15,7 @@ from mcp_task_proxy.settings import JobSettings
 from mcp_task_proxy.translate import jobs
 from mcp_task_proxy.translate.tools import Traits
 from mcp_task_proxy.upstream.driver import Driver, Link, Outgoing, Started
-from mcp_task_proxy.upstream.failures import Unanswered, reading_answer
+from mcp_task_proxy.upstream.failures import HttpAnswer, Unanswered, reading_answer
 from mcp_task_proxy.upstream.responses import Answer
 from mcp_task_proxy.wire import tasks
 from mcp_task_proxy.wire.tasks import Task
@@ -25,6 +25,7 @@ _LONGEST_ID = 1024
 _LONGEST_MESSAGE = 500
 _STARTS_SECONDS = 1
 _STATUSES_KEPT = 64
+_TRY_LATER = (429, 502, 503, 504)
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")
 
 
@@ -118,6 +119,9 @@ class JobDriver:
             if traits and job.id_parameter in traits.number_arguments:
                 job_id = Raw(link.call.task_id)
         answer = await self._carrier.call_tool(link, tool, {job.id_parameter: job_id})
+        if answer.status in _TRY_LATER:  # A gateway's error, even in JSON-RPC, must not pass for the tool's answer.
+            problem = f"{tool} got HTTP {answer.status}: {jobs.excerpt(answer.body)}"
+            raise Unanswered(problem, HttpAnswer(answer.status, answer.headers))
         if tasks.result_type(answer.result) != "complete":
             raise Unanswered(f"{tool} answered with a task or a question, and a job's tools must answer plainly")
         return answer.body

@@ -47,13 +47,13 @@ class ModernDriver:
 
     async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
         mirrored = (await self.traits_of(link, tool) or ORDINARY).headers_for(arguments)
-        params = _without_tasks({"name": tool, "arguments": arguments, "_meta": link.call.envelope})
+        params = _for_job({"name": tool, "arguments": arguments, "_meta": link.call.envelope}, tasks.FOLLOWS_JOB)
         answer = await self.upstream.request(TOOL_CALL, params, link.headers | mirrored, read_timeout=None)
         link.keep_cookies(answer.cookies)
         return answer
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
-        params = _without_tasks(outgoing.request.params) if outgoing.starts_job else outgoing.request.params
+        params = _for_job(outgoing.request.params, tasks.STARTS_JOB) if outgoing.starts_job else outgoing.request.params
         is_proxys_choice = link.call.method == TOOL_CALL and not (outgoing.takes_tasks or outgoing.starts_job)
         stays_plain = is_proxys_choice and not self.upstream.route.policy(link.call.name).use_tasks
         for _ in range(limits.INPUT_ROUNDS + 1):
@@ -153,6 +153,12 @@ def _without_tasks(params: Object) -> Object:
     capabilities = members(meta[CLIENT_CAPABILITIES_META_KEY])
     capabilities["extensions"] = without(members(capabilities.get("extensions")), tasks.EXTENSION)
     return params | {"_meta": meta | {CLIENT_CAPABILITIES_META_KEY: capabilities}}
+
+
+def _for_job(params: Object, role: str) -> Object:
+    """The parameters for a plain call of one of a job's tools, marked with its part in the job."""
+    plain = _without_tasks(params)
+    return plain | {"_meta": plain["_meta"] | {tasks.JOB_META_KEY: role}}
 
 
 def _asks_nothing(result: Object) -> bool:

@@ -8,6 +8,9 @@ from mcp_task_proxy.wire.values import Json, Object, boolean, is_object, member,
 EXTENSION = "io.modelcontextprotocol/tasks"
 IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 """True in a task's `_meta`, or in an error's `data`, when the server cannot tell whether the operation has stopped."""
+JOB_META_KEY = "mcp-task-proxy/job"
+"""In the `_meta` of a call that the proxy makes for a job, so that an adapter does not stop in the middle of it."""
+STARTS_JOB, FOLLOWS_JOB = "starts", "follows"
 
 
 class Task(Struct):
