@@ -18,10 +18,16 @@ from mcp_task_proxy.wire.values import Object, size, text
 
 UNFETCHED_SECONDS = 24 * 3600
 FETCHED_SECONDS = 3600
-"""A fetched outcome is kept too, if there is room, since the proxy may have died before it stored it."""
+"""How long an outcome is kept after it has been fetched, if there is room.
+
+The proxy may die before it has stored the outcome, and then needs to fetch it again.
+"""
 MOST_CALLS = 10_000
 MOST_BYTES = 256 * limits.MIB
-"""Of requests and outcomes together. Past it new calls are refused, and past twice as much a new result is dropped."""
+"""The memory allowed for requests and outcomes together.
+
+Past this limit new calls are refused. Past twice this limit, the result of a running call is dropped too.
+"""
 _JOB_POLL_SECONDS = 12
 """The proxy calls a running job's tools at least this often, even while its polls fail."""
 
@@ -52,7 +58,10 @@ class Calls:
         return monotonic() < self._job_call_ended_at + _JOB_POLL_SECONDS
 
     def start(self, request: jsonrpc.Request, received: Headers) -> Call:
-        """The call runs in the background, so that it does not depend on the client's connection."""
+        """Start a call in the background, so that it does not depend on the client's connection, and return it.
+
+        If the adapter is stopping or full, the call that is returned has already failed.
+        """
         call = Call(request, received)
         begins_work = request.method == TOOL_CALL and text(request.meta.get(JOB_META_KEY)) != FOLLOWS_JOB
         if self.draining and begins_work:
@@ -119,7 +128,10 @@ class Calls:
             self._bytes -= call.request.size
 
     def _make_room(self, *, calls: int, most_bytes: int) -> bool:
-        """Drop fetched outcomes, oldest first, until so many more calls fit and at most so many bytes are kept."""
+        """Drop fetched outcomes, oldest first, until `calls` more calls fit and at most `most_bytes` are kept.
+
+        Returns whether that could be achieved.
+        """
 
         def fits() -> bool:
             kept = len(self._running) + len(self._unfetched) + len(self._fetched)

@@ -61,7 +61,8 @@ async def _wait_to_stop(calls: Calls) -> bool:
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, number)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under `nohup`.
+    # SIGHUP stops the adapter too, unless the process was started with it ignored, as under `nohup`.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         loop.add_signal_handler(signal.SIGHUP, signals.put_nowait, signal.SIGHUP)
     await signals.get()
     calls.draining = True
@@ -69,7 +70,7 @@ async def _wait_to_stop(calls: Calls) -> bool:
     while calls.running or calls.unfetched or calls.awaits_job_poll:
         left = {"running_calls": calls.running, "unfetched_results": calls.unfetched}
         left |= {"awaiting_job_polls": True} if calls.awaits_job_poll else {}
-        # A terminal that closes may send SIGHUP several times, so that one never counts as the second signal.
+        # A second signal stops the adapter at once. SIGHUP does not count, since a closing terminal may send several.
         if not signals.empty() and signals.get_nowait() != signal.SIGHUP:
             log(WARNING, "stopping without waiting", exc_info=False, **left)
             return False
@@ -83,5 +84,5 @@ async def _wait_to_stop(calls: Calls) -> bool:
 class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Leave the signals alone. Uvicorn would stop listening at the first, when results are yet to be fetched."""
+        """Keep uvicorn from handling signals. It would stop listening at once, while results are yet to be fetched."""
         yield

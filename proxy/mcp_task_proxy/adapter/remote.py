@@ -40,7 +40,8 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
     if hasattr(socket, name)
 ]
-# Servers close idle connections after 2 s or more, and a request that meets the closing has an unknown outcome.
+# Drop an idle connection after 1.5 s, before the server does (2 s or more). If a request were sent just as the server
+# closed the connection, nobody could tell whether it had run.
 _POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=1.5)
 # The SDK makes up errors with these codes when an answer was cut off or could not be read.
 _NO_ANSWER_CODES = (mcp_types.CONNECTION_CLOSED, mcp_types.PARSE_ERROR, mcp_types.INVALID_REQUEST)
@@ -63,13 +64,15 @@ class _Post:
         return is_refusal and self.waited <= _REFUSAL_SECONDS
 
 
-# The SDK sends each message in the context of its writer, and delivers that context with what comes back.
+# The record of the POST that is being sent. The SDK sends each message in the `contextvars` context of the task that
+# wrote it, and returns that context with the reply. So this variable links a message, its POST and its reply.
 _current_post: ContextVar[_Post | None] = ContextVar("post", default=None)
 
 
 def transports(route: Route) -> list[Transport]:
-    """Streamable HTTP, and then the HTTP+SSE of 2024-11-05."""
-    # The SDK's log lines quote URLs and messages. Every failure also reaches the adapter, which logs it without them.
+    """The transports to try for a server at a URL, in order: Streamable HTTP, then the HTTP+SSE of 2024-11-05."""
+    # Silence the SDK's log, whose lines quote URLs and messages that may be secret. The adapter logs each failure
+    # itself.
     logging.getLogger("mcp").setLevel(logging.CRITICAL)
     own_headers = OwnHeaders(route)
     return [partial(_connect, route, own_headers, over_sse=over_sse) for over_sse in (False, True)]
@@ -90,7 +93,8 @@ class _Connection:
     def __init__(self, route: Route, own_headers: OwnHeaders, session: Session, *, over_sse: bool) -> None:
         self._route, self._session, self._over_sse = route, session, over_sse
         self._outbox: asyncio.Queue[tuple[SessionMessage, _Post | None]] = asyncio.Queue()
-        # When a POST fails, the SDK's HTTP+SSE transport stops sending for good, and tells nobody.
+        # After a failed POST, the SDK's HTTP+SSE transport silently stops sending for good. So close the session then,
+        # which makes the adapter open a new one.
         on_failed_post = session.close if over_sse else lambda _: None
         self._client = httpx2.AsyncClient(transport=_Http(own_headers, on_failed_post), timeout=_TIMEOUT)
 
@@ -159,7 +163,10 @@ class _Connection:
                 self._session.fail(fields["id"], InDoubt(f"the server's answer cannot be read: {error}"))
 
     def _failure(self, error: mcp_types.ErrorData, post: _Post) -> NotStarted | InDoubt | None:
-        """What an error proves about its request, or None if it is the server's own answer."""
+        """Turn an error from the SDK into `NotStarted` or `InDoubt`, by what happened to the request's POST.
+
+        Returns None if the error is the server's own answer, which is passed on as it is.
+        """
         url, status = self._route.safe_url, post.status or 0
         if post.connect_error:
             return NotStarted(f"cannot connect to {url}: {post.connect_error}")
@@ -185,7 +192,8 @@ class _Http(httpx2.AsyncHTTPTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         request.headers.update(self._own_headers.over({"accept-encoding": "identity"}))
-        # A GET resumes a request that has already been sent, so its failure proves nothing about that request.
+        # Only a POST's fate is recorded. A GET resumes a request that has already been sent, so its failure does not
+        # show that the request did not run. It gets a dummy record.
         post = (request.method == "POST" and _current_post.get()) or _Post(None)
         sent_at = monotonic()
         try:
@@ -206,7 +214,7 @@ class _Http(httpx2.AsyncHTTPTransport):
 
 
 class _LimitedBody(httpx2.AsyncByteStream):
-    """The SDK limits the size of an event, but not that of a JSON response."""
+    """A response body that fails past `UPSTREAM_MESSAGE_BYTES`, since the SDK sets no limit on a JSON body."""
 
     def __init__(self, body: httpx2.AsyncByteStream) -> None:
         self._body = body

@@ -23,7 +23,7 @@ STATES = (
 
 
 class Summary(msgspec.Struct, frozen=True, rename="camel"):
-    """A call's record holds secrets, such as the ticket ids that let a client in. Only these fields are shown."""
+    """The facts about a call that are safe to show. The full record has secrets, such as ticket ids."""
 
     call_id: str
     task_id: str
@@ -69,7 +69,10 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def label(self) -> str:
-        """The state as people are shown it. It is finer than `state` where that alone would reassure them wrongly."""
+        """The state to show to people. It is more specific than `state` where that would hide a problem.
+
+        For example, a "completed" call whose tool reported an error is labelled "tool_error".
+        """
         if self.is_error:
             return "tool_error"
         if self.state == Outcome.CANCELLED and self.in_doubt:
@@ -102,7 +105,10 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def releasable(self) -> bool:
-        """Whether an operator may free the lock or the quota. While a task is followed, that would cause an overlap."""
+        """Whether an operator may release the call's lock, or its place in its caller's quota.
+
+        A lock is not releasable while a proxy follows the call, since another call could then run on the same board.
+        """
         return self.fills_quota or (self.lock == "held" and (self.stalled or bool(self.ended_at)))
 
     @property
@@ -111,7 +117,10 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def _is_unexplained(self) -> bool:
-        """Whether someone has yet to check the hardware. An operator who released the call's lock has done so."""
+        """Whether the operation's fate is uncertain, and an operator has yet to check the hardware.
+
+        Releasing the call's lock counts as having checked.
+        """
         return self.releasable or (self.in_doubt and self.lock != "released")
 
     @property
@@ -121,7 +130,10 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def place(self) -> tuple[int, float, str]:
-        """The key by which lists are sorted. Old troubles come after the calls at work, which they would bury."""
+        """The sort key for lists: calls that need attention, then running ones, then the rest, each newest first.
+
+        Expired calls that need attention come after the running ones, which they would otherwise push out of sight.
+        """
         groups = (
             self._is_unexplained and not self.expired,
             self.needs_attention and not self.expired,
@@ -136,12 +148,16 @@ _PRINTED_FIELDS = list(takewhile(lambda field: field.name != "undelivered", msgs
 
 
 def value_text(value: msgspec.Raw) -> str:
-    """A string without its quotes, or else JSON with numbers as their sender wrote them."""
+    """An argument's value for display: a string without its quotes, or anything else as the JSON that was sent."""
     return text(value) or json_text(value)
 
 
 def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, stored_until: float) -> Summary:
-    """`alive` names the running replicas. A killed one leaves records that still claim to be polled and attached."""
+    """Build the operator's view of a stored call.
+
+    `alive` names the running replicas. It is needed because a killed replica leaves records that still say that the
+    call is being polled and that its client is attached.
+    """
     ended_at, reason = call.since if call.outcome else expired_at, call.detail
     if expired_at and not call.outcome:
         state, reason = Outcome.UNKNOWN.value, f"it expired while {call.phase}"
@@ -187,7 +203,9 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
 def _state(call: Call, alive: frozenset[str]) -> str:
     if call.outcome:
         return call.outcome.value
-    if call.phase is Phase.QUEUED:  # Even with no proxy, this call is not an orphan, whose task might be running.
+    # A queued call is never shown as orphaned, even with no proxy running. That state would suggest that its task might
+    # be running, and this call has not been sent.
+    if call.phase is Phase.QUEUED:
         return call.phase.value
     is_served = call.poller in alive if call.poller else bool(alive)  # A record of format 1 names no poller.
     if not is_served:

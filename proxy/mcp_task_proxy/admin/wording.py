@@ -53,7 +53,7 @@ def headline(call: Summary) -> str:
 
 
 def status(call: Summary) -> str:
-    """The upstream's latest word on the task, marked as old once no poll can renew it."""
+    """The task's latest status message. It begins "Last seen:" if the proxy is no longer getting updates."""
     if call.state == Outcome.FAILED:
         return call.status_message
     if call.state == Outcome.COMPLETED or not (words := call.status_message or call.status):
@@ -115,11 +115,11 @@ def _canceller(call: Summary) -> str:
 class Notice(NamedTuple):
     words: str
     is_stale: bool = True
-    """What the store says now may no longer be true."""
+    """Whether the notice means that the calls shown may be out of date."""
 
 
 def notices(health: Health) -> list[Notice]:
-    """The reasons not to take the store's calls as current and complete."""
+    """Warnings that the calls in the store may be out of date or incomplete. The list is empty if all is well."""
     found = []
     lag = max(health.lags.values(), default=0)
     if not health.lags:

@@ -25,7 +25,7 @@ from mcp_task_proxy.settings import Settings
 from mcp_task_proxy.wire.values import Json
 
 NOT_YET = 3
-"""The exit status of a cancel that stands, but has not ended the call."""
+"""The exit status of `calls cancel` when the cancel is recorded, but the call has not ended yet."""
 
 _ROWS = 100
 _CANDIDATES_NAMED = 5
@@ -37,7 +37,7 @@ _Action = Callable[[StoredCalls, Summary], Awaitable[tuple[Summary, str]]]
 
 
 class _Frame(NamedTuple):
-    """One look at the store, as JSON for programs and as a picture for people."""
+    """One update of a command's output: `data` for `--json`, and `picture` for a terminal."""
 
     data: Json
     picture: RenderableType
@@ -68,7 +68,7 @@ def list_calls(settings: Settings, wanted: Filter, *, as_json: bool, watch: bool
 
 
 def _check(wanted: Filter) -> None:
-    """A misspelt filter is refused, since an empty list would pass for good news."""
+    """Refuse a misspelt filter. It would match nothing, and the operator would conclude that no such calls exist."""
     if wanted.state and wanted.state not in STATES:
         raise StartupError(f"--state should be one of {', '.join(STATES)}; not {wanted.state!r}")
     for argument in wanted.arguments:
@@ -151,7 +151,10 @@ def _fate(call: Summary) -> str:
 
 @asynccontextmanager
 async def _opened(settings: Settings, *, as_json: bool) -> AsyncIterator[StoredCalls]:
-    """Open the store and name it on standard error, since the wrong store looks just like a quiet lab."""
+    """Open the store, and print its location on standard error unless the output is JSON.
+
+    An operator who has opened the wrong store would otherwise just see no calls.
+    """
     async with stored_calls(settings, "calls") as store:
         if not as_json:
             print(f"Store: {printable(store.location)}", file=sys.stderr)
@@ -165,9 +168,11 @@ async def _one_call(store: StoredCalls, call_id: str) -> Summary:
 
 
 async def _find(store: StoredCalls, wanted: str) -> Summary:
-    if not wanted:  # An unset shell variable must not pick the only call there is.
+    # An empty id, as from an unset shell variable, is a prefix of every id, and could select a call by accident.
+    if not wanted:
         raise StartupError("the id is empty")
-    # An id as the list prints it is found among the keys. Only a search for a task's id has to read every call.
+    # First try `wanted` as the start of a call id, which needs only the store's keys. If that does not find exactly one
+    # call, read every call, since `wanted` may be a task's id.
     ids = [each for each in await store.all_ids() if each.startswith(wanted)] if len(wanted) >= view.SHORT_ID else []
     if len(ids) == 1:
         return await _one_call(store, ids[0])
@@ -192,7 +197,10 @@ def _console() -> Console:
 
 
 async def _display(frames: AsyncIterator[_Frame], *, as_json: bool, watch: bool) -> None:
-    """When watching, a terminal is redrawn in place. A pipe gets a new frame at each change."""
+    """Print each update of the output. With `watch`, a terminal is redrawn in place.
+
+    Anywhere else, such as in a pipe, an update is printed only if it differs from the last.
+    """
     console = _console()
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
@@ -210,7 +218,11 @@ async def _display(frames: AsyncIterator[_Frame], *, as_json: bool, watch: bool)
 
 
 async def _frames(store: StoredCalls, look: Callable[[], Awaitable[_Frame]], *, watch: bool) -> AsyncIterator[_Frame]:
-    """Each frame is preceded, on standard error, by any new reason not to trust it."""
+    """Yield the output that `look` builds from the store: once or, with `watch`, every second.
+
+    Warnings that the output may be out of date are printed on standard error whenever they change. If the store fails
+    after a first success, the previous output is yielded again.
+    """
     warned: list[str] = []
     frame: _Frame | None = None
     good_at: datetime | None = None

@@ -30,28 +30,34 @@ _INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")
 
 
 class ToolDriver(Driver, Protocol):
-    """A driver that can also call a tool on behalf of a call that it did not start as a task."""
+    """A driver that can also make the plain tool calls that follow a job: for its status, result or cancel."""
 
     async def traits_of(self, link: Link, tool: str) -> Traits | None:
-        """What the tool's definition says, as the call's caller is shown it."""
+        """The traits in the tool's definition, from the tool list that the upstream shows to this call's caller."""
 
     async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
         """Make a plain call with the call's credentials, and wait for its answer."""
 
 
 class JobDriver:
-    """The job's id is the task's id. The driver of the upstream's era carries each request."""
+    """A driver that makes a job look like a task, with the job's id as the task's id.
+
+    It sends its tool calls through `carrier`, the upstream's modern or legacy driver.
+    """
 
     def __init__(self, carrier: ToolDriver) -> None:
         self.name = carrier.name + JOB_SUFFIX
         self.upstream = carrier.upstream
         self._carrier = carrier
         self._last_settings: dict[str, JobSettings] = {}
-        """By job name. A job that a reload has dropped is still followed to its end."""
+        """The latest settings of each job, by name. They are kept so that a job removed by a reload can finish."""
         self._starts: set[asyncio.Future[None]] = set()
         """One future for each call of a start tool that has not been answered yet."""
         self._final_statuses: LRUCache[str, Object] = LRUCache(_STATUSES_KEPT)
-        """By call id: a final status that was read only to try credentials. It may have drained the job's output."""
+        """By call id, a job's final status that was read during a mere test of a client's credentials.
+
+        It is kept for the next real poll, because some servers give a job's output only once.
+        """
 
     async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, patience: float = 0) -> Traits | None:
         return await self._carrier.traits(self._job(tool).start, caller, outgoing, patience=patience)
@@ -93,11 +99,14 @@ class JobDriver:
         return Task(call.task_id, "working", message)
 
     async def answer(self, link: Link, answers: Object) -> bool:
-        """A job asks no questions once it has started."""
+        """Always returns False, meaning that no answers were taken: a job asks no questions once it has started."""
         return False
 
     async def cancel(self, link: Link) -> bool:
-        """Without a cancel tool there is nothing to send. Either way, only the job's state says that it stopped."""
+        """Call the job's cancel tool, if it has one. Returns False only if that tool reports a failure.
+
+        True does not mean that the job has stopped. Only a later poll of its state shows that.
+        """
         job = self._job(link.call.name)
         with reading_answer():
             return not job.cancel or not jobs.is_failure(await self._call(link, job, job.cancel))
@@ -112,7 +121,10 @@ class JobDriver:
         return self._last_settings[name]
 
     async def _call(self, link: Link, job: JobSettings, tool: str) -> Object:
-        """Call one of the tools that take the job's id, as a number if the tool's schema asks for one."""
+        """Call the job's status, result or cancel tool with the job's id, and return the answer's body.
+
+        The id is sent as a number if the tool's schema asks for one.
+        """
         job_id: str | Raw = link.call.task_id
         if _INTEGER.fullmatch(link.call.task_id):
             traits = await self._carrier.traits_of(link, tool)
@@ -128,8 +140,8 @@ class JobDriver:
 
     async def _ending(self, link: Link, job: JobSettings, state: str, message: str, status: Object) -> Task:
         if self._starts:
-            # A server that has restarted may just have given this id to a new job. If so, that job's start ends this
-            # call, which must happen before this call takes the new job's result for its own.
+            # A server that has restarted may just have reused this id for a new job. Wait for the pending start calls:
+            # one that returns this id ends this call, before it can mistake the new job's result for its own.
             await asyncio.wait(self._starts, timeout=_STARTS_SECONDS)
         if link.call.cancel_sent and job.cancel and not job.has_succeeded(state):
             return Task(link.call.task_id, "cancelled", message)

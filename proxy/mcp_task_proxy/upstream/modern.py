@@ -115,7 +115,8 @@ class ModernDriver:
             wraps_output = traits.wraps_output and not outgoing.starts_job
             return await self._post(link, outgoing, params, traits.headers_for(arguments), wraps_output)
 
-        # If the tools cannot be listed, the call goes without mirrored headers. A server that needs them refuses it.
+        # Look up which arguments the tool wants copied into `Mcp-Param-*` headers. If the tools cannot be listed, the
+        # call goes without those headers, and a server that needs them refuses it.
         tool, arguments = text(params.get("name")) or "", params.get("arguments")
         traits = await self.traits(tool, link.caller, outgoing) or ORDINARY
         answer = await post(traits)
@@ -148,7 +149,7 @@ class ModernDriver:
 
 
 def _without_tasks(params: Object) -> Object:
-    """The same parameters from a client that takes no tasks, so that the tool answers plainly."""
+    """The params with the Tasks extension removed from the client's capabilities, so that no task is created."""
     meta = members(params["_meta"])
     capabilities = members(meta[CLIENT_CAPABILITIES_META_KEY])
     capabilities["extensions"] = without(members(capabilities.get("extensions")), tasks.EXTENSION)
