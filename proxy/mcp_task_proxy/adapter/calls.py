@@ -29,7 +29,10 @@ MOST_BYTES = 256 * limits.MIB
 Past this limit new calls are refused. Past twice this limit, the result of a running call is dropped too.
 """
 _JOB_POLL_SECONDS = 12
-"""The proxy calls a running job's tools at least this often, even while its polls fail."""
+"""How long a job is assumed to be running after the last call of one of its tools.
+
+The proxy calls a running job's tools at least this often, even while its polls fail.
+"""
 
 
 class Calls:

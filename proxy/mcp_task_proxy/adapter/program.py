@@ -25,7 +25,10 @@ _DRAIN_CHECK_SECONDS = 0.1
 
 
 async def run(supervisor: Supervisor, settings: Settings, listener: socket.socket) -> int:
-    """Returns the exit status: 1 if a second signal cut off a call, a job or a result, and otherwise 0."""
+    """Run the adapter until a signal stops it, and return the exit status.
+
+    The status is 1 if a second signal cut off a call, a job or an unfetched result, and otherwise 0.
+    """
     asyncio.get_running_loop().set_exception_handler(report_loop_error)
     calls, changes = Calls(supervisor), Changes(supervisor)
     tokens = [token.get_secret_value() for token in settings.auth_tokens]

@@ -31,7 +31,10 @@ from mcp_task_proxy.wire.values import Object, encode
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 5
 _REFUSAL_SECONDS = 2
-"""A 4xx that comes later may be from a gateway that refused the tool's result, after the tool had run."""
+"""A 4xx proves that the request did not run only if it comes within this time.
+
+A later one may be from a gateway that refused the tool's result, after the tool had run.
+"""
 _STOPPED_WAITING = (408, 499)
 # A tool may be silent for hours, so there is no read timeout. TCP keepalive finds a peer that has vanished.
 _TIMEOUT = httpx2.Timeout(None, connect=_CONNECT_SECONDS)

@@ -187,7 +187,10 @@ async def _find(store: StoredCalls, wanted: str) -> Summary:
 
 
 def _may_mean(wanted: str, call: Summary) -> bool:
-    """A job's id counts only whole. Servers number their jobs, so `job-1` is another job than `job-12`."""
+    """Whether `wanted` is the start of the call's id or of its task's id.
+
+    A job's id must match in full. Servers number their jobs, so `job-1` must not select `job-12`.
+    """
     names_task = call.task_id == wanted if call.is_job else call.task_id.startswith(wanted)
     return names_task or call.call_id.startswith(wanted)
 

@@ -9,7 +9,7 @@ EXTENSION = "io.modelcontextprotocol/tasks"
 IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 """True in a task's `_meta`, or in an error's `data`, when the server cannot tell whether the operation has stopped."""
 JOB_META_KEY = "mcp-task-proxy/job"
-"""In the `_meta` of a call that the proxy makes for a job, so that an adapter does not stop in the middle of it."""
+"""The `_meta` key that marks a tool call as part of a job, so that an adapter does not shut down during the job."""
 STARTS_JOB, FOLLOWS_JOB = "starts", "follows"
 
 
