@@ -125,11 +125,11 @@ class RouteTable:
         return True
 
     def outgoing(self) -> dict[Upstream, int]:
-        """The upstreams that the settings have dropped but that still have unsettled calls, and how many."""
+        """The upstreams that the settings have dropped but that still have calls in hand, and how many."""
         calls = self._service.repository.calls.values()
         unwanted = (mount.upstream for path, mount in self._served.items() if self._wanted.get(path) is not mount)
         counts = {
-            each: sum(live.call.upstream == each.id and not live.call.settled for live in calls) for each in unwanted
+            each: sum(live.call.upstream == each.id and not live.call.is_done for live in calls) for each in unwanted
         }
         return {upstream: count for upstream, count in counts.items() if count}
 

@@ -56,6 +56,11 @@ def test_any_difference_is_a_new_call(proxy, upstream, connect, token, arguments
     assert flash(connect(proxy, token=token), upstream, arguments, **options) == "run 2"
 
 
+def test_the_header_goes_upstream_only_with_the_call(client, upstream):
+    flash(client, upstream, **KEY)
+    assert [each.method for each in upstream.requests if "idempotency-key" in each.headers] == ["tools/call"]
+
+
 def test_a_key_only_adds_joins(client, proxy, upstream):
     first, task = start_flash(client, upstream, SEVEN, **KEY)
     disconnect(first, proxy)
@@ -135,6 +140,16 @@ def test_a_replay_says_when_another_caller_has_used_the_board_since(start_proxy,
     proxy.restart()
     flash(connect(proxy, token="qa"), upstream)
     assert outcome_and_repeat(ci.call("flash", SEVEN, **KEY)) == ("superseded", "replays")
+
+
+def test_a_replay_does_not_pass_one_image_off_as_flashed_after_another(start_proxy, upstream, connect):
+    client = connect(start_proxy(upstream, lock=["board"], replay_seconds=600))
+    flash(client, upstream)
+    client.call("echo", SEVEN).result()
+    assert rejoined_text(client.call("flash", SEVEN)) == "run 1"
+
+    flash(client, upstream, SEVEN | {"image": "other"})
+    assert outcome_and_repeat(client.call("flash", SEVEN)) == ("superseded", "replays")
 
 
 # Clients that take the task's handle

@@ -18,7 +18,7 @@ from mcp_task_proxy.wire.headers import QUERY, SESSION, Headers
 # These headers get a new value with each request, mostly from gateways and tracers. None is a credential.
 _VOLATILE = re.compile(
     r"trace|baggage|request-(id|start)|correlation|\b(b3|via)\b|x-real-ip|x-envoy-|queue-start"
-    r"|^forwarded$|forwarded-(for|host|port|proto|scheme|server)|^cf-(?!access-)|^idempotency-key$"
+    r"|^forwarded$|forwarded-(for|host|port|proto|scheme|server)|^cf-(?!access-)"
     rf"|^{SESSION}$"
 )
 _NAMES_A_USER = re.compile(r"user|email|tenant|principal")
@@ -47,6 +47,9 @@ class Caller(Struct, frozen=True):
     allows_upstream: bool = True
     allows_tool: Callable[[str], bool] | None = None
     """None if the caller may use every tool."""
+
+    key: str = ""
+    """The request's `Idempotency-Key`. It is not among `headers`, since it must not go out on polls of the call."""
 
     def may_call(self, tool: str) -> bool:
         return self.allows_tool is None or self.allows_tool(tool)

@@ -24,10 +24,10 @@ from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.wire.values import Object, fingerprint, is_null, text
 
-HEADER = "idempotency-key"
 META_KEY = "mcp-task-proxy/key"
 KEY_SECONDS = 24 * 3600
 RACE_SECONDS = 2
+_CLIENTS_PREFIX = "key:"
 
 LOST_RACE = "the same call has just reached another replica, and calling again will join it"
 
@@ -43,11 +43,11 @@ def given_by(caller: Caller, meta: Object) -> list[str]:
 
     The standard puts the header's value in quotes, but most clients do not, so quotes are stripped.
     """
-    if META_KEY not in meta and HEADER not in caller.headers:
+    if META_KEY not in meta and not caller.key:
         return []
     in_meta = meta.get(META_KEY)
     words = "" if is_null(in_meta) else text(in_meta)
-    in_header = caller.headers.get(HEADER, "").strip('"')
+    in_header = caller.key.strip('"')
     return list(filter(None, (in_header, fingerprint(in_meta) if words is None else words)))
 
 
@@ -63,10 +63,14 @@ def of_request(
     if policy.replay_seconds or (ticket.takes_tasks and asked.lock and policy.rejoin):
         lasting[""] = policy.replay_seconds
     return {
-        tag: seconds
+        (_CLIENTS_PREFIX if key else "") + tag: seconds
         for key, seconds in lasting.items()
         for tag in rejoin.tags((digest(b"key", each, key) for each in asked.signatures), caller)
     }
+
+
+def has_clients_key(call: Call) -> bool:
+    return any(key.startswith(_CLIENTS_PREFIX) for key in call.keys)
 
 
 def race(rivals: Sequence[Call], call: Call, recorded_at: float, now: float) -> Race:

@@ -429,7 +429,8 @@ class Call(Struct, omit_defaults=True):
         """Whether a repeat could still fetch the call's result, and take it for the present state of its board."""
         if not self.lock or self.superseded or self.outcome is not Outcome.COMPLETED:
             return False
-        return self.awaited or any(self.keys.values())
+        # A large result that counts as delivered may still turn out to have been cut off on its way.
+        return self.awaited or bool(self.result_bytes) or any(self.keys.values())
 
     @property
     def reserved_until(self) -> float:
@@ -440,7 +441,12 @@ class Call(Struct, omit_defaults=True):
     @property
     def settled(self) -> bool:
         """Whether nothing is left to do for the call, except to send its answer again if a client resumes."""
-        return self.phase is Phase.FINISHED and not (self.awaited or self.holds_lock or self.may_go_stale)
+        return self.is_done and not self.may_go_stale
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the call has ended, no client is expected to come for its outcome, and it holds no lock."""
+        return self.phase is Phase.FINISHED and not (self.awaited or self.holds_lock)
 
     @property
     def counts_for_quota(self) -> bool:

@@ -105,6 +105,8 @@ class Authenticator:
                 protocol[name] = value
             elif name not in self._withheld:
                 forwarded[name] = value
+        if key := forwarded.pop(http_headers.IDEMPOTENCY_KEY, ""):
+            protocol[http_headers.IDEMPOTENCY_KEY] = key
         if query:
             _sort_query(query.decode("latin-1"), forwarded, protocol)
         session_id = protocol.get(http_headers.SESSION, "")
@@ -124,6 +126,7 @@ class Authenticator:
             max_held_calls=quota,
             allows_upstream=allows_upstream,
             allows_tool=allows_tool,
+            key=key,
         ), protocol
 
     def _identity(self, tenant: str, received: Headers) -> str:

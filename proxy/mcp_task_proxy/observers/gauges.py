@@ -53,7 +53,7 @@ class Gauges:
                 locks[name] += call.holds_lock
             if not call.outcome:
                 oldest_running[name] = max(oldest_running.get(name, 0), now - call.started_at)
-            elif call.held and call.awaited and not call.is_attached_at(alive):
+            elif call.held and call.undelivered and call.awaited and not call.is_attached_at(alive):
                 undelivered[name] += 1
                 oldest_undelivered[name] = max(oldest_undelivered.get(name, 0), now - call.since)
         for name, upstream in self._upstreams.items():

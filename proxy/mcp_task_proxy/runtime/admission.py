@@ -134,11 +134,12 @@ class Admission:
         while True:
             keyed = set(self._repository.keyed(ticket))
             earlier = await self._repeats.earlier_call(tags, ticket, submission.caller, submission.policy)
-            if isinstance(earlier, LiveCall) and not await self._locks.outlast_orphan(earlier):
-                return earlier
+            if isinstance(earlier, LiveCall):
+                if not await self._locks.outlast_orphan(earlier):
+                    return earlier
             # A parallel request with the same key may have become a call during those waits.
-            if keyed.issuperset(self._repository.keyed(ticket)):
-                return None if isinstance(earlier, LiveCall) else earlier
+            elif keyed.issuperset(self._repository.keyed(ticket)):
+                return earlier
 
     def _new_call(self, submission: Submission, asked: Operation, ticket: Ticket) -> Call:
         """Build the record of a new call. Raises `Refused` if the proxy or this caller cannot have another call now."""

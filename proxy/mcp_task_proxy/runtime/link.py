@@ -11,7 +11,7 @@ from mcp_task_proxy.core.record import Call, Phase
 from mcp_task_proxy.errors import Refused
 from mcp_task_proxy.runtime.live import Backlog, LiveCall
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.headers import SESSION, Headers, with_cookies
+from mcp_task_proxy.wire.headers import IDEMPOTENCY_KEY, SESSION, Headers, with_cookies
 from mcp_task_proxy.wire.values import Object, detached
 
 _NOBODY = Caller({})
@@ -44,6 +44,9 @@ class CallLink:
         """The caller's headers, with the call's own trace context, session and cookies."""
         live = self._live
         headers = self.caller.headers | live.call.trace
+        # A server that honours the key would answer every poll that carried it with the call's first answer.
+        if self.caller.key and live.call.phase is Phase.SENDING and not self._newcomer:
+            headers[IDEMPOTENCY_KEY] = self.caller.key
         if live.session_id:
             headers[SESSION] = live.session_id
         return with_cookies(headers, live.cookies) if live.cookies else headers

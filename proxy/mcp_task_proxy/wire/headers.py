@@ -17,6 +17,7 @@ NAME = "mcp-name"
 PARAM_PREFIX = "mcp-param-"
 SESSION = "mcp-session-id"
 LAST_EVENT_ID = "last-event-id"
+IDEMPOTENCY_KEY = "idempotency-key"
 QUERY = ":query"
 """The pseudo-header in which the proxy keeps a client's query string.
 

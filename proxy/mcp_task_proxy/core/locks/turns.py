@@ -10,6 +10,7 @@ from math import inf
 from typing import NamedTuple, TypeAlias
 
 from mcp_task_proxy.core import events as on
+from mcp_task_proxy.core import keys
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.locks import wording
 from mcp_task_proxy.core.locks.claims import AWAY_SECONDS, Claim, Kind, expected_until
@@ -123,9 +124,7 @@ def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
     rivals = [each for board in mine.boards for each in _holders_and_reservation(mine, board, table, now)]
     if not rivals:
         stale = {each.call.id: each.call for board in mine.boards for each in table.undelivered(mine.scope, board)}
-        # An earlier result is not marked as stale if it was delivered to this same caller, who knows that it has used
-        # the board again.
-        return Send([each for each in stale.values() if each.awaited or each.locking.owner != call.locking.owner])
+        return Send([each for each in stale.values() if _makes_stale(call, each)])
     race_ends_at = call.since + RACE_SECONDS
     if now < race_ends_at and all(_may_step_back(rival, call) for rival in rivals):
         return Stay(race_ends_at)
@@ -204,6 +203,17 @@ def _streak(mine: Claim, table: LockTable, now: float) -> int:
         if reservation := reservation_on(mine.scope, board, table, now):
             streaks.append(reservation.call.streak + others_wait)
     return max(streaks)
+
+
+def _makes_stale(call: Call, earlier: Call) -> bool:
+    """Whether sending `call` means that a repeat of `earlier` must be told that the board has been used since.
+
+    A caller that has received a result knows of its own later calls, such as the reboot after a flash. But if it
+    flashes image A, then B, then A again, `replay_seconds` would pass the first result off as the board's state.
+    """
+    if earlier.awaited or earlier.locking.owner != call.locking.owner:
+        return True
+    return earlier.name == call.name and earlier.signature != call.signature and not keys.has_clients_key(earlier)
 
 
 def _may_step_back(rival: Claim, call: Call) -> bool:
