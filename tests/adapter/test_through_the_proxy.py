@@ -74,3 +74,20 @@ def test_an_unconfirmed_cancel_keeps_the_lock(start_adapter, spawn_proxy, connec
     assert client.call("erase", {"board": "another"}).text() == "decline", "the cancelled call may have asked"
     adapter.finish(board)
     adapter.wait_for_log("ran_to_its_end=True")
+
+
+def test_a_key_does_not_replay_the_refusal_of_an_adapter_that_was_stopping(start_adapter, start_proxy, connect, board):
+    adapter = start_adapter()
+    client = connect(start_proxy(adapter))
+    keyed_echo = {"name": "echo", "arguments": {}, "_meta": {"mcp-task-proxy/key": "build-17"}}
+    flash = client.call("flash", {"board": board})
+    adapter.wait_for(board)
+    adapter.terminate()
+    adapter.wait_for_log("waiting before stopping")
+    assert "the adapter is stopping" in client.request("tools/call", keyed_echo).error()["message"]
+
+    adapter.finish(board)
+    assert (flash.text(), adapter.wait()) == (f"Flashed {board}", 0)
+    adapter.start()
+    wait_until(lambda: adapter.log.count(" serving url=") == 2, "the adapter to serve again")
+    assert client.request("tools/call", keyed_echo).text() == "{}"

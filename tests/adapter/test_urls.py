@@ -59,12 +59,12 @@ def test_a_refused_call_is_not_in_doubt_and_a_header_file_is_read_again(
     (server.folder / "key").write_text("renewed")
 
     error = client.outcome("flash", board="b1")["error"]
-    assert "not started" in error["message"] and "HTTP 401" in error["message"] and "data" not in error
+    assert "not started" in error["message"] and "HTTP 401" in error["message"] and IN_DOUBT not in error["data"]
     key.write_text("renewed")
     assert client.text("flash", board="b1") == "Flashed b1"
     server.kill()
     error = client.outcome("flash", board="b1")["error"]
-    assert "cannot connect" in error["message"] and "data" not in error
+    assert "cannot connect" in error["message"] and IN_DOUBT not in error["data"]
 
 
 def test_a_4xx_that_may_follow_the_tools_work_is_in_doubt_and_not_sent_again(running, start_adapter, task_client):

@@ -8,8 +8,8 @@ from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.call import apply
 from mcp_task_proxy.core.endings import Failure, Fate
 from mcp_task_proxy.core.polling import Polling, cancel_reached_server
-from mcp_task_proxy.core.record import Outcome, Phase
-from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, read_task
+from mcp_task_proxy.core.record import Outcome, Phase, Reason
+from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, NOT_STARTED_KEY, read_task
 from tests.core.script import START, Script
 
 AT_ONCE, LATE = 0.1, 5
@@ -107,3 +107,9 @@ def test_a_failed_cancel_counts_only_if_the_server_itself_answered(fate, status,
 def test_an_event_that_the_table_lacks_is_an_error():
     with pytest.raises(KeyError):
         apply(Script().call, on.Event(), START)
+
+
+def test_a_task_that_failed_before_its_tool_was_started_has_not_run():
+    failure = error(-32603, "The server is down", data={NOT_STARTED_KEY: True})
+    task = read_task(opened(taskId="t", status="failed") | failure)
+    assert endings.after_report(Script().call, task, polled=True).event.reason is Reason.NOT_RUN

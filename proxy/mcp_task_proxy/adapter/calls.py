@@ -13,7 +13,7 @@ from mcp_task_proxy.logs import log
 from mcp_task_proxy.spec import INTERNAL_ERROR
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.tasks import FOLLOWS_JOB, IN_DOUBT_META_KEY, JOB_META_KEY
+from mcp_task_proxy.wire.tasks import FOLLOWS_JOB, IN_DOUBT_META_KEY, JOB_META_KEY, NOT_STARTED_KEY
 from mcp_task_proxy.wire.values import Object, size, text
 
 UNFETCHED_SECONDS = 24 * 3600
@@ -156,7 +156,7 @@ def _named(call: Call) -> dict[str, str | None]:
 
 
 def _not_started(reason: str) -> Object:
-    return jsonrpc.error(INTERNAL_ERROR, f"The request was not started: {reason}.")
+    return jsonrpc.error(INTERNAL_ERROR, f"The request was not started: {reason}.", {NOT_STARTED_KEY: True})
 
 
 def _in_doubt(reason: str) -> Object:

@@ -15,7 +15,7 @@ from mcp_task_proxy.errors import Refused, TooManyRounds
 from mcp_task_proxy.limits import SMALL_BYTES
 from mcp_task_proxy.spec import HEADER_MISMATCH, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, Task
+from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, NOT_STARTED_KEY, Task
 from mcp_task_proxy.wire.values import Object, boolean, items, member, size, text
 
 INTERRUPTED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERRUPTED)
@@ -94,7 +94,7 @@ def after_answer(call: Call, body: Object, waited: float, *, takes_tasks: bool) 
     if "result" in body:
         asks_for_input = text(member(body["result"], "resultType")) == "input_required"
         return _with_payload(call, Outcome.COMPLETED, body, Reason.NOT_RUN if asks_for_input else None)
-    if jsonrpc.error_code(body) in _REFUSALS:
+    if jsonrpc.error_code(body) in _REFUSALS or _declares(body, NOT_STARTED_KEY):
         return _with_payload(call, Outcome.ERROR, body, Reason.NOT_RUN)
     had_begun = is_late and call.method == TOOL_CALL and not takes_tasks
     return _with_payload(call, Outcome.FAILED if had_begun else Outcome.ERROR, body)
@@ -115,7 +115,8 @@ def after_report(call: Call, task: Task, *, polled: bool) -> Ending | None:
     key, outcome = ("result", Outcome.COMPLETED) if task.status == "completed" else ("error", Outcome.FAILED)
     if key in task.body:
         body = {key: task.body[key]}
-        return _doubt(call, body, is_late=True, declared=task.in_doubt) or _with_payload(call, outcome, body)
+        reason = Reason.NOT_RUN if _declares(body, NOT_STARTED_KEY) else None
+        return _doubt(call, body, is_late=True, declared=task.in_doubt) or _with_payload(call, outcome, body, reason)
     if not polled:
         return None
     if outcome is Outcome.FAILED and not task.in_doubt:
@@ -140,7 +141,7 @@ def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -
         return None
     if "error" in body:
         words = jsonrpc.error_message(body)
-        declared |= bool(boolean(member(member(body["error"], "data"), IN_DOUBT_META_KEY)))
+        declared |= _declares(body, IN_DOUBT_META_KEY)
         in_doubt = declared or (is_late and jsonrpc.error_code(body) in _TIMEOUT_CODES)
     else:
         words, in_doubt = _tool_error_text(body), False
@@ -148,6 +149,11 @@ def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -
         detail = words if declared else f'the upstream said "{words}", which does not show that the tool stopped'
         return Ending(on.Ended(Outcome.UNKNOWN, detail[:_LONGEST_DETAIL]))
     return None
+
+
+def _declares(body: Object, flag: str) -> bool:
+    """Whether the answer is an error with this flag set in its `data`."""
+    return bool(boolean(member(member(body.get("error"), "data"), flag)))
 
 
 def _tool_error_text(body: Object) -> str:

@@ -8,6 +8,8 @@ from mcp_task_proxy.wire.values import Json, Object, boolean, is_object, member,
 EXTENSION = "io.modelcontextprotocol/tasks"
 IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 """True in a task's `_meta`, or in an error's `data`, when the server cannot tell whether the operation has stopped."""
+NOT_STARTED_KEY = "mcp-task-proxy/notStarted"
+"""True in an error's `data` when the server knows that the tool did not run."""
 JOB_META_KEY = "mcp-task-proxy/job"
 """The `_meta` key that marks a tool call as part of a job, so that an adapter does not shut down during the job."""
 STARTS_JOB, FOLLOWS_JOB = "starts", "follows"
