@@ -63,3 +63,14 @@ def test_a_queued_call_is_sent_for_the_client_that_still_waits_when_a_later_one_
     gone.cut(away=inf)
     world.clock.advance(15)
     assert (told(waiting), statuses(world)) == (["result"], ["completed"] * 2)
+
+
+def test_a_call_that_never_started_is_not_unknown_to_a_client_with_a_renewed_token(start_world):
+    world = start_world(max_stream_seconds=6, lock=["board"], lock_wait_seconds=7)
+    call(world.client("bob", RESUMING), seconds=30)
+    world.clock.advance(1)
+    queued = call(world.client("alice", RESUMING), seconds=1)
+    world.clock.advance(6)
+    world.users["alice"].refresh_token()
+    world.clock.advance(5)
+    assert told(queued) == ["not_started"]

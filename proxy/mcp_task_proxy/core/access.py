@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from mcp_task_proxy.core.record import Call, Phase, Ticket
+from mcp_task_proxy.core.record import Call, Outcome, Phase, Ticket
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.wire.headers import QUERY, SESSION, Headers
 
@@ -120,12 +120,13 @@ def decide(
     # In a record of store format 1, the digest of the caller's headers includes the proxy's configured ones.
     by_headers = _by_headers(call, caller.headers | own_headers if call.format == 1 else caller.headers)
     is_own = bool(_own_tickets(call, caller, proof))
-    # There is no task to ask about while a call is queued, waits for a person's answer, or runs as a plain call at a
-    # legacy upstream, yet a token may be renewed meanwhile. The caller's session or ticket then identifies it, so it is
-    # enough that the upstream accepts the new token and that nothing names another user.
+    # There is no task to ask about if a call has not started, waits for a person's answer, or runs as a plain call at
+    # a legacy upstream, yet a token may be renewed meanwhile. The caller's session or ticket then identifies it, so it
+    # is enough that the upstream accepts the new token and that nothing names another user.
+    has_not_started = call.phase in (Phase.QUEUED, Phase.ASKING) or call.outcome is Outcome.NOT_STARTED
     is_same_user = by_headers is not Access.DENIED and caller.user == call.user
     in_upstreams_session = call.relayed and not call.task_id and bool(caller.session)
-    if is_own and is_same_user and (call.phase in (Phase.QUEUED, Phase.ASKING) or in_upstreams_session):
+    if is_own and is_same_user and (has_not_started or in_upstreams_session):
         return Inquiry(about_task=False, passes_challenge=call.relayed)
     # A legacy upstream would be asked for the task within the call's own session. Its answer would therefore prove
     # nothing about a caller from another session.

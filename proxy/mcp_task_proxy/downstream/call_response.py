@@ -26,6 +26,7 @@ from mcp_task_proxy.runtime.service import Attachment, CallService
 from mcp_task_proxy.spool import Spool
 from mcp_task_proxy.translate.revisions import REVISIONS
 from mcp_task_proxy.translate.visible_tools import only_allowed
+from mcp_task_proxy.upstream.failures import ClientCredentialRefused
 from mcp_task_proxy.wire import headers, jsonrpc, sse
 from mcp_task_proxy.wire.values import Object, encode, without
 
@@ -166,9 +167,10 @@ class CallResponse(StreamLoop):
         service, reply, response, own = self._service, self._reply, self._stream, self._live
         try:
             earlier = await service.find(own.upstream, own.call.repeat_of, reply.clock.now())
-        except Undecided:
+            is_admitted = earlier and await service.admits(earlier, self._caller, earlier.call.ticket(self._ticket.id))
+        except (Undecided, ClientCredentialRefused):
             earlier = None
-        if reply.gone or not earlier:
+        if reply.gone or not (earlier and is_admitted):
             response.cannot_move = True
             return
         ticket = self._current_ticket()

@@ -107,7 +107,7 @@ class CallService:
             await self._hear_from_peers()
             live = await self.find(upstream, call_id, arrived_at)
             ticket = live.call.ticket(ticket_id) if live else None
-        if not live or not ticket or not await self._admits(live, caller, ticket):
+        if not live or not ticket or not await self.admits(live, caller, ticket):
             return None
         return live, live.call.ticket(ticket_id) or ticket
 
@@ -136,10 +136,11 @@ class CallService:
         for ticket in live.call.tickets:
             is_same = live.call.signature in (asked.signatures or ("",)) or not tags.isdisjoint(ticket.tags)
             if (str(ticket.order), ticket.session, ticket.request_id) == request and is_same:
-                return (live, ticket) if await self._admits(live, caller, None) else None
+                return (live, ticket) if await self.admits(live, caller, None) else None
         return None
 
-    async def _admits(self, live: LiveCall, caller: Caller, proof: Ticket | None) -> bool:
+    async def admits(self, live: LiveCall, caller: Caller, proof: Ticket | None) -> bool:
+        """Whether the caller may reach the call. Raises `Undecided` if the upstream may yet confirm that it may."""
         verdict = await admit(live, caller, proof, last_try=access.is_last_try(live.call, self.clock.now()))
         if verdict is Access.UNSURE and access.may_be_confirmed_later(live.call):
             raise Undecided("the upstream cannot confirm these credentials now")
