@@ -1,4 +1,4 @@
-"""The parts put together, and the order in which they start and stop."""
+"""Assembles the proxy from its components, and starts, reloads and stops them in the right order."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -32,8 +32,8 @@ _LAST_WORDS_SECONDS = 2
 _LEASE_OVER_SECONDS = 5
 _CHECK_SECONDS = 0.02
 _TICKS_PER_WARNING = 120
-# The settings that a reload cannot change. `identity_headers` is one of them because callers are identified by those
-# headers, so after a change the callers of held calls would not be recognised.
+# The settings that a reload cannot change. `identity_headers` is one because those headers say whose call is whose:
+# after a change, a client that came back for a running call would not be recognised as its owner.
 _NEED_A_RESTART = ("host", "port", "store_url", "identity_headers", "max_sessions", "max_buffered_mib")
 
 
@@ -78,7 +78,7 @@ class Proxy:
             stack.push_async_callback(service.buffer.committed)
             stack.push_async_callback(self._close_upstreams)
             await service.feed.read()
-            # The read has loaded the stored calls. This heartbeat takes over those whose replica has died.
+            # `feed.read` has loaded the stored calls. The heartbeat now takes over any whose proxy process has died.
             await service.membership.heartbeat()
             for chore in (service.feed.run, self._sessions.run):
                 stack.push_async_callback(_cancel, _keep_running(chore))
@@ -137,8 +137,8 @@ class Proxy:
     async def drain(self, is_hurried: Callable[[], bool] = lambda: False) -> None:
         """Prepare to stop, by ending every open response.
 
-        Tasks go on upstream, for the next process or another replica to pick up. A call with no task cannot be picked
-        up, so it is given time to finish, until `is_hurried` returns True.
+        A call with a task keeps running on the upstream, and the next proxy process or another replica resumes polling
+        it. A call with no task would be lost, so it is given time to finish, unless `is_hurried` returns True.
         """
         supervisor, deadlines = self._service.supervisor, self._service.deadlines
         supervisor.adopts, deadlines.draining = False, True
@@ -153,8 +153,8 @@ class Proxy:
         )
         for live in supervisor.without_task():
             live.apply(endings.INTERRUPTED if live.times_sent else STOPPED_IN_QUEUE)
-        # Give the responses of the calls that were just ended time to answer. Each may first send a keepalive and wait,
-        # to check that its gateway has not hung up.
+        # Let the open responses send the errors of the calls that were just ended. Each may first write a keepalive and
+        # wait `PROBE_SECONDS`, to check that the gateway in front of the proxy has not hung up.
         await _until(lambda: not self._open_replies, 3 * PROBE_SECONDS)
         deadlines.drain_by = self._service.clock.now()
         self._wake_responses()
@@ -169,8 +169,8 @@ class Proxy:
             reply.waker.wake()
 
     async def _join(self) -> None:
-        """Open the store, and wait for any older release to leave it."""
-        # A failure to open the store is ignored here, since the first read of its changes reports it.
+        """Open the store and register this proxy in it, waiting while an older release's proxy blocks its upgrade."""
+        # A failure to open the store is ignored here, since `feed.read`, later in startup, reports it.
         with suppress(StoreUnavailable):
             await self.store.open()
         for tick in count():
@@ -184,8 +184,8 @@ class Proxy:
                 return
 
     async def _warn_of_left_behind(self) -> None:
-        # If there seem to be other replicas, wait until a dead one's lease would have run out. Until then, a proxy that
-        # was just killed would seem to be following its calls.
+        # A proxy that was just killed looks alive until its heartbeat in the store expires. So if there seem to be
+        # other proxies, wait that long before looking for stored calls that none of them serves.
         await asyncio.sleep(_LEASE_OVER_SECONDS if self._service.membership.peers else 0)
         with suppress(StoreUnavailable):
             for each in await left_behind(self.store, self.routes, self.settings.retention_seconds):
@@ -206,9 +206,9 @@ class Proxy:
 
 
 def _must_finish(call: Call) -> bool:
-    """Whether shutdown should wait for this call, which has no task and could be aborted by a hang-up.
+    """Whether shutdown should wait for this call, since closing its upstream connection could abort the tool.
 
-    It should if the call is running, is not cancelled, and has a lock or `on_cancel = "keep"`.
+    That applies to a call that is running with no task, is not cancelled, and has a lock or `on_cancel = "keep"`.
     """
     return call.phase is Phase.SENDING and bool(call.keep_on_cancel or call.lock) and not call.cancelled_at
 

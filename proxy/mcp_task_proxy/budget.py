@@ -18,8 +18,8 @@ from mcp_task_proxy.limits import MIB, SMALL_BYTES, SPOOL_BYTES
 
 class Budget:
     def __init__(self, mebibytes: int) -> None:
-        # Each of the three stages gets the same capacity. It counts a message once, but memory holds up to two copies
-        # of a request being read, two of one being sent, and four of a result. Hence the divisor.
+        # `intake`, `sending` and `results` get equal capacities, which count each message once. In memory there are up
+        # to 2 copies of a request being read, 2 of one being sent, and 4 of a result, hence the divisor.
         capacity = mebibytes * MIB // (2 + 2 + 4)
         self.intake = Allowance(capacity)
         """For requests that are being read. When it is full, the next request waits."""
@@ -29,18 +29,18 @@ class Budget:
         When it is full, the next large request is refused instead of waiting, since room may not come for hours.
         """
         self.results = Allowance(capacity)
-        """For answers, until they are stored and sent. When it is full, the next answer waits at the upstream."""
+        """For upstreams' answers, until they are stored and sent. When it is full, the next answer is left unread."""
         self.spool = Allowance(SPOOL_BYTES)
         """For the temporary files of messages that a client sends or reads while memory is short."""
 
 
 class Allowance:
-    """The room, in bytes, that the messages of one stage divide between them."""
+    """A pool of bytes for the large messages at one stage of handling, such as the requests that are being read."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = self._free = capacity
         self.throttle: Callable[[], Awaitable[None]] | None = None
-        """If set, a function that waits while too many small messages, which the budget does not count, are pending."""
+        """If set, it waits while too many small results, which `capacity` does not cover, are yet to be stored."""
         self._overdrawn_by: Share | None = None
         self._waiting: dict[asyncio.Future[None], tuple[Share, int]] = {}
 
@@ -58,7 +58,10 @@ class Allowance:
         return self._overdrawn_by is not None or self._free - more < self.capacity / 2
 
     async def wait_for_backlog(self) -> None:
-        """Wait while too many small messages are pending. Call this before reading one, as the budget ignores them."""
+        """Wait while too many small results are yet to be stored.
+
+        Call this before reading another, since small results reserve no memory and nothing else limits them.
+        """
         if self.throttle:
             await self.throttle()
 
@@ -91,8 +94,8 @@ class Allowance:
             self._free += share.size
         share.size = 0
         if self._waiting:
-            # Admit the waiting messages only in the next turn of the loop. The released message may still be in memory,
-            # and its next holder must first have the chance to claim the room with `take_over`.
+            # Give the freed room to waiting messages only in the next turn of the event loop. The released message may
+            # still be in memory, and the code that keeps it must first be able to reserve the room with `take_over`.
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
@@ -112,7 +115,10 @@ class Share:
         self.size = 0
 
     def try_cover(self, size: int) -> bool:
-        """Grow to `size` bytes without waiting, and return whether there was room. A small message needs none."""
+        """Raise this reservation to `size` bytes if there is room now, and return whether there was.
+
+        A message of up to `SMALL_BYTES` needs no reservation, and always succeeds.
+        """
         if size > SMALL_BYTES and size > self.size:
             if not self.allowance._has_room(self, size):
                 return False
@@ -120,14 +126,15 @@ class Share:
         return True
 
     async def cover(self, size: int) -> None:
-        """Grow to `size` bytes, waiting for room if necessary."""
+        """Raise this memory reservation to `size` bytes, waiting for room if necessary."""
         if not self.try_cover(size):
             await self.allowance._wait(self, size)
 
     def take_over(self, size: int) -> None:
         """Reserve `size` bytes at once, even if there is no room, for a message that is already in memory.
 
-        Call this in the same turn of the event loop in which the message's previous holder released its share.
+        Call this in the same turn of the event loop in which the message's previous reservation was released, before
+        a waiting message is given that room.
         """
         self.allowance._grant(self, size)
 

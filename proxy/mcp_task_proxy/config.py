@@ -175,7 +175,10 @@ class _Merged:
                 self._set_by[key] = layer
 
     def _drop_overridden_headers(self) -> None:
-        """Let a variable override the file's header even if one uses `headers` and the other `header_files`."""
+        """Drop each upstream header from the config file that an environment variable also sets.
+
+        Merging alone would keep both if one is under `headers` and the other under `header_files`.
+        """
         headers = [key for key in self._set_by if len(key) == 4 and key[2] in _HEADER_TABLES]
         overriding = {(key[1], fold(key[3])) for key in headers if self._set_by[key].is_variable}
         for key in headers:

@@ -44,4 +44,4 @@ class TooManyRounds(Exception):
 
 
 class Undecided(Exception):
-    """A call or its result cannot be looked up just now, so the client should try again."""
+    """A stored call or its result cannot be looked up just now, so the client should try again."""

@@ -28,8 +28,11 @@ NESTING = 256
 BATCH_LENGTH = 100
 INPUT_ROUNDS = 100
 RESUMPTIONS = 900
-"""The most times that a client is made to resume one call. Python clients overflow their stack at about 960."""
+"""The most times that the proxy ends one call's stream for the client to reconnect with `Last-Event-ID`.
+
+Python clients recurse on each reconnection, and overflow their stack at about 960.
+"""
 GATEWAY_PROBE_SECONDS = 3600
-"""The longest stream that `check --through` may ask for."""
+"""The longest test stream that `check --through` may ask the proxy for, when it measures a gateway's timeouts."""
 BACKLOG_BYTES = MIB
 """The most that is kept of notifications for a client that is slow or away. The oldest are dropped first."""

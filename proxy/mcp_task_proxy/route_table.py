@@ -82,7 +82,8 @@ class RouteTable:
     def apply(self, plan: Plan) -> None:
         """Give the existing upstreams their new settings at once. Adding and removing upstreams is left to `settle`."""
         known = {mount.upstream.id: mount for mount in self._mounts()}
-        # The process is starting. Mark every upstream's stored calls to be loaded by the first read of the store.
+        # With no upstream known yet, the process is starting. Have the first read of the store load the stored calls of
+        # every upstream.
         if not known:
             self._service.feed.unread.update(upstream.id for upstream in plan.upstreams)
         self._clients = client_table(plan.settings)
@@ -100,7 +101,7 @@ class RouteTable:
         self._register_drivers()
 
     async def load_calls(self) -> None:
-        """Read the stored calls of each new upstream before it is served, so that a repeat of one joins it."""
+        """Load each new upstream's stored calls before serving it, so that a client's retry does not run one again."""
         for path, mount in self._wanted.items():
             if self._served.get(path) is not mount:
                 try:
@@ -125,7 +126,7 @@ class RouteTable:
         return True
 
     def outgoing(self) -> dict[Upstream, int]:
-        """The upstreams that the settings have dropped but that still have calls in hand, and how many."""
+        """Each upstream that a reload dropped, with how many of its calls are running, uncollected or hold a lock."""
         calls = self._service.repository.calls.values()
         unwanted = (mount.upstream for path, mount in self._served.items() if self._wanted.get(path) is not mount)
         counts = {

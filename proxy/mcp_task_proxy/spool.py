@@ -55,7 +55,7 @@ class Spool:
 
 
 class ArrivingMessage:
-    """Collects a message that arrives at a client's pace: in memory, or in a spool once memory is short."""
+    """Collects a message as a client sends it: in memory, or in a temporary file once memory is short."""
 
     def __init__(self, share: Share, disk: Allowance) -> None:
         self.size = 0

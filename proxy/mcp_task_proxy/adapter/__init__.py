@@ -1,4 +1,6 @@
-"""`mcp-task-proxy adapt`: shows any MCP server as a modern one with the Tasks extension.
+"""`mcp-task-proxy adapt`: makes any MCP server look like a 2026-07-28 one that has the Tasks extension.
+
+A request passes through this package's modules in this order:
 
     proxy ── http ── endpoint ── calls ── supervisor ── legacy or modern ── session ── stdio or remote ── server
 

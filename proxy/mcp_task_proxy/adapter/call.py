@@ -39,10 +39,10 @@ class Call:
         Whoever knows the id may read, answer and cancel the call.
         """
         self.is_published = False
-        """The client has been given the id, and will come back with it."""
+        """Whether the client has been given the call's id, in a task or a `requestState`, to come back with."""
         self.request = request
         self.param_headers = {name: value for name, value in received.items() if name.startswith(PARAM_PREFIX)}
-        """The arguments that the client mirrored into headers, which a modern server at a URL will look for."""
+        """The client's `Mcp-Param-*` headers, which copy tool arguments. A 2026-07-28 HTTP server expects them."""
         self.takes_tasks = tasks.declares_tasks(request.meta[CLIENT_CAPABILITIES_META_KEY])
         self.server_task_id: str | None = None
         """Set if the server answered with a task of its own, which the adapter then follows."""
@@ -73,7 +73,10 @@ class Call:
         return {key: question.request for key, question in self.questions.items()}
 
     def open_response(self) -> deque[Object]:
-        """Start keeping notifications for a response. The oldest are dropped if the client reads too slowly."""
+        """Start a queue of notifications for the client's open HTTP response, and return it.
+
+        If the client reads too slowly, the oldest are dropped.
+        """
         self.notifications = deque(maxlen=_MOST_UNSENT_NOTIFICATIONS)
         return self.notifications
 

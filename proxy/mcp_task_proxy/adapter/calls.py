@@ -29,9 +29,10 @@ MOST_BYTES = 256 * limits.MIB
 Past this limit new calls are refused. Past twice this limit, the result of a running call is dropped too.
 """
 _JOB_POLL_SECONDS = 12
-"""How long a job is assumed to be running after the last call of one of its tools.
+"""How long after the last call of one of a job's tools the job is assumed to be still running.
 
-The proxy calls a running job's tools at least this often, even while its polls fail.
+A job is background work that one tool starts and other tools report on. While it runs, the proxy calls those tools at
+least this often, even if the calls fail.
 """
 
 
@@ -57,7 +58,10 @@ class Calls:
 
     @property
     def awaits_job_poll(self) -> bool:
-        """Whether the server may be working on a job. Between two polls, a job has no running call."""
+        """Whether the proxy may be about to poll a job, which is background work that a tool call started.
+
+        No call is running between two polls of the job's status tool, so this goes by how recently the last one ended.
+        """
         return monotonic() < self._job_call_ended_at + _JOB_POLL_SECONDS
 
     def start(self, request: jsonrpc.Request, received: Headers) -> Call:

@@ -37,7 +37,7 @@ class Listener:
             self.changed.set()
 
     def take(self, subscription: Object) -> Iterator[Object]:
-        """The unsent notifications, with `subscription` added to the `_meta` of each."""
+        """Remove and yield the unsent notifications, adding `subscription` (the subscription's id) to each `_meta`."""
         unsent, self.unsent = self.unsent, {}
         for (method, _), params in unsent.items():
             yield jsonrpc.notification(method, params | {"_meta": members(params.get("_meta")) | subscription})
@@ -46,7 +46,7 @@ class Listener:
 class Changes:
     def __init__(self, supervisor: Supervisor) -> None:
         self.in_step = asyncio.Event()
-        """Set while the server is watching the resources that the listeners want."""
+        """Cleared when the resources that clients listen to change, and set once the server has been asked for them."""
         self.stopped = False
         self._supervisor = supervisor
         self._listeners: set[Listener] = set()

@@ -1,4 +1,7 @@
-"""The modern server that clients see: discovery, tasks and listening are answered here, and the rest become calls."""
+"""The adapter's MCP endpoint. It answers `server/discover`, `tasks/*` and `subscriptions/listen` itself.
+
+Any other request becomes a `Call`, which is sent on to the adapted server.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -24,15 +27,21 @@ from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import Object, members, text, without
 
 QUICK_SECONDS = 0.2
-"""A tool call that takes longer becomes a task. Until it is one, a restart of the proxy loses its result."""
+"""A tool call that takes longer than this is answered with a task.
+
+Until then the result can come only on the proxy's open connection, so a restart of the proxy would lose it.
+"""
 POLL_MS = 300
-"""The poll interval that tasks ask for. The proxy adds up to 10%, and so sees a task's end within half a second."""
+"""The poll interval that the adapter's tasks suggest.
+
+The proxy may wait up to 10% longer between polls, and still sees a task's end within half a second.
+"""
 
 _SUBSCRIBE_SECONDS = 2
 _STATE_PREFIX = "mcp-task-proxy-adapt."
 _TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
-# These methods exist only in legacy revisions, and are refused. All clients share the adapter's one session with the
-# server, so passing them on would let one client change it for the rest.
+# These methods exist only in MCP revisions up to 2025-11-25, and are refused. All clients share the adapter's one
+# session with the server, so passing them on would let one client change that session for the rest.
 _LEGACY_METHODS = ("initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 _HTTP_STATUS: dict[float | None, int] = {METHOD_NOT_FOUND: 404, MISSING_REQUIRED_CLIENT_CAPABILITY: 400}
 

@@ -1,4 +1,4 @@
-"""The ways in which a request can end with no answer from the server, named by what each proves."""
+"""The ways in which a request can end with no answer from the server. Each says whether the request may have run."""
 
 
 class NotStarted(Exception):

@@ -1,4 +1,4 @@
-"""HTTP from the adapter's clients: the token, the request's body, and a response that is JSON or a stream."""
+"""The adapter's HTTP layer: checks a client's token, reads its request, and answers with JSON or an SSE stream."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
@@ -23,7 +23,7 @@ _Send: TypeAlias = Callable[[_Message], Awaitable[None]]
 
 
 class Reply:
-    """The response to one request. It is plain JSON, unless something must be sent before the answer."""
+    """The response to one request: plain JSON, or an SSE stream if a notification or keepalive precedes the answer."""
 
     def __init__(self, receive: _Receive, send: _Send, *, takes_stream: bool) -> None:
         self._receive, self._send, self._takes_stream = receive, send, takes_stream

@@ -1,4 +1,4 @@
-"""A server of 2025-11-25 or earlier: `initialize`, questions that it pushes, and that revision's tasks."""
+"""Talks to a server of MCP 2025-11-25 or earlier, which needs `initialize` and may have that revision's tasks."""
 
 import asyncio
 from contextlib import suppress
@@ -54,7 +54,8 @@ class LegacyServer(Server):
 
     async def perform(self, call: Call) -> Object:
         method, params = call.request.method, without(call.request.params, "task")
-        # A legacy server never issues a `requestState`. It would ignore this one, and run the tool a second time.
+        # A `requestState` continues an earlier call, but servers before 2026-07-28 have no such thing. This server
+        # would ignore the field, and run the tool a second time.
         if not is_null(params.get("requestState")):
             return jsonrpc.error(INVALID_PARAMS, "Unknown requestState")
         if method == TOOL_CALL and self._offers_tasks and await self._should_be_task(call):
@@ -79,7 +80,7 @@ class LegacyServer(Server):
         if tool not in self._task_support:
             try:
                 await self._list_tools()
-            except InDoubt as failure:  # Only the listing is in doubt. The call itself has not been sent.
+            except InDoubt as failure:  # `tools/list` got no answer, but the tool call itself was never sent.
                 raise NotStarted(str(failure)) from failure
         support = self._task_support.get(tool)
         return support is TaskSupport.REQUIRED or (support is TaskSupport.OPTIONAL and call.takes_tasks)
@@ -122,7 +123,10 @@ class LegacyServer(Server):
         raise InDoubt(f"the server's task {task.status}, but its result cannot be fetched: {problem}")
 
     async def _invite_questions(self, about: Object) -> None:
-        """Keep a `tasks/result` request open, since a legacy server sends a task's questions only while one is."""
+        """Keep a `tasks/result` request open.
+
+        A 2025-11-25 server sends a task's elicitation and sampling requests only while such a request is waiting.
+        """
         with suppress(NotStarted, InDoubt):
             await self.session.request("tasks/result", about)
 

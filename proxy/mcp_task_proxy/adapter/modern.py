@@ -1,4 +1,4 @@
-"""A server that speaks 2026-07-28: an envelope on each request, questions in results, and maybe tasks."""
+"""Talks to a server of MCP 2026-07-28, which has no session, asks for input in its results, and may have tasks."""
 
 import asyncio
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class ModernServer(Server):
                 params["inputResponses"] = await _ask_all(call, requests)
             elif "requestState" in result:
                 await asyncio.sleep(_EMPTY_ROUND_SECONDS)
-            else:  # The next round would be the very same request, and might run the tool again.
+            else:  # With nothing to add, the same request would be sent again, and might run the tool twice.
                 raise InDoubt("the server answered input_required with neither inputRequests nor requestState")
         return jsonrpc.error(INTERNAL_ERROR, f"The server asked for input more than {limits.INPUT_ROUNDS} times.")
 
@@ -64,7 +64,7 @@ class ModernServer(Server):
         self._listening = asyncio.create_task(self._listen(wanted | {"resourceSubscriptions": sorted(uris)}))
 
     def tools_changed(self) -> None:
-        """Nothing is kept about a modern server's tools."""
+        """Do nothing, since this class caches nothing about the server's tools."""
 
     async def _listen(self, wanted: Object) -> None:
         with suppress(NotStarted, InDoubt):

@@ -60,7 +60,10 @@ async def run(supervisor: Supervisor, settings: Settings, listener: socket.socke
 
 
 async def _wait_to_stop(calls: Calls) -> bool:
-    """Wait for a signal, and then until nothing would be lost. Returns False if a second signal ended the wait."""
+    """Wait for a stop signal, and then until all work has ended and every result has been fetched.
+
+    Returns False if a second signal cut the wait short.
+    """
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, number)

@@ -195,8 +195,8 @@ class _Http(httpx2.AsyncHTTPTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         request.headers.update(self._own_headers.over({"accept-encoding": "identity"}))
-        # Only a POST's fate is recorded. A GET resumes a request that has already been sent, so its failure does not
-        # show that the request did not run. It gets a dummy record.
+        # `post` records whether the request reached the server. A GET only resumes the stream of a request that was
+        # already sent, so a failed GET must not mark that request as unsent. It gets a throwaway record.
         post = (request.method == "POST" and _current_post.get()) or _Post(None)
         sent_at = monotonic()
         try:

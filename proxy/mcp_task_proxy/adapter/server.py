@@ -1,4 +1,4 @@
-"""What the adapter needs of a server, whichever revision it speaks, and the part that both revisions share."""
+"""The base class for talking to the adapted server. It has one subclass for MCP 2026-07-28, and one for older ones."""
 
 import asyncio
 from abc import ABC, abstractmethod

@@ -20,7 +20,7 @@ CONFIRM_SECONDS = 5
 MAY_STILL_ASK_SECONDS = 3600
 """How long a call is remembered after a cancel that the server did not confirm.
 
-Its tool may still be running and asking questions, which must not be mistaken for another call's.
+The tool may still be running, and its elicitation or sampling requests must not be taken for another call's.
 """
 
 # The server numbers its own requests from 0 or 1. Ours start far above, so that a server which prints the
@@ -56,7 +56,7 @@ class Session:
         self._open_questions: dict[bytes, tuple[Call, str]] = {}
         self._log_declined = ThrottledLog()
 
-    # Towards the server
+    # Methods that send to the server
 
     async def request(self, method: str, params: Object) -> Object:
         """Send a request of the adapter's own, and return the `result` or `error` that answers it."""
@@ -140,7 +140,7 @@ class Session:
             tool = text(call.request.params.get("name"))
             log(INFO, "a cancelled call has now ended", tool=tool, ran_to_its_end="result" in answer.result())
 
-    # From the transport
+    # Methods that the transport calls with what comes from the server
 
     def receive(self, message: jsonrpc.Request | jsonrpc.Response, stream_of: int | None = None) -> None:
         """Handle one message from the server.
@@ -174,7 +174,8 @@ class Session:
     def _take_answer(self, request_id: float | None, body: Object) -> None:
         """Give the server's answer to the request that is waiting for it.
 
-        If the answer creates a task, its id is noted here, since the very next message may be a question that names it.
+        If the answer creates a task, the task's id is noted at once, since the server's very next message may be a
+        request for input that names the task.
         """
         if not (answer := self._answers.pop(request_id, None)) or answer.done():
             return

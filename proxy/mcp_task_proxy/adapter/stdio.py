@@ -39,7 +39,7 @@ _ANSWER = re.compile(rb'"(result|error)"\s*:')
 
 @asynccontextmanager
 async def run_command(command: Sequence[str], session: Session) -> AsyncIterator[Send]:
-    # The adapter's own variables hold its tokens, which are no business of the child's.
+    # The adapter's own environment variables may hold its secret tokens, so the child does not inherit them.
     environment = {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
     try:
         # In a session of its own, the child is out of reach of the terminal's Ctrl-C.

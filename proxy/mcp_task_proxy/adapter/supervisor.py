@@ -33,8 +33,8 @@ class Supervisor:
         self.on_change: Callable[[jsonrpc.Request], None] = lambda _: None
         self.on_connect: Callable[[], None] = lambda: None
         self._transports = transports
-        # Try the legacy handshake first. Most servers ask questions by sending requests of their own, which even a
-        # server that knows both revisions can do only in a legacy session.
+        # Try `initialize` (MCP up to 2025-11-25) before `server/discover` (2026-07-28). Most servers ask for input by
+        # sending the client a request, which is possible only in a session that began with `initialize`.
         self._kinds: Sequence[type[Server]] = (ModernServer,) if modern_only else (LegacyServer, ModernServer)
         self._connected = asyncio.Event()
         self._problem = "it has not started yet"

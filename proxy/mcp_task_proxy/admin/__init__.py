@@ -1,1 +1,1 @@
-"""What an operator may see and do, through the store alone. The commands and the dashboard are both built on this."""
+"""Lets an operator inspect and change calls and locks, using only the store. The CLI and the dashboard build on it."""

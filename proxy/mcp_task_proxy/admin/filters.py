@@ -1,4 +1,4 @@
-"""Which calls an operator asked for."""
+"""The filters and search terms with which an operator narrows a list of calls."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ _TERM = re.compile(r'(?:"[^"]*"|\S)+')
 
 
 class Filter(msgspec.Struct, frozen=True):
-    """A call must meet every field that is set."""
+    """Criteria for listing calls. A call matches if it meets every field that is not empty."""
 
     state: str = ""
     upstream: str = ""
@@ -59,7 +59,7 @@ def has_terms(terms: Iterable[str], arguments: Iterable[str], words: Iterable[st
 
 
 def _arguments(call: Summary) -> Iterator[str]:
-    """Each shown argument as `name=value`, and likewise each member of one that is a list."""
+    """Each of the call's stored arguments as lower-case `name=value`. A list also gives one such text for each item."""
     for name, value in call.arguments.items():
         for each in (value, *items(value)):
             yield f"{name}={value_text(each)}".casefold().replace('"', "")

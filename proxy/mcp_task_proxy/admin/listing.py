@@ -17,10 +17,10 @@ _RECENT_CALLS = 200
 
 
 class Reading(NamedTuple):
-    """A snapshot of the store's open and recent calls, with the number of all its calls."""
+    """A snapshot of the calls in the store that are unfinished, need attention or are recent. `total` counts all."""
 
     calls: dict[str, Summary]
-    """The open calls and the most recent closed ones, by id."""
+    """By id, every call that is unfinished or needs an operator's attention, and the most recent of the others."""
     total: int
 
     @classmethod
@@ -86,8 +86,8 @@ class Listing:
     async def _find_closed_matches(self, before: dict[str, Summary], patience: float | None) -> None:
         reading = self._reading
         if not self.is_scanning and not _overlap(before, reading.calls):
-            # The new snapshot does not connect with the last: it is the first, the store was emptied, or many calls
-            # ended in between. The matches may be incomplete, so start again.
+            # This snapshot of recent calls shares no finished call with the previous one: it is the first, the store
+            # was emptied, or many calls ended in between. Matches may have been missed, so search the store again.
             self._closed_matches = {}
             self._scan = asyncio.create_task(self._scan_store()) if reading.total > len(reading.calls) else None
         if self._scan:

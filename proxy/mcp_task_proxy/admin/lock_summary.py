@@ -1,4 +1,4 @@
-"""What may be shown of the locks: the lock table as a replica would have it at this moment."""
+"""Summarizes the locks for an operator, by rebuilding from stored records the lock table that a running proxy has."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -25,7 +25,7 @@ _STATES: dict[Kind, State] = {
     Kind.IN_USE: "in_use",
     Kind.ENDED: "reserved",
 }
-"""A board with several claims on it is shown in the first of these states that applies."""
+"""The state shown for a board (a lockable device) under each kind of claim on it. With several, the first here wins."""
 
 
 class Waiter(msgspec.Struct, frozen=True, rename="camel"):
@@ -37,14 +37,17 @@ class Waiter(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class LockSummary(msgspec.Struct, frozen=True, rename="camel"):
-    """The state of one board, which is whatever a call locks. One that is out of service may still run a call."""
+    """The state of one board: a device, or whatever else a call locks.
+
+    A board that an operator has taken out of service may still be running an earlier call.
+    """
 
     upstream: str
-    """The upstream's name, or that of its `lock_group`."""
+    """The name of the board's upstream or, if several upstreams share their locks, of their `lock_group`."""
     id: str
-    """A short id that an operator can give to `hold` or `release` in place of the board's values."""
+    """A short id for the locked device, which `locks hold` and `locks release` accept in place of its `values`."""
     name: str
-    """The board's values as one text, or its id if `show_arguments` did not let them be stored."""
+    """The argument values that name the locked device, joined. It is `id` if `show_arguments` does not list them."""
     values: Values
     state: State
     since: datetime | None
@@ -78,10 +81,14 @@ class Locks:
                 self._table.put(record.id, claim)
 
     def targets(self) -> list[Target]:
-        """Every board that a call or an operator has a claim on, with its values if any record has them."""
+        """Every board (lockable device) that a call has locked or reserved, or that an operator took out of service.
+
+        Each comes with the argument values that name it, if any stored record has them.
+        """
         found: dict[tuple[str, str], Target] = {}
         for claim in sorted(self._table.claims.values(), key=lambda each: each.order):
-            # A call of store format 2 has only the digest of its lock, which stands in for a board's key.
+            # A call stored by an older release (format 2) lists no boards, only one digest of all that it locks. Treat
+            # that digest as the key of a single board.
             for board in claim.boards or [Board(claim.call.lock)]:
                 known = found.get((claim.scope, board.key))
                 if not (known and known.board.values):
@@ -89,11 +96,14 @@ class Locks:
         return list(found.values())
 
     def claims_on(self, target: Target) -> list[Claim]:
-        """The claims that may keep another caller off the board: locks, operators' holds and reservations."""
+        """Whatever may keep another caller off the target device.
+
+        That is a call's lock, an operator's taking it out of service, or its reservation for a recent call's caller.
+        """
         return [*self._holders(target), *self._table.reservations(*target, self._now)]
 
     def is_followed(self, claim: Claim) -> bool:
-        """Whether the claim's call is still running, and a live proxy is following it."""
+        """Whether the call that has this lock is still running, and a live proxy is tracking its progress."""
         return claim.kind is Kind.IN_USE and claim.call.poller in self._alive and claim.call.phase is not Phase.PARKED
 
     def summary(self, target: Target) -> LockSummary:

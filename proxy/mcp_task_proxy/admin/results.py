@@ -19,7 +19,7 @@ class Prose(msgspec.Struct, frozen=True, tag_field="kind", tag="prose"):
     form: Literal["text", "json"]
     text: str
     uri: str = ""
-    """Set if the text is an embedded file."""
+    """The file's URI if the text is an embedded file, and otherwise empty."""
 
     @property
     def readable(self) -> str:
@@ -83,7 +83,8 @@ def _json(value: Json) -> Prose:
 
 def _shortened(found: re.Match[str]) -> str:
     run = found[0]
-    # Hex dumps, bit strings and lines of dashes also match the pattern. Only base64 has letters past F in both cases.
+    # Hex dumps, bit strings and lines of dashes also match `_BASE64`. Of these, only real base64 has both upper-case
+    # and lower-case letters beyond F.
     is_base64 = len(run) > _LONGEST_BASE64 and re.search("[G-Z]", run) and re.search("[g-z]", run)
     return f"{run[:32]}[... {_size(len(run))} of base64 left out]" if is_base64 else run
 

@@ -1,4 +1,4 @@
-"""The calls of every replica, read from the store by a process that is not one of them."""
+"""Gives an operator's command the calls of all the proxies that share a store, by reading that store directly."""
 
 import asyncio
 import os
@@ -40,7 +40,7 @@ class StoredCalls:
         return list(map(records.call_id_of, await self.store.latest(records.ALL_CALLS, limit)))
 
     async def all_ids(self) -> list[str]:
-        # Ask for a page more than the count, since more calls may arrive between the two requests.
+        # Ask for more ids than were counted, since new calls may be stored between the count and the listing.
         return await self.latest_ids(await self.count() + KEYS_PER_PAGE)
 
     async def scan(self) -> AsyncIterator[list[Summary]]:
@@ -74,7 +74,7 @@ class StoredCalls:
         return payload
 
     async def _stored_result(self, call_id: str) -> Object | None:
-        """Returns None if the call should have a result or an error, and the store lacks it."""
+        """The call's stored result or error. `{}` if it failed without either, and None if one is due but missing."""
         keys = records.call_key(call_id), records.result_key(call_id)
         entries = {entry.key: entry for entry in await self.store.read(keys)}
         record, result = map(entries.get, keys)

@@ -1,4 +1,4 @@
-"""The locks of every replica, read from the store and changed there by a process that serves no calls."""
+"""Lets an operator's command list and change the locks of all the proxies that share a store, directly in the store."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -24,16 +24,17 @@ _LONGEST_VALUE = 254
 
 class Change(NamedTuple):
     lock: LockSummary
-    """The board as it stands afterwards."""
+    """The state of the device's lock after the operator's `hold` or `release`."""
     message: str
     done: bool
 
 
 class StoredLocks:
-    """Lists, holds and releases boards for an operator. Bad input raises `Refused`.
+    """Lets an operator list boards (the devices that calls lock), take them out of service, and free them.
 
-    `via` is the name of the command or page, for the audit file. In the methods, `upstream` may also be the name of a
-    `lock_group`, and `values` name boards as a call's arguments would, or by their ids from the list.
+    `via` names the command or page in use, for the audit file. In the methods, `upstream` is the name of an upstream or
+    of a `lock_group`, and each of `values` is a board's id or the argument value by which calls name the board. Bad
+    input raises `Refused`.
     """
 
     def __init__(self, store: Store, settings: Settings, via: str) -> None:
@@ -46,7 +47,7 @@ class StoredLocks:
         return sorted(claimed, key=lambda lock: (lock.upstream, len(lock.name), lock.name))
 
     async def hold(self, values: Sequence[str], reason: str, upstream: str | None = None) -> list[Change]:
-        """Take boards out of service. An operation that is running on one goes on to its end."""
+        """Take the devices that `values` name out of service, so that no call can lock them. Running calls go on."""
         if not 0 < len(reason := reason.strip()) <= _LONGEST_REASON or not reason.isprintable():
             raise Refused(f"The reason should be one line of 1 to {_LONGEST_REASON} characters. Callers are told it.")
         locks, route, changes = await self._read(), self._route_with_lock(upstream), []
@@ -71,9 +72,9 @@ class StoredLocks:
         return changes
 
     async def release(self, values: Sequence[str], upstream: str | None = None, *, force: bool = False) -> list[Change]:
-        """Free boards that are out of service, reserved, or locked by a call whose fate is unknown.
+        """Free the devices that `values` name, if out of service, reserved, or locked by a call whose fate is unknown.
 
-        With `force`, also free a board whose call is known to be still running.
+        With `force`, also free a device whose call is known to be still running.
         """
         locks = await self._read()
         targets = self._targets(locks, self._scope_to_release(locks, upstream), values)
@@ -119,9 +120,9 @@ class StoredLocks:
         return routes[_chosen(routes, self._group_or_name(upstream))]
 
     def _scope_to_release(self, locks: Locks, upstream: str | None) -> str:
-        """The scope (an upstream or a lock group) that `upstream` names, or the only scope if it is None.
+        """The id of the scope named `upstream`. A scope is an upstream, or a group of upstreams that share locks.
 
-        A scope counts if the settings give it a lock, or if the store still has a lock in it.
+        `upstream` may be None if only one scope has locks, either in the settings or left in the store.
         """
         scopes = {scope_of(route.id, route.lock_group) for route in self._routes if route.has_lock}
         by_name = {locks.scope_names[scope]: scope for scope in (*scopes, *(each.scope for each in locks.targets()))}

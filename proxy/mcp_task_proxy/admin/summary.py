@@ -23,7 +23,7 @@ STATES = (
 
 
 class Summary(msgspec.Struct, frozen=True, rename="camel"):
-    """The facts about a call that are safe to show. The full record has secrets, such as ticket ids."""
+    """The facts about a call that are safe to show. The full record has secrets, such as ids that fetch its result."""
 
     call_id: str
     task_id: str
@@ -58,7 +58,7 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
     shortened: bool
     """The result could not get through to the client, which was given only its beginning."""
     fills_quota: bool
-    """The call counts towards its caller's `max_held_calls`, and only an operator's release can change that."""
+    """The call's task cannot be polled, so it takes up one of its caller's `max_held_calls` until it is released."""
     is_job: bool
     cancel_given_up: bool
     """A cancel was ordered, and since then the proxy has given up on reaching the upstream."""
@@ -105,9 +105,9 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def releasable(self) -> bool:
-        """Whether an operator may release the call's lock, or its place in its caller's quota.
+        """Whether an operator may free the call's lock, or stop the call from counting towards its caller's quota.
 
-        A lock is not releasable while a proxy follows the call, since another call could then run on the same board.
+        A lock cannot be freed while a proxy still tracks the running call, or two calls could use one device at once.
         """
         return self.fills_quota or (self.lock == "held" and (self.stalled or bool(self.ended_at)))
 
@@ -155,8 +155,8 @@ def value_text(value: msgspec.Raw) -> str:
 def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, stored_until: float) -> Summary:
     """Build the operator's view of a stored call.
 
-    `alive` names the running replicas. It is needed because a killed replica leaves records that still say that the
-    call is being polled and that its client is attached.
+    `alive` names the proxy processes that are running. It is needed because a killed one leaves records that still say
+    that the call is being polled and that its client is connected.
     """
     ended_at, reason = call.since if call.outcome else expired_at, call.detail
     if expired_at and not call.outcome:
@@ -174,7 +174,7 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
         started_at=moment(call.started_at),
         ended_at=moment(ended_at) if ended_at else None,
         status=call.status,
-        # Servers often leave their last progress message on a completed task.
+        # Hide a completed task's message: servers often leave a stale progress message there.
         status_message="" if call.outcome is Outcome.COMPLETED else call.message,
         reason=reason if ended_at or call.phase is Phase.UNREACHABLE else "",
         attached=attached,
@@ -203,11 +203,12 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
 def _state(call: Call, alive: frozenset[str]) -> str:
     if call.outcome:
         return call.outcome.value
-    # A queued call is never shown as orphaned, even with no proxy running. That state would suggest that its task might
-    # be running, and this call has not been sent.
+    # A call that is queued for a lock is never shown as orphaned (left with no live proxy). That state would suggest
+    # that its task might be running, and this call has not been sent.
     if call.phase is Phase.QUEUED:
         return call.phase.value
-    is_served = call.poller in alive if call.poller else bool(alive)  # A record of format 1 names no poller.
+    # `poller` is the proxy that polls the call's task. The oldest records (format 1) lack it, so any live proxy counts.
+    is_served = call.poller in alive if call.poller else bool(alive)
     if not is_served:
         return ORPHANED
     if call.phase in _STALLED_PHASES:
@@ -219,7 +220,7 @@ def _state(call: Call, alive: frozenset[str]) -> str:
 
 def _canceller(call: Call) -> str:
     if call.cancelled_by_operator:
-        return call.cancelling_operator or "operator"  # Records of formats 1 and 2 do not name the operator.
+        return call.cancelling_operator or "operator"  # Older releases did not store the operator's name.
     return "client" if call.cancelled_at else ""
 
 

@@ -34,7 +34,7 @@ _MEANINGS = {
 
 
 def headline(call: Summary) -> str:
-    """The one thing to say about a call in a table."""
+    """The most important fact about a call, in a few words for its row in a table."""
     if call.cancel_ordered and not call.ended_at:
         return f"Cancel waits: {cancel_obstacle(call) or 'the upstream has not ended the operation'}"
     if call.failing_since:

@@ -189,7 +189,8 @@ async def _find(store: StoredCalls, wanted: str) -> Summary:
 def _may_mean(wanted: str, call: Summary) -> bool:
     """Whether `wanted` is the start of the call's id or of its task's id.
 
-    A job's id must match in full. Servers number their jobs, so `job-1` must not select `job-12`.
+    If the call is a job (work begun by a server's own start tool), `task_id` is the job's id and must match in full.
+    Servers number their jobs, and `job-1` must not select `job-12`.
     """
     names_task = call.task_id == wanted if call.is_job else call.task_id.startswith(wanted)
     return names_task or call.call_id.startswith(wanted)

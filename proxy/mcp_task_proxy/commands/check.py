@@ -143,7 +143,7 @@ def _describe(profile: Profile, route: Route, settings: Settings) -> Finding:
     on_server = [Tool(each) for each in profile.tools]
     served = [Tool(members(each)) for each in each_item(with_jobs({"tools": profile.tools}, route)["tools"])]
     names, locks = ToolNames(served, route), LockAdvice(served, route)
-    # A misspelt name in `lock` is a fault and not a note, because that lock would protect nothing.
+    # A misspelt argument name in the `lock` setting fails the check, because that lock would protect nothing.
     faults = [*job_faults(on_server, route), *names.unmatched_arguments("lock")]
     notes = [
         *_server_notes(profile, route),

@@ -1,4 +1,4 @@
-"""What `check` finds out about one subject, and how that is printed."""
+"""What the `check` command finds out about one subject, such as the store or an upstream, and how it is printed."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -11,7 +11,7 @@ _LONGEST_LINE = 4000
 class Verdict(StrEnum):
     OK = "ok"
     NOTE = "note"
-    """The subject may well work, but not as the operator probably expects."""
+    """The thing that was checked may well work, but not as the operator probably expects."""
     FAILED = "FAILED"
 
 

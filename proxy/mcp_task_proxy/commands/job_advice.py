@@ -1,4 +1,7 @@
-"""What `check` says of jobs: whether the configured ones fit the server, and which tools look like one."""
+"""The `check` command's advice on jobs. A job shows a server's start, status and result tools as one tool.
+
+This checks the configured jobs against the server's tools, and suggests tools that could be made into a job.
+"""
 
 import json
 import re
@@ -19,7 +22,7 @@ _STARTS_A_JOB = re.compile(r"background (job|task|process)|in the background|ret
 
 
 def job_faults(tools: list[Tool], route: Route) -> Iterator[str]:
-    """Each way in which a configured job names a tool or an argument that the server does not have."""
+    """Yield a message for each tool or argument in the `jobs` settings that does not fit the server's `tools`."""
     listed = {tool.name: tool for tool in tools}
     for name, job in route.jobs.items():
         for role, tool_name in ({"start": job.start} | job.follow_up_tools).items():

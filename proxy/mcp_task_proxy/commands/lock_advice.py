@@ -10,7 +10,7 @@ from mcp_task_proxy.settings import Route
 
 class LockAdvice:
     def __init__(self, tools: list[Tool], route: Route) -> None:
-        """`tools` are those that clients see, with each job in place of its start tool."""
+        """`tools` is the list that clients see, in which a configured job has replaced the tool that starts it."""
         self._tools, self._route = tools, route
         self._locking = [tool for tool in tools if self._lock_arguments(tool) or route.policy(tool.name).lock_value]
 
@@ -54,7 +54,7 @@ class LockAdvice:
         return [tool for tool in self._tools if tool.name not in locking]
 
     def _survives_restart(self, tool: Tool, profile: Profile) -> bool:
-        """Whether a call of this tool loses nothing if the proxy restarts, because it runs as a task or a job.
+        """Whether a call of this tool survives a proxy restart, because it is polled by id, as a task or a job is.
 
         A read-only tool counts too, since it is usually quick and can be called again.
         """

@@ -45,7 +45,7 @@ class SessionTaken(Declined):
 
 
 async def probe(upstream: Upstream, headers: Headers) -> Profile:
-    """Find out the upstream's era, tasks and tools. Raises `UpstreamFailure` or `Declined`."""
+    """Find out the upstream's MCP versions, task support and tools. Raises `UpstreamFailure` or `Declined`."""
     try:
         return await _probe(upstream, headers)
     except Rejected as rejection:
@@ -61,11 +61,13 @@ async def _probe(upstream: Upstream, headers: Headers) -> Profile:
     try:
         answer = await upstream.discover(envelope, headers)
     except (Rejected, Unanswered) as failure:
-        # This failure does not show whether the server is legacy, so try `initialize` next, as `serve` would.
+        # `server/discover` failed in a way that does not show whether the server is just too old to know it. So try the
+        # older handshake, `initialize`, as `serve` would.
         with suppress(UpstreamFailure, Declined, Malformed):
             return await _probe_legacy(upstream, headers)
         raise failure
-    # The server looks legacy, but so does a wrong URL path. Only `initialize` tells the two apart.
+    # None means that the server does not know `server/discover`. It may predate 2026-07-28, or the URL's path may be
+    # wrong. Only `initialize` tells the two apart.
     if answer is None:
         return await _probe_legacy(upstream, headers)
 
@@ -110,7 +112,7 @@ async def _refuses_another_session(upstream: Upstream, headers: Headers) -> bool
 
 
 async def _tools(capabilities: Json, list_tools: ListTools) -> list[Object]:
-    """Every tool that the server lists. Raises `Declined` if it answers with an error, which is not an empty list."""
+    """Every tool that the server lists. An error answer raises `Declined`, so that it is not taken for "no tools"."""
     if "tools" not in members(capabilities):
         return []
     return [

@@ -89,7 +89,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Drain first, since uvicorn would only wait for open streams and then cancel them."""
+        """Let the proxy end its responses cleanly first. Uvicorn alone would wait for them, and then cancel them."""
         log(INFO, "draining")
         # A load balancer keeps using its open connections even after this replica has left its pool. So close the idle
         # ones now, and the rest after their response. New connections are still accepted, for resumes and health
@@ -104,7 +104,7 @@ class _Server(uvicorn.Server):
 def _calm_garbage_collector() -> None:
     """Make full garbage collections rare, and exempt the objects that exist now, such as imported modules.
 
-    A full collection visits every held call, and keepalives are delayed while it runs.
+    A full collection visits the objects of every call in memory, and delays keepalives to clients while it runs.
     """
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)

@@ -27,7 +27,7 @@ from mcp_task_proxy.wire.values import Object, encode, member, parse
 _KIB = 1024
 _ANSWER_SECONDS = 30
 _LATE_SECONDS = 5
-"""How long after its due time an event is taken for lost."""
+"""How long past a test stream's planned end to wait for its last event, before the stream counts as stalled."""
 _BUFFERED_SECONDS = 2
 """An event that arrives this late was held back by the gateway."""
 _SAME_LIMIT_SECONDS = 0.5
@@ -121,7 +121,7 @@ class _Probe:
         return False
 
     async def _largest_request(self) -> int | None:
-        """The size in bytes of the largest request that the gateway passes, or None if it passes the proxy's limit.
+        """The size in bytes of the largest request that the gateway lets through. None if it allows `REQUEST_BYTES`.
 
         The size is doubled until a request is refused, and then found by bisection to within a sixteenth.
         """
@@ -200,8 +200,8 @@ def _limits_from(busy: _Stream, silent: _Stream, largest_request: int | None) ->
     buffers = busy.last_tick is None or busy.longest_delay >= _BUFFERED_SECONDS
     total = busy.cut_at
     if busy.last_tick and busy.last_tick.ending is None and not buffers:
-        # Take the total timeout from the last event that arrived, and not from when the stream closed. Some gateways
-        # close it only at the next write after their timeout, or never.
+        # Work out the gateway's limit on a response's duration from the last event that arrived, and not from when the
+        # stream closed. Some gateways close it only at the next write after their timeout, or never.
         total = busy.last_tick.age + TICK_SECONDS
     idle = silent.cut_at
     if idle is not None and total is not None and idle > total - _SAME_LIMIT_SECONDS:

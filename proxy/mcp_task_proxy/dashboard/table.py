@@ -61,7 +61,7 @@ class Table:
         self._turn = asyncio.Lock()
 
     def invalidate(self) -> None:
-        """Have the next page read the store again, so that it shows what an operator has just done."""
+        """Expire the cached snapshot of the store, so that the next page shows what an operator has just done."""
         self._stale_at = 0
 
     async def page(self, query: Query) -> Object:

@@ -74,12 +74,12 @@ class JobSettings(BaseModel, frozen=True):
 
     @property
     def id_parameter(self) -> str:
-        """The argument by which the follow-up tools take the job's id."""
+        """The name of the argument in which the job's status, result and cancel tools take its id."""
         return self.id_argument or (self.id[-1] if isinstance(self.id, tuple) else "")
 
     @property
     def follow_up_tools(self) -> dict[str, str]:
-        """The tools that take the job's id, by the name of their setting."""
+        """The names of the job's status, result and cancel tools, keyed by those roles. Unset ones are left out."""
         tools = {"status": self.status, "result": self.result, "cancel": self.cancel}
         return {role: tool for role, tool in tools.items() if tool}
 

@@ -110,7 +110,8 @@ def _merged(*levels: Policy) -> Policy:
         if "lock" in level.model_fields_set and not level.lock:
             given.pop("lock_value", None)
         given |= {name: getattr(level, name) for name in level.model_fields_set & fields}
-    # The result is not validated: one level may set a lock and another `record_first = "never"`, and the lock wins.
+    # Skip validation. It refuses a lock together with `record_first = "never"`, but the two may come from different
+    # levels, and then the lock takes precedence.
     return Policy.model_construct(**given)
 
 
@@ -133,7 +134,7 @@ class Route:
     forward_proxy: str | None = field(default=None, repr=False)
     """A URL, which may hold a password, or `env`. None to connect directly."""
     jobs: Mapping[str, JobSettings] = field(default_factory=dict, hash=False)
-    """The upstream's jobs, by the name of the tool that clients see."""
+    """The upstream's jobs, each showing its start, status and result tools as one tool, by that one tool's name."""
     lock_group: str = ""
 
     @cached_property
@@ -146,7 +147,7 @@ class Route:
         return any(policy.takes_lock for policy in (self.default_policy, *self.tool_policies.values()))
 
     def job_started_by(self, tool: str) -> str | None:
-        """The name of the job that `tool` starts, or None.
+        """The name of the entry in the `jobs` settings whose start tool is `tool`, or None.
 
         Case and separators are ignored in the comparison, since a server may ignore them too.
         """

@@ -160,7 +160,7 @@ def _argument_name(name: str) -> str:
 
 
 def _lock_value(value: object) -> object:
-    """Accept a board's number without quotes, and take an empty string to mean that there is no `lock_value`."""
+    """Normalize `lock_value`, which names the device that a tool locks. Integers become text, and "" means none."""
     if value == "":
         return ()
     parts = [value] if type(value) is int else _items(value)

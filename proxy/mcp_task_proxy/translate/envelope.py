@@ -1,4 +1,4 @@
-"""Checks the envelope of a modern request, and the headers that mirror it."""
+"""Checks the version and capabilities in a 2026-07-28 request's `_meta`, and the headers that copy its fields."""
 
 from mcp_task_proxy.spec import (
     CLIENT_CAPABILITIES_META_KEY,

@@ -25,7 +25,7 @@ def negotiate(initialize: Object) -> Revision:
 
 
 def envelope(capabilities: Json, client_info: Json = None) -> Object:
-    """The `_meta` of a modern request from a client that takes tasks."""
+    """The `_meta` of a 2026-07-28 request: the version, the client's info, and its capabilities with Tasks added."""
     meta = {
         PROTOCOL_VERSION_META_KEY: MODERN.name,
         CLIENT_CAPABILITIES_META_KEY: tasks.with_tasks(capabilities),

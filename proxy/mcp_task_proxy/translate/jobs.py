@@ -1,4 +1,8 @@
-"""Jobs: listing one tool in place of a start tool, and reading what a job's tools answer."""
+"""Rewrites tool lists and reads tool results for jobs.
+
+A job shows clients one tool in place of a server's start tool. The proxy calls the start tool, polls the status tool,
+and answers with the result.
+"""
 
 import re
 from collections.abc import Iterator
@@ -29,12 +33,16 @@ from mcp_task_proxy.wire.values import (
 
 _WAITS = "This call waits until the job has ended, and returns its result. There is no job id to poll."
 _LONGEST_EXCERPT = 1000
-# The longest answer that is read as saying "no such job". A longer one is a job's output, which may say anything.
+# Only a tool's answer of up to this many characters is searched for "no such job". A longer one is probably the job's
+# own output, which could contain those words by chance.
 _LONGEST_DENIAL = 300
 
 
 def with_jobs(page: Object, route: Route) -> Object:
-    """A page of `tools/list` with each job in place of its start tool, and of any tool that has the job's name."""
+    """A page of `tools/list` in which each job's start tool is replaced by a tool that waits for the job's result.
+
+    A server's tool that has the same name as such a replacement is left out.
+    """
 
     def listed() -> Iterator[Json]:
         for tool in each_item(page.get("tools")):

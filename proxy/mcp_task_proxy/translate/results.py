@@ -1,4 +1,4 @@
-"""A modern result, in a form that the client's revision allows."""
+"""Converts a result of MCP 2026-07-28 to a form that an older client's revision allows."""
 
 from contextlib import suppress
 from itertools import chain

@@ -1,4 +1,4 @@
-"""Tool definitions: what a legacy client is shown, and what the proxy must do on its behalf."""
+"""Rewrites tool definitions for clients older than MCP 2026-07-28, and extracts what is needed to call each tool."""
 
 import re
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ class TaskSupport(StrEnum):
 
 
 class Traits(NamedTuple):
-    """What the proxy needs from a tool's definition in order to call it, and to recognize a repeat of a call."""
+    """What the proxy needs from a tool's definition in order to call it, and to recognize a client's retry."""
 
     header_params: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Each `Mcp-Param-*` header, with the path of the argument that it mirrors."""
@@ -52,7 +52,10 @@ class Traits(NamedTuple):
     defaults: Defaults = NO_DEFAULTS
     task_support: TaskSupport = TaskSupport.FORBIDDEN
     number_arguments: tuple[str, ...] = ()
-    """The arguments that take a number. A job's id is kept as text, and is sent to one of these without quotes."""
+    """The arguments whose type is a number.
+
+    The proxy stores the id of a server's background job as text, and must send it to such an argument as a number.
+    """
 
     def headers_for(self, arguments: Json) -> headers.Headers:
         mirrored = {}

@@ -22,7 +22,7 @@ from mcp_task_proxy.wire.values import (
 def only_allowed(data: bytes | bytearray, allows: Callable[[str], bool]) -> bytes | bytearray:
     """The message or batch in `data`, with the tools that the caller may not use removed from any list of tools.
 
-    A list is recognized by its shape, because on a resumed stream the proxy has not seen the request that it answers.
+    A `tools/list` result is recognized by its shape, because on a resumed stream the proxy has not seen the request.
     """
     with suppress(Malformed):
         whole = parse_tolerantly(data)

@@ -14,7 +14,7 @@ TICK_SECONDS = 0.1
 
 
 class InUse(Struct):
-    """The running proxy's settings that must fit its gateway. They are the answer to a probe without `seconds`."""
+    """The proxy's settings that must suit its gateway's timeouts. A probe request without `seconds` returns them."""
 
     keepalive_seconds: float
     max_stream_seconds: float | None

@@ -38,7 +38,7 @@ _ONE_HOP = frozenset(
 )
 
 SINGLE_VALUED = ("content-type", VERSION, SESSION, METHOD)
-"""Equal repeats of these headers count as one. They occur when a user sets a header that the SDK also sets."""
+"""If one of these headers comes twice with the same value, it counts once. A user and an SDK may both have set it."""
 
 _LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
 _SEPARATORS = {"cookie": "; ", "set-cookie": "\n"}  # Each Set-Cookie must go out on a line of its own.

@@ -1,4 +1,4 @@
-"""The nesting of JSON text of any size. It is read a piece at a time, so that no step takes long or copies much."""
+"""Finds the nesting depth and array items of JSON text of any size, a piece at a time to limit time and copying."""
 
 import re
 from collections.abc import Iterator

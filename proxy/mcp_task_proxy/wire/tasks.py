@@ -11,7 +11,10 @@ IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 NOT_STARTED_KEY = "mcp-task-proxy/notStarted"
 """True in an error's `data` when the server knows that the tool did not run."""
 JOB_META_KEY = "mcp-task-proxy/job"
-"""The `_meta` key that marks a tool call as part of a job, so that an adapter does not shut down during the job."""
+"""The `_meta` key with which the proxy marks a tool call as starting or following a job (a server's background work).
+
+`mcp-task-proxy adapt` reads it, so that it does not shut its server down between two polls of the job.
+"""
 STARTS_JOB, FOLLOWS_JOB = "starts", "follows"
 
 
@@ -47,7 +50,7 @@ def read_task(result: Object) -> Task:
     task_id = text(result.get("taskId"))
     if not task_id:
         raise Malformed('a task came without a "taskId"')
-    hint = number(result.get("pollIntervalMs", result.get("pollInterval")))  # 2025-11-25 has `pollInterval`.
+    hint = number(result.get("pollIntervalMs", result.get("pollInterval")))  # The second name is 2025-11-25's.
     ttl = number(result.get("ttlMs", result.get("ttl")))
     return Task(
         id=task_id,
