@@ -116,7 +116,7 @@ def _ending(live: LiveCall) -> Object:
 
 
 def _line(call: Call | None, upstream: str, facts: Object) -> bytes:
-    """One line of the audit file, as JSON. `call` is None for an operator's hold on a board, which has no call."""
+    """One line of the audit file, as JSON. `call` is None when an operator takes a device out of or into service."""
     common = {
         "time": datetime.fromtimestamp(time(), UTC).isoformat(timespec="milliseconds"),
         "event": None,

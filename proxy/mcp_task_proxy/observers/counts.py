@@ -1,4 +1,4 @@
-"""A call's life, as metrics."""
+"""Updates the metrics for each event that happens to a call."""
 
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import TOOL_CALL, Closing

@@ -1,4 +1,4 @@
-"""What an event means, where more than one observer must agree on it."""
+"""Interprets a call's events, so that the log, the metrics, the audit file and the spans agree on what happened."""
 
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import Outcome
@@ -13,7 +13,7 @@ _LARGEST_HANDLE_BYTES = 16 * 1024
 def is_ending(live: LiveCall, event: on.Event) -> bool:
     """Whether the event ended the call.
 
-    `Adopted` (a takeover from a dead replica) does so if the call has no task, since there is then nothing to poll.
+    `Adopted` (a takeover from a dead replica) ends a call that has no task, since there is then nothing to poll.
     """
     return type(event) is on.Ended or (type(event) is on.Adopted and live.call.outcome is not None)
 

@@ -29,7 +29,7 @@ class Gauges:
         self._upstreams |= {upstream.route.name: upstream for upstream in served}
         self._measure_calls()
         self._measure_upstreams(served)
-        # While the store is slow or down, the counts keep their last values, and `store_up` tells why.
+        # While the store is slow or down, these gauges keep their last values, and the `store_up` metric shows why.
         with suppress(StoreUnavailable, TimeoutError):
             async with asyncio.timeout(_STORE_SECONDS):
                 for upstream in self._upstreams.values():

@@ -1,4 +1,4 @@
-"""A call's life, as log lines."""
+"""Writes a log line for each notable event that happens to a call."""
 
 from collections.abc import Callable
 from logging import DEBUG, ERROR, INFO, WARNING
@@ -110,8 +110,8 @@ def _attached(live: LiveCall, event: on.Attached) -> None:
         if event.ticket.joined and not event.ticket.round:
             log_call(live, INFO, "rejoined")
     elif event.after_cut and live.call.stream_limit:
-        # Advise measuring the gateway, and do not quote `stream_limit`. That was guessed from when the stream broke,
-        # and is often far below the gateway's real timeout.
+        # The client resumed a stream that broke, perhaps at a gateway's timeout. Advise measuring that timeout. Do not
+        # quote `stream_limit`, which is only a guess from when the stream broke, and is often far too low.
         remedy = "if a gateway caps response time, `mcp-task-proxy check --through URL` finds max_stream_seconds"
         log_call(live, WARNING, "resumed after a cut", remedy=remedy)
     else:

@@ -1,7 +1,7 @@
-"""A call's life, as a span in its caller's trace. Only `tracing` imports this, as it needs the extra `otel`.
+"""Records each tool call as an OpenTelemetry span in its caller's trace.
 
-A span cannot pass between processes. So it lasts while this replica has a part in the call, and each replica that
-carries the call on adds one of its own, under the same parent.
+A span cannot pass between processes, so each replica that works on the call adds its own, under the same parent. Only
+`tracing` imports this module, which needs the optional `otel` dependencies.
 """
 
 import os
@@ -47,7 +47,10 @@ _extract = TraceContextTextMapPropagator().extract
 
 
 class Spans:
-    """Uses its own tracer provider, and so leaves the global one to a program that embeds the proxy."""
+    """Exports a span for each tool call.
+
+    It has its own tracer provider, and so leaves the global one to a program that embeds the proxy.
+    """
 
     def __init__(self, replica: str, max_held_calls: int) -> None:
         self._replica = replica
@@ -56,7 +59,8 @@ class Spans:
         self._provider = TracerProvider(
             resource=defaults.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
         )
-        # Every held call's span ends at once when the proxy stops, so the export queue needs room for them all.
+        # The spans of up to `max_held_calls` unfinished calls end together when the proxy stops, so the export queue
+        # needs room for them all.
         room = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else max_held_calls + _QUEUED_SPANS
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(), max_queue_size=room))
         self._tracer = self._provider.get_tracer(_NAME)

@@ -1,4 +1,7 @@
-"""Asking the upstream whether a caller may reach a held call, where the record cannot tell. `core.access` decides."""
+"""Asks the upstream whether a caller may reach a stored call, when the call's record alone cannot tell.
+
+The rules for when to ask, and for what each answer means, are in `core.access`.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -16,8 +19,9 @@ _ASK_SECONDS = 5
 async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, last_try: bool = False) -> Access:
     """Return whether the caller may reach the call, asking the upstream if need be. This does not change the call.
 
-    `proof` is a ticket whose secret id the caller showed. With `last_try`, the upstream's "no such task" denies access,
-    where it would otherwise leave it unsure. Raises the upstream's 401 if the credentials need renewing.
+    `proof` is the ticket (the record of an earlier request for this call) whose secret id the caller showed, if any. If
+    the upstream answers "no such task", access is denied with `last_try`, and may be left `UNSURE` without it. Raises
+    the upstream's 401 if the caller's credentials need renewing.
     """
     inquiry = access.decide(live.call, caller, proof, live.caller, live.upstream.route.headers, last_try=last_try)
     if isinstance(inquiry, Access):
@@ -42,8 +46,8 @@ async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
         if await live.driver.watch(link):
             return Finding.ACCEPTED
     if inquiry.verdict(Finding.NO_SUCH_TASK) is Access.UNSURE and not live.missed:
-        # The upstream may be hiding the task from this caller, or may have forgotten it. If the call's own credentials
-        # still find the task, it is being hidden.
+        # The upstream said "no such task". It may be hiding the task from this caller, or may have forgotten it. If the
+        # credentials that the proxy normally polls with still find the task, it is being hidden.
         with suppress(ClientCredentialRefused):
             if await live.driver.watch(CallLink(live)):
                 return Finding.FORBIDDEN
@@ -51,7 +55,7 @@ async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
 
 
 async def challenge_if_refused(live: LiveCall, caller: Caller) -> None:
-    """If the call is parked, try the caller's credentials on its task, and raise the upstream's 401 if it gives one.
+    """If the call is parked (its polls wait for valid credentials), poll it with the caller's, and raise any 401.
 
     The client needs to see that 401, because some clients renew their token only when they get one.
     """

@@ -1,4 +1,4 @@
-"""Taking a new request in: it joins an earlier call, becomes a call of its own, or is refused."""
+"""Decides what becomes of a new request: it shares the result of an earlier call, starts a call, or is refused."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -33,7 +33,7 @@ BeforeSending: TypeAlias = Callable[[LiveCall], Awaitable[None]]
 
 
 class PendingReply(Protocol):
-    """What admission needs of a client's HTTP response, before the request has a call."""
+    """A client's HTTP response before its request has a call. `gone` says whether the client has hung up."""
 
     waker: Waker
     gone: bool
@@ -57,9 +57,10 @@ class Admission:
         self._slow_tools, self._supervisor, self._deadlines, self._clock = slow_tools, supervisor, deadlines, clock
 
     async def call_for(self, submission: Submission, ticket: Ticket, reply: PendingReply) -> LiveCall:
-        """The call that the ticket joins, or one started for it. Raises `Refused` or `ClientCredentialRefused`.
+        """Return the earlier call that this request retries, or else start a new call for it.
 
-        Attach the ticket before the next `await`, so that a parallel request with the same key finds the call.
+        `ticket` is the record of the request. Attach it to the call before the next `await`, so that a parallel request
+        with the same idempotency key finds the call. Raises `Refused` or `ClientCredentialRefused`.
         """
         asked, ticket.takes_tasks = _NO_OPERATION, submission.outgoing.takes_tasks
         try:
@@ -76,7 +77,7 @@ class Admission:
             raise
 
     def report_refusal(self, submission: Submission, reason: str, asked: Operation) -> None:
-        """Tell the observers of a request that will not be sent."""
+        """Record in the log, the metrics, the audit file and the spans that a request was refused."""
         call = submission.as_call(asked, self._repository.settings, self._store.replica, self._clock.now())
         self._repository.new(call, submission.driver).apply(on.Refused(reason))
 
@@ -99,8 +100,8 @@ class Admission:
             raise unless_joined or Refused(NO_STORE)
         call, twin_check = self._new_call(submission, asked, ticket), earlier
         if not (is_required or twin_check):
-            # The slow tools are looked up only after reading the store above, since a peer may just have added this
-            # one.
+            # A call of a tool that is known to be slow may be stored before it is sent. The tool is looked up only now,
+            # after the store was read above, since another replica may just have marked it as slow.
             is_known_slow = self._slow_tools.has(submission.driver.upstream.id, submission.name)
             tries = admission.tries_to_record(ticket, submission.policy, is_known_slow=is_known_slow)
             return self._start(call, submission, partial(try_to_record, self._repository) if tries else None)
@@ -110,9 +111,9 @@ class Admission:
         return self._start(call, submission, partial(self._record, ticket, others_with_key, twin_check))
 
     async def _catch_up_fully(self, ticket: Ticket) -> bool:
-        """Read the store's changes up to the request's arrival, and load finished calls that share one of its keys.
+        """Read the store's changes up to the request's arrival, and load finished calls with its idempotency keys.
 
-        Returns whether both succeeded.
+        Returns whether both steps succeeded.
         """
         return await self._feed.sync(ticket.asked_at) and await self._load_keyed(ticket)
 
@@ -137,7 +138,8 @@ class Admission:
             if isinstance(earlier, LiveCall):
                 if not await self._locks.outlast_orphan(earlier):
                     return earlier
-            # A parallel request with the same key may have become a call during those waits.
+            # A parallel request with the same idempotency key may have started a call during the `await` above. If so,
+            # look again.
             elif keyed.issuperset(self._repository.keyed(ticket)):
                 return earlier
 
@@ -164,10 +166,11 @@ class Admission:
     async def _record(
         self, ticket: Ticket, other_callers: frozenset[LiveCall], twin_check: TwinCheck | None, live: LiveCall
     ) -> None:
-        """Store the call, and wait until it may be sent: it has won its key, is no repeat, and has its boards.
+        """Store the call, and wait until it may be sent. Raises `Refused` if it must not be.
 
-        `other_callers` are the calls that already had the same key, and that the request did not join. They do not
-        count as rivals for the key. Raises `Refused` if the call must not be sent.
+        The call must win any race for its idempotency key, prove not to be a retry of an earlier call, and get its
+        device locks. `other_callers` are left out of the race: they are the calls that already had the key when the
+        request was found not to be a retry of them.
         """
         if ticket.keys:
             await self._take_key(live, ticket, {live.call.id, *(each.call.id for each in other_callers)})

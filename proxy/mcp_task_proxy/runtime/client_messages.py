@@ -1,4 +1,4 @@
-"""What a client sends about a call outside its stream: a cancel, an answer, or only a renewed token."""
+"""Handles what a client sends about a running call: a cancel, a reply to a server's question, or a renewed token."""
 
 import asyncio
 from contextlib import suppress
@@ -27,7 +27,7 @@ _UNKNOWN_SECONDS = 60
 
 
 async def cancel(service: CallService, upstream: Upstream, caller: Caller, params: Object, arrived_at: float) -> bool:
-    """Apply a client's cancel before returning, since the client's next request may be a repeat.
+    """Apply a client's cancel before returning, since the cancel affects how a retry that follows it is treated.
 
     Returns whether the cancelled request was found. If it was not, the search goes on in the background.
     """
@@ -58,7 +58,7 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
         return bool(closing) or access is not Access.UNSURE
 
     async def close_later() -> None:
-        """Keep looking for the cancelled request, which may be waiting to join a call, or may not be stored yet."""
+        """Keep looking for the cancelled request, which may not have been given a call yet, or not been stored yet."""
         for pause in _RETRY_SECONDS:
             await asyncio.sleep(pause)
             if await close(wanted.at + _RETRY_SECONDS[0] * bool(service.membership.peers)):
@@ -90,7 +90,10 @@ async def _see_it_through(service: CallService, live: LiveCall) -> None:
 
 
 async def answer(service: CallService, upstream: Upstream, caller: Caller, response: jsonrpc.Response) -> bool:
-    """Pass on a client's reply to a question. Returns whether the reply's id is that of a question of the proxy's."""
+    """Pass on a client's reply to an upstream's question, such as an elicitation.
+
+    Returns False if the reply's id is not of the form that the proxy gives the questions that it relays.
+    """
     match (text(response.id) or "").split("."):
         case [call_id, ticket_id, ref] if call_id.isalnum() and ref.isalnum():
             event: on.Event = on.Answered(ref, detached(response.body.get("result")))
@@ -116,8 +119,8 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
             return True
         live = found[0]
         question = next((each for each in live.call.questions if each.ref == ref), None)
-        # An error reply cancels the task. So while the store is unreachable, a replica that is not the poller puts the
-        # reply off: the question may have been withdrawn without its knowing.
+        # An error reply cancels the task, which would be wrong if the upstream has withdrawn the question. Only the
+        # replica that polls the task knows that while the store is unreachable, so any other tries again later.
         if type(event) is on.Closed and live.call.poller != service.replica and not service.feed.reachable:
             return False
         if question and not question.settled:
@@ -140,7 +143,7 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
 
 
 async def renew_credentials(service: CallService, caller: Caller) -> None:
-    """Poll a session's calls with the credentials that it has just brought, which are new to this replica."""
+    """Switch the polling of a session's unfinished tasks to the new credentials that `caller` has just sent."""
     for live in list(service.repository.of_session(caller.session)):
         call = live.call
         is_needed = call.poller == service.replica or call.phase is Phase.PARKED or live.caller

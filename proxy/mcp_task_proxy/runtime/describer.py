@@ -1,4 +1,7 @@
-"""Works out a tool call's `Operation`, which needs the default values in the tool's input schema."""
+"""Works out a tool call's `Operation`: digests by which to recognize a retry, and the devices to lock.
+
+Both depend on the default values in the tool's input schema, since a client may leave those arguments out.
+"""
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -28,10 +31,11 @@ class Describer:
         """
 
     async def describe(self, submission: Submission, *, has_key: bool = False) -> tuple[Operation, Refused | None]:
-        """Return the call's `Operation`, and a refusal if its lock or key depends on defaults that are not known.
+        """Return the call's `Operation` (the digests of its arguments, and the devices to lock), and any refusal.
 
-        The refusal is returned and not raised, because the request may still join an earlier call whose arguments were
-        spelled the same. Raises the upstream's 401.
+        The call is refused if its lock or idempotency key depends on argument defaults that are not known. The refusal
+        is returned and not raised, because the request may still be a retry of a call with the very same arguments, and
+        can then share its result. Raises the upstream's 401.
         """
         driver, outgoing, caller, name, policy = submission
         if outgoing.takes_tasks and not (has_key or policy.takes_lock or policy.show_arguments):
@@ -46,7 +50,7 @@ class Describer:
         return await offload(size, operation.describe, upstream.id, name, query, arguments, known, policy), refusal
 
     async def format_1_tags(self, submission: Submission, secret: bytes) -> tuple[str, ...]:
-        """The tags that store format 1 would have given the same request."""
+        """The index tags that a release with store format 1 gave such a request, by which a retry finds its calls."""
         driver, outgoing, caller, name, _ = submission
         known = self._defaults.get((driver.upstream.id, name), NO_DEFAULTS)
         size, arguments = outgoing.request.size, outgoing.request.params.get("arguments")

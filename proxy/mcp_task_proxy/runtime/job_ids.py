@@ -7,9 +7,10 @@ from mcp_task_proxy.runtime.repository import Repository
 
 
 def end_calls_with_reused_id(repository: Repository, live: LiveCall, event: on.Event) -> None:
-    """When a job starts, end any unfinished call that asks the same status tool about the same id.
+    """When a job starts, end any unfinished call that follows an older job with the same id.
 
-    That call would otherwise take the new job's result for its own, or cancel the new job.
+    A job is an operation that a server starts with one tool and reports on with another. The older call would otherwise
+    take the new job's result for its own, or cancel the new job.
     """
     if type(event) is not on.TaskCreated or not live.call.is_job:
         return

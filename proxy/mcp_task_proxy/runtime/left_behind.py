@@ -13,7 +13,7 @@ from mcp_task_proxy.settings import Route
 from mcp_task_proxy.store import Store
 
 _MOST_READ = 2000
-"""How many stored calls are examined, beyond the configured upstreams' own unsettled ones.
+"""How many stored calls are examined, on top of those that the configured upstreams still have work to do for.
 
 The store lists calls by latest expiry, so those that are unfinished or hold a lock come first.
 """
@@ -25,7 +25,7 @@ class LeftBehind(NamedTuple):
     calls: int
     locks: int
     successor: str
-    """The upstream that now has the same address or `lock_group`, and respects those locks. Empty if there is none."""
+    """The configured upstream with the same address or `lock_group`, which respects these calls' locks, or ""."""
 
     @property
     def sentence(self) -> str:
@@ -40,9 +40,10 @@ class LeftBehind(NamedTuple):
 
 
 async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: float) -> list[LeftBehind]:
-    """Summarize, for each upstream that is no longer configured, the unsettled calls that it has in the store.
+    """Summarize, for each upstream that is no longer configured, its unsettled calls in the store.
 
-    Calls that a running proxy still follows are left out, since proxies with different settings may share a store.
+    A call is unsettled while it runs, holds a lock, or has a result that a client may come for. Calls that a running
+    proxy still follows are left out, since proxies with different settings may share a store.
     """
     served, alive = {route.id for route in routes}, await store.alive()
     own = {key for upstream_id in served for key in await store.find(records.unsettled_tag(upstream_id))}
@@ -60,8 +61,8 @@ async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: 
         in_group = (route for route in routes if route.lock_group and route.lock_group == calls[0].locking.group)
         successor = scopes.route(upstream_id, name, url) or next(in_group, None)
         locks = sum(call.holds_lock for call in calls)
-        # A lock stored in format 2 lacks the `LOCKS` tag by which another upstream would find it, so no successor can
-        # respect it.
+        # The successor is the configured upstream that takes over these calls' locks. It finds them by the `LOCKS` tag,
+        # which a lock stored in the older format 2 lacks. With such a lock, report no successor.
         if any(call.holds_lock and call.id not in findable for call in calls):
             successor = None
         left.append(LeftBehind(name, url, len(calls), locks, successor.name if successor else ""))

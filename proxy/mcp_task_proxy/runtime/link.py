@@ -1,4 +1,4 @@
-"""What a driver is given of a call, and how it reports back."""
+"""Connects a call to its driver, the code that talks to one kind of upstream."""
 
 import asyncio
 
@@ -18,10 +18,11 @@ _NOBODY = Caller({})
 
 
 class CallLink:
-    """A driver's view of one call.
+    """Through this, a driver (the code that talks to an upstream) gets a call's headers, and reports back.
 
-    With a `newcomer`, the link serves to test that caller's access: requests carry its credentials, and cookies in the
-    answers are not kept.
+    The driver reports that it is sending the request, and passes on the upstream's notifications, questions and
+    cookies. With a `newcomer`, the link serves only to test whether that caller may reach the call: requests carry the
+    newcomer's credentials, and cookies in the answers are not kept.
     """
 
     __slots__ = ("_live", "_newcomer", "sent_at")
@@ -44,7 +45,8 @@ class CallLink:
         """The caller's headers, with the call's own trace context, session and cookies."""
         live = self._live
         headers = self.caller.headers | live.call.trace
-        # A server that honours the key would answer every poll that carried it with the call's first answer.
+        # Send the idempotency key only with the call itself. If polls carried it too, a server that honours it would
+        # answer each of them with its cached answer to the call.
         if self.caller.key and live.call.phase is Phase.SENDING and not self._newcomer:
             headers[IDEMPOTENCY_KEY] = self.caller.key
         if live.session_id:

@@ -1,4 +1,4 @@
-"""A call in this process's memory: its record, and what is never stored."""
+"""A call in this process's memory: its storable record, plus what is never stored, such as credentials and timers."""
 
 import asyncio
 from collections import deque
@@ -46,16 +46,16 @@ class Backlog:
 @dataclass(slots=True, eq=False, repr=False)
 class LiveCall:
     call: Call
-    """The call's record. A merge replaces it with a new object, so read this attribute again after each `await`."""
+    """The call's record. Merging in another replica's changes replaces the object, so reread it after each `await`."""
     driver: Driver
     on_event: Callable[["LiveCall", on.Event], None]
     version: str = ""
     """The version of the stored record that this copy last took in or wrote."""
 
     phase_before: Phase = Phase.SENDING
-    """For observers: the call's phase before the latest event was applied."""
+    """The call's phase before the latest event was applied, so that logs and metrics can tell what changed."""
     delivered_before: bool = False
-    """For observers: whether the outcome had been delivered before the latest event was applied."""
+    """Whether the outcome had reached the client before the latest event was applied, for logs and metrics."""
     times_sent: int = 0
     """How often this process has sent the request. Each round of an `input_required` exchange counts."""
 
@@ -64,31 +64,31 @@ class LiveCall:
     refused: bool = False
     """The upstream no longer accepts the credentials of `caller`."""
     challenged: float = 0
-    """The value of `call.refused_at` when a resuming client was last sent a 401.
+    """The value of `call.refused_at` (when the upstream began refusing the credentials) at the last 401 to the client.
 
-    It is kept so that the client gets only one 401 each time that the upstream starts refusing its credentials.
+    It is kept so that a client that resumes its stream gets only one 401 for each such refusal.
     """
     cookies: Headers | None = None
     """The cookies that the upstream set during this call. A sticky load balancer needs them on each poll."""
     session_id: str = ""
-    """The legacy upstream's session that the call was made in."""
+    """The `Mcp-Session-Id` that the call was made with, if the upstream's MCP revision has sessions."""
     missed: bool = False
     """A poll has been told that there is no such task."""
     has_queue: bool = False
-    """Another call waits for a board that this one has."""
+    """Another call is waiting for a board (a device) that this call has locked."""
 
     payload: Object | None = None
-    """The `result` or `error` that goes with the outcome."""
+    """The JSON-RPC `result` or `error` that the call ended with."""
     payload_saved: bool | None = None
     """False while the payload is being written to the store, and True once it is there."""
     payload_kept: bool = False
     """This replica has stored the payload with the longer expiry that undelivered results get."""
     http: HttpAnswer | None = None
-    """The upstream's own status and headers, for a response that has not begun."""
+    """The upstream's HTTP status and headers, which are passed on if the response to the client has not begun yet."""
     backlog: Backlog | None = None
 
     watchers: list[Waker] = field(default_factory=list)
-    """The wakers of the call's streams that are open in this process."""
+    """One waker for each response that is waiting on this call in this process. Each is woken when the call changes."""
     runner: asyncio.Task[None] | None = None
     """The asyncio task that sends the call, or the one that polls it."""
     runner_waker: Waker = field(default_factory=Waker)

@@ -48,17 +48,20 @@ class LockKeeper:
         self._deadlines, self._clock = deadlines, clock
         self._table, self._scopes, self._alive = LockTable(), Scopes(()), membership.alive
         self._others: dict[str, Entry] = {}
-        """The store entries, by record id, that claim a board but are not among the repository's calls, such as holds.
+        """The store entries, by record id, that claim a board (a device) but are not among the repository's calls.
+
+        An example is a hold, by which an operator takes a board out of service.
         """
         self._warned: set[str] = set()
         repository.on_lock_change = self._note_own
 
-    # A call's way to its boards
+    # Queueing a call until it can lock its boards (the devices that it uses)
 
     def admit(self, call: Call, boards: Named, ticket: Ticket) -> None:
-        """Set a new call's place in the queue, using any place that was kept for an earlier try of the same call.
+        """Set a new call's place in the queue for its boards (the devices that it locks).
 
-        Raises `Refused` if it is already certain that the call cannot get its boards in time.
+        A retry inherits any place that was kept for its earlier try. Raises `Refused` if it is already certain that the
+        call cannot get its boards in time.
         """
         if not (call.lock and (claim := claim_of(call, self._scopes, self._alive))):
             return
@@ -72,9 +75,9 @@ class LockKeeper:
             raise Refused(why)
 
     async def take_turn(self, live: LiveCall) -> None:
-        """Wait until the call has its boards and is stored as SENDING.
+        """Wait until the call has locked its boards (the devices that it uses), and is stored as SENDING.
 
-        Raises `Refused` if it ends in the queue instead.
+        Raises `Refused` if the call ends in the queue instead.
         """
         await self._take_over_kept_place(live.call)
         while live.call.phase is Phase.QUEUED:
@@ -91,11 +94,10 @@ class LockKeeper:
         raise Refused(live.call.detail)
 
     async def _confirm(self, live: LiveCall) -> bool:
-        """Check that no other replica gave the call's boards away at the same moment. Returns whether it may be sent.
+        """Check that no other replica locked the call's devices at the same moment. Returns whether to send the call.
 
-        The call has just left the queue. It is stored as SENDING, and then the other replicas' records are read. If a
-        rival keeps one of its boards, or the store fails, the call goes back to the queue or ends, and this returns
-        False.
+        The call has just left the queue. It is stored as SENDING, and then the other replicas' records are read. If
+        another call wins one of the devices, or the store fails, this call goes back to the queue or ends.
         """
         is_stored = await self._repository.committed(live)
         while is_stored and (not live.call.lock or await self._feed.sync(self._clock.now())):
@@ -115,7 +117,7 @@ class LockKeeper:
         return False
 
     async def _take_over_kept_place(self, call: Call) -> None:
-        """If `admit` gave the call an earlier call's place in the queue, mark that place as used."""
+        """If the call is a retry that inherited its earlier try's place in the queue, mark that place as used."""
         mine = self._table.claims.get(call.id)
         kept = mine and self._table.kept_place(mine.scope, call.tickets[0])
         if mine and kept and kept.since == mine.since:
@@ -123,12 +125,12 @@ class LockKeeper:
             await self._supersede([kept.call])
 
     async def _supersede(self, calls: Sequence[Call]) -> None:
-        """Store in each of these calls that a later one has taken its board or its place."""
+        """Mark these calls, in the store, as superseded: a later call has taken their device or place in the queue."""
         for call in calls:
             try:
                 live = await self._repository.get(call.id)
-            # Only a call with a kept place in a queue can be missing from memory. It is safe to skip, since that place
-            # soon expires by itself.
+            # The store is read only for a call that is not in memory: one that ended in the queue, and whose place was
+            # kept for a retry. It is safe to skip, since that place soon expires by itself.
             except StoreUnavailable:
                 continue
             if live:
@@ -137,9 +139,9 @@ class LockKeeper:
             await self._buffer.committed()
 
     async def outlast_orphan(self, live: LiveCall) -> bool:
-        """If the call is queued at a replica that has died, wait briefly for the call to be ended.
+        """If the call is queued at a replica that has died, wait briefly for a live replica to end the call.
 
-        Returns whether the call has ended unsent because its replica stopped, in which case it cannot be joined.
+        Returns whether the call has ended unsent because its replica stopped. A retry must then start a new call.
         """
         give_up_at = self._clock.now() + _ORPHAN_SECONDS
         while turns.is_orphan(live.call, self._membership.alive) and self._clock.now() < give_up_at:
@@ -154,7 +156,7 @@ class LockKeeper:
     def wake_all(self) -> None:
         self._wake(claim for claim in self._table.claims.values() if claim.kind is Kind.WAITING)
 
-    # Keeping the table
+    # Keeping the table of locks up to date
 
     def configure(self, routes: Sequence[Route]) -> None:
         self._scopes = Scopes(routes)
@@ -162,9 +164,9 @@ class LockKeeper:
         self._lock_calls_in_flight(self._repository.calls.values())
 
     async def take_in(self, changes: Changes) -> None:
-        """Update the lock table from the store's changes to holds, and to calls that the repository has no copy of.
+        """Update the lock table from the store's changes to operators' holds, and to calls that are not in memory.
 
-        The repository must have been given the same changes first.
+        A hold takes a device out of service. The repository must have been given the same changes first.
         """
         entries, calls = changes.entries, self._repository.calls
         if changes.missed:
@@ -217,7 +219,8 @@ class LockKeeper:
     def _put(self, record_id: str, claim: Claim | None) -> None:
         before, now = self._table.claims.get(record_id), self._clock.now()
         self._table.put(record_id, claim)
-        # A change to the record alone, such as a task's new status, gives no waiting call a reason to look again.
+        # If only the call's record changed, as with a task's new status, the locks are as before. So no queued call
+        # needs waking.
         if before and claim and before._replace(record=claim.record) == claim:
             return
         for each in filter(None, (before, claim)):
@@ -226,9 +229,10 @@ class LockKeeper:
                 self._tell_of_queue(each, board)
 
     def _tell_of_queue(self, changed: Claim, board: Board) -> None:
-        """After a change to the board's queue, wake the calls that it affects.
+        """After a change to the queue for a board (a device), wake the calls that the change affects.
 
-        The call that has the board polls faster while another waits. The first few waiting calls show their new places.
+        The call that has locked the board polls faster while another waits. The first few waiting calls tell their
+        clients their new places.
         """
         table, scope = self._table, changed.scope
         for holder in table.holders(scope, board):
@@ -263,7 +267,7 @@ class LockKeeper:
         self._buffer.put(entry.key, lambda: entry._replace(replaces=""), done)
 
     def _lock_calls_in_flight(self, calls: Iterable[LiveCall]) -> None:
-        """Lock the boards of running calls that began before their tool was configured with a lock.
+        """Lock the boards (devices) of running calls that began before their tool was configured with a lock.
 
         That is possible only if a call's record has the arguments that name its boards. Otherwise a warning is logged.
         """

@@ -1,4 +1,4 @@
-"""The records that claim a board, as store entries."""
+"""Reads and writes the store entries that claim a device: calls, and holds by which operators take it out of use."""
 
 from logging import ERROR
 from secrets import token_hex
@@ -12,12 +12,15 @@ from mcp_task_proxy.runtime.records import CALL_PREFIX, LOCKED_SECONDS, LOCKS, r
 from mcp_task_proxy.store import Entry, Store
 
 _LIFTED = "lifted-holds"
-"""A store tells the replicas only of entries that have a tag."""
+"""The tag of a hold that an operator has lifted. It needs one, since replicas are told only of tagged entries."""
 _LIFTED_SECONDS = 7 * 24 * 3600
 
 
 def hold_entry(hold: Hold, *, lifted: bool = False) -> Entry:
-    """A lifted hold leaves an empty entry, so that a replica which missed the release cannot write the hold back."""
+    """The store entry for a hold, by which an operator takes a device out of service.
+
+    A lifted hold leaves an empty entry, so that a replica which missed the lifting cannot write the hold back.
+    """
     if lifted:
         return Entry(f"hold:{hold.id}", b"", _LIFTED_SECONDS, (_LIFTED,), token_hex(8))
     return Entry(f"hold:{hold.id}", msgspec.json.encode(hold), LOCKED_SECONDS, (LOCKS,), token_hex(8))

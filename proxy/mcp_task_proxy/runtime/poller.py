@@ -1,4 +1,4 @@
-"""The second part of a call: following its task to the end. `core.polling` and `core.endings` decide."""
+"""Polls a call's task until it ends. The rules are in `core.polling` (when to poll) and `core.endings` (outcomes)."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +17,10 @@ POLL_SECONDS = 60
 """The longest that one poll may take in all, even if its answer keeps trickling in."""
 
 _JITTER = 1.1
-"""A wait between polls is multiplied by a random factor from 1 to this. The upstream's hint is a minimum."""
+"""A wait between polls is multiplied by a random factor from 1 to this.
+
+The factor is never below 1, since the poll interval that the upstream suggests is a minimum.
+"""
 _SLOT_SECONDS = 0.5
 """An upstream has a limited number of slots for polls.
 
@@ -51,7 +54,7 @@ class Poller:
         return self._live.upstream.route.policy(self._live.call.name).early_polls
 
     async def _visit(self) -> None:
-        """Pass on the client's cancel and answers, and then poll. A step that fails does not hold up the next."""
+        """Send upstream any cancel or answers to questions from the client, and then poll, even if those failed."""
         live, caller = self._live, self._live.caller
         failure = None
         has_news = live.call.owes_cancel or live.call.answers
@@ -105,8 +108,8 @@ class Poller:
 
         timer = None
         try:
-            # Wait while too many results are waiting for the store. This is done while holding a slot, or all the polls
-            # that are due would get past it before the first of their results had arrived.
+            # Wait while too many results have yet to be written to the store. Do so while holding one of the upstream's
+            # few poll slots. Otherwise every due poll would pass this check before any added its result.
             await live.upstream.budget.results.wait_for_backlog()
             timer = asyncio.get_running_loop().call_later(_SLOT_SECONDS, release)
             live.upstream.metrics.polls.inc()

@@ -19,7 +19,7 @@ _MOST_TOOLS = 10_000
 
 
 class SlowTools:
-    """The tools that are known to be slow: on some replica, a recent call of each became a task or had to be held."""
+    """The tools that are known to be slow: on some replica, a recent call of each became a task or answered late."""
 
     def __init__(self, buffer: WriteBuffer, clock: Clock) -> None:
         self._buffer, self._clock = buffer, clock

@@ -20,17 +20,17 @@ from mcp_task_proxy.wire.values import Object, canonical, members, parse_toleran
 
 ALL_CALLS = "calls"
 OPEN_CALLS = "calls:open"
-"""The tag of each tool call that is unfinished, undelivered or in doubt."""
+"""The tag of each tool call that is unfinished, whose result no client got, or whose operation may still be running."""
 LOCKS = "locks"
-"""The tag of each record that has a board, waits for one, or may have one reserved."""
+"""The tag of each record that has locked a board (a device), waits for one, or may have one reserved for its caller."""
 CALL_PREFIX = "call:"
 FORMAT_1_MAIL = "mail"
-"""Format 1 passed events between replicas as entries with this tag."""
+"""Older releases (store format 1) passed events between replicas as entries with this tag."""
 
 UNFINISHED_SECONDS = 7 * 24 * 3600
-"""How long the store keeps an unfinished call after its last write. The call's poller rewrites it once a day."""
+"""How long the store keeps an unfinished call after its last write. The replica that polls it rewrites it daily."""
 LOCKED_SECONDS = 100 * 365 * 24 * 3600
-"""The lifetime of an entry that holds a lock: in effect for ever, since every entry in the store must have one.
+"""The lifetime of an entry that holds a lock. It stands for "for ever", since the store requires a finite lifetime.
 
 A lock must not expire just because no proxy has been running.
 """
@@ -57,7 +57,7 @@ def call_id_of(key: str) -> str:
 
 
 def unsettled_tag(upstream_id: str) -> str:
-    """The tag of the calls that every replica keeps a copy of."""
+    """The tag of an upstream's calls that still run, hold a lock or await a client. Every replica loads them."""
     return f"unsettled:{upstream_id}"
 
 
@@ -81,7 +81,8 @@ def is_kept(call: Call) -> bool:
 
 def stored_until(call: Call, settings: Settings) -> float:
     expiry = duties.expiry(call, settings.retention_seconds)
-    # A call that expires while asking never ran. If its record stayed, the next process would read it as a held lock.
+    # Some records are kept for operators after they expire. Not so a call that expires while waiting for its client's
+    # input (ASKING): it never ran, but the next process would read its record as still holding a lock.
     outlives_expiry = is_kept(call) and call.phase is not Phase.ASKING
     return max(expiry, call.since + settings.keep_undelivered_seconds) if outlives_expiry else expiry
 
@@ -123,9 +124,10 @@ def read_call(entry: Entry) -> Call | None:
 
 
 def _fill_in(call: Call) -> None:
-    """Fill in the fields that records of store formats 1 and 2 lack.
+    """Fill in the fields that records of the older store formats 1 and 2 lack.
 
-    Those records said why a call ended only in words, and did not mark the tickets whose clients take a task's handle.
+    Those records said why a call ended only in a sentence. Nor did they mark the tickets (client requests) whose
+    clients follow the task by themselves.
     """
     call.reason = call.reason or _REASONS_BY_SENTENCE.get(call.detail)
     for ticket in call.tickets:
@@ -139,7 +141,7 @@ def read_result(entry: Entry) -> Object:
 
 
 async def apply_in_store(store: Store, call_id: str, event: on.Event, settings: Settings) -> Call | None:
-    """Apply an event from a process that serves no calls. Returns the changed call, or None if nothing changed."""
+    """Apply an event directly to a stored call, as an operator's command does. Returns the call if it changed."""
     entry = next(iter(await store.read([call_key(call_id)])), None)
     while entry and (call := read_call(entry)):
         now = max(time(), call.since + 0.001)

@@ -1,4 +1,4 @@
-"""Finding the earlier call that a request repeats. `core.rejoin` decides."""
+"""Finds the earlier call that a request is a retry of, if any. The rules are in `core.rejoin`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,15 +20,15 @@ from mcp_task_proxy.settings import Policy
 
 _LOOK_SECONDS = 0.05
 _HANG_UP_SECONDS = 0.01
-"""How long to wait before deciding whether a request is a repeat.
+"""How long to wait before deciding whether a request is a retry of an earlier one.
 
-A repeat may arrive just before the proxy notices that its client has hung up on the first request.
+A retry may arrive just before the proxy notices that its client has hung up on the first request.
 """
 
 TwinCheck: TypeAlias = Callable[[LiveCall], Awaitable[None]]
-"""Waits to learn whether an unsent call is a deliberate twin of an earlier call, or a repeat of it.
+"""Waits to learn whether an unsent call is a twin (identical to an earlier call on purpose) or a retry of that call.
 
-It returns for a twin, which may then be sent. For a repeat, it ends the call and raises `Refused`.
+It returns for a twin, which may then be sent. For a retry, it ends the unsent call and raises `Refused`.
 """
 
 
@@ -42,10 +42,10 @@ class Repeats:
     async def earlier_call(
         self, tags: Sequence[str], ticket: Ticket, caller: Caller, policy: Policy
     ) -> LiveCall | TwinCheck | None:
-        """Return the earlier call that the request joins, or None if the request should run.
+        """Return the earlier call that the request retries, and whose result it will share, or None if it should run.
 
-        If that cannot be told yet, return a check that the new call must pass before it is sent. Raises `Refused` if
-        neither joining nor running is safe.
+        If it is too early to tell a retry from a deliberate second call, return a check that the new call must pass
+        before it is sent. Raises `Refused` if neither sharing nor running is safe.
         """
 
         def candidates() -> list[LiveCall]:
@@ -75,7 +75,8 @@ class Repeats:
             return None
         if not rejoin.may_be_twin(earlier[choice].call, arrival, clock.now()):
             return earlier[choice]
-        # The request may repeat any call that suits it as well as the chosen one, so each of their clients must return.
+        # The request is either a retry or a deliberate second call. It could be a retry of any call that matches as
+        # well as the chosen one. So it runs only if the clients of all those calls resume, and so are not retrying.
         alike = (earlier[call_id] for call_id, match in matches.items() if match is matches[choice])
         return partial(self._await_clients, [(each, each.call.newest.id, each.call.newest.stream) for each in alike])
 
@@ -96,9 +97,9 @@ class Repeats:
     async def _check(
         self, candidates: list[LiveCall], caller: Caller, arrival: rejoin.Arrival, view: rejoin.View
     ) -> dict[str, rejoin.Match]:
-        """Check the caller's access to each candidate in turn, stopping at an exact match.
+        """Rate how well each earlier call matches a possible retry, given the caller's access to that call.
 
-        Returns the id of the call to join, or else the decision to run or refuse the request.
+        Returns the ratings by call id. It stops at the first exact match.
         """
         matches = {}
         for live in candidates:

@@ -18,9 +18,9 @@ from mcp_task_proxy.store import Changes
 TICK_SECONDS = 0.25
 _SILENT_SECONDS = 2
 _GIVEN_UP_SECONDS = 4.5
-"""A request stops waiting for a peer whose heartbeat count has not risen for this long.
+"""A request stops waiting for another replica's changes if that replica's heartbeat count stalls for this long.
 
-This is just over a Redis lease, so a replica that was killed has been found dead by then.
+This is just over the time for which Redis lists a silent replica as alive, so a killed one is known dead by then.
 """
 
 
@@ -45,7 +45,7 @@ class Membership:
         """Whether this replica has ever had a peer. It stays true, since a peer that vanished may only have paused."""
         self.beating = False
         self.asked_at = -inf
-        """When the heartbeat that `peers` comes from was sent."""
+        """When this replica sent the heartbeat whose reply gave the present `peers`."""
         self.is_idle: Callable[[], bool] = lambda: True
         self.on_clock_jump: Callable[[], None] = lambda: None
         self.on_heartbeat: Callable[[bool], None] = lambda changed: None
@@ -111,7 +111,7 @@ class ChangeFeed:
     def __init__(self, buffer: WriteBuffer, membership: Membership, clock: Clock) -> None:
         self.reachable = False
         self.synced_from = -inf
-        """All that was stored before this time has been taken in."""
+        """This replica has read every change that was stored before this time."""
         self.unread: set[str] = set()
         """The ids of the upstreams whose stored calls have not been loaded yet.
 
@@ -124,7 +124,10 @@ class ChangeFeed:
         self._waker, self._round = Waker(), asyncio.Event()
 
     async def catch_up(self, since: float) -> bool:
-        """Do as `sync` does, but return at once on a replica that has never had a peer."""
+        """Wait until all that other replicas stored before `since` has been read. Returns False if that fails.
+
+        Unlike `sync`, this returns True at once on a replica that has never had a peer.
+        """
         return not self._membership.is_shared or await self.sync(since)
 
     async def sync(self, since: float) -> bool:
@@ -195,8 +198,8 @@ class RollCall:
     async def view(self) -> View:
         membership, now = self._membership, self._clock.now()
         if membership.asked_at >= self._since:
-            # A peer raises its beat once it has stored what it knew at its previous beat, which may have been before
-            # this roll call began. So its beat must rise twice.
+            # A peer raises its beat (its heartbeat count) once it has stored what it knew at its previous beat. The
+            # first rise may so cover only a time before `_since`. The second proves that all up to then is stored.
             beats = {name: peer.beat for name, peer in membership.peers.items() if name not in self._heard}
             news = {name for name, beat in beats.items() if beat >= self._first_beats.setdefault(name, beat) + 2}
             if news:

@@ -23,7 +23,7 @@ from mcp_task_proxy.upstream.driver import Driver
 Observer = Callable[[LiveCall, on.Event], None]
 
 _ATTACHED_CANDIDATES = 8
-"""The most identical calls with a client attached here that a request considers joining, oldest first.
+"""A request may be a retry of an identical call whose client is still connected. It checks this many, oldest first.
 
 The limit keeps a request cheap when a caller runs many identical calls on purpose.
 """
@@ -60,7 +60,7 @@ class Repository:
         self.replica = buffer.store.replica
         self.calls: dict[str, LiveCall] = {}
         self.drivers: dict[tuple[str, str], Driver] = {}
-        """The drivers by upstream id and driver name.
+        """The drivers (each talks to one upstream in one way), by upstream id and driver name.
 
         A stored call whose driver is not here is ignored, since it belongs to a proxy with other settings.
         """
@@ -96,7 +96,7 @@ class Repository:
         self._buffer.discard(records.result_key(live.call.id))
         self.drop(live)
 
-    # Finding
+    # Finding calls
 
     def of_session(self, session: str) -> Iterable[LiveCall]:
         return self._index.get(session)
@@ -111,7 +111,7 @@ class Repository:
         return bool(self._index.get(f"format 1:{tool}"))
 
     def awaiting(self, tags: Sequence[str]) -> list[LiveCall]:
-        """The calls that a request with these tags could be a repeat of."""
+        """The calls that a request could be a retry of. `tags` are digests of its tool, arguments and caller."""
         found: dict[LiveCall, None] = {}
         for tag in tags:
             if away := self._index.get(tag):
@@ -121,7 +121,7 @@ class Repository:
         return list(found)
 
     def keyed(self, ticket: Ticket) -> list[LiveCall]:
-        """The calls in memory that had one of a request's keys when it arrived, or have got one since."""
+        """The calls in memory that share an idempotency key with the request, unless it expired before the request."""
         if not ticket.keys:
             return []
         found = dict.fromkeys(live for key in ticket.keys for live in self._index.get(key))
@@ -134,7 +134,7 @@ class Repository:
         return self.calls.get(call_id)
 
     async def load_request(self, session: str, request_id: str) -> None:
-        """Bring back into memory the settled calls that a session's request with this id may have made."""
+        """Load from the store the calls that a session's request with this id may have made, if they left memory."""
         await self._load_latest(records.request_tag(session, request_id))
         await self._load_latest(session)  # Store formats 1 and 2 tagged a call only with its session.
 
@@ -144,7 +144,7 @@ class Repository:
             self._absorb(entry)
 
     async def load_keyed(self, keys: Iterable[str]) -> None:
-        """Bring the settled calls that have one of these keys back into memory."""
+        """Load from the store the calls that have one of these idempotency keys, if they have left memory."""
         for key in keys:
             await self._load_latest(key)
 
@@ -152,7 +152,7 @@ class Repository:
         for entry in await self._store.read(await self._store.find(records.unsettled_tag(upstream_id))):
             self._absorb(entry)
 
-    # Changing
+    # Applying events to calls
 
     def _apply(self, live: LiveCall, event: on.Event) -> None:
         live.phase_before, live.delivered_before = live.call.phase, bool(live.call.outcome) and live.call.delivered
@@ -198,7 +198,7 @@ class Repository:
             tags += () if is_attached else repeats
         self._index.set(live, tuple(dict.fromkeys(filter(None, tags))))
 
-    # Storing
+    # Writing calls to the store
 
     def save(self, live: LiveCall) -> None:
         def entry() -> Entry:
@@ -218,14 +218,17 @@ class Repository:
         self._buffer.put(records.call_key(live.call.id), entry, done)
 
     def committed(self, live: LiveCall) -> Awaitable[bool]:
-        """Wait until the store has the call's present record, and all small writes before it.
+        """Wait until the store has the call's present record, and all small entries that were queued before it.
 
-        The result is whether it has.
+        The result is False if the store failed to take them.
         """
         return self._buffer.committed(records.call_key(live.call.id))
 
     def _as_stored(self, call: Call) -> Call:
-        """The record to store. A client's answers may be secrets, so they are left out unless another replica polls."""
+        """The record to store, which leaves out the client's answers to questions, since they may be secrets.
+
+        They stay in if another replica polls the task, since that replica must read them to send them upstream.
+        """
         return replace(call, answers={}) if call.answers and call.poller == self.replica else call
 
     async def take_in(self, changes: Changes) -> None:

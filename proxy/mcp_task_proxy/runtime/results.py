@@ -27,7 +27,7 @@ _ON_ITS_WAY_SECONDS = 30
 """For this long after a call ends, a result that is missing from the store may still be being written by a peer."""
 _FETCH_SECONDS = 5
 _TURN_SECONDS = 3
-"""A response waits this long at a time for memory, so that it can attend to its deadlines in between."""
+"""A response waits at most this long at a time for memory to load a result, so that it can send keepalives between."""
 
 
 class _Tally:
@@ -49,7 +49,8 @@ class _Tally:
 def _upstream_keeps(call: Call) -> bool:
     """Whether the call's result can be fetched from the upstream again.
 
-    A task's can. A job's cannot, since reading it may consume it, and its id may have been given to another job.
+    An MCP task's result can. That of a job (an operation followed through the server's own status tool) cannot, since
+    reading it may consume it, and the job's id may have been reused.
     """
     return bool(call.task_id) and not call.is_job
 
@@ -129,10 +130,10 @@ class Results:
             )
 
     def _should_keep(self, live: LiveCall) -> bool:
-        """Whether the stored result should get the longer life of an undelivered one.
+        """Whether the stored result should get the longer expiry that is meant for results which no client has got.
 
-        It does not while its client is attached. It is then about to be delivered, which would need a second write to
-        shorten its life again.
+        It should not while its client is connected. The result is then about to be delivered, and a second write would
+        be needed to shorten the expiry again.
         """
         call = live.call
         is_being_delivered = not (live.payload_kept or call.in_doubt) and call.is_attached_at(self._membership.alive)
@@ -156,7 +157,7 @@ class Results:
             self._spares.add(live)
             while self._spares.total > self._most_small_bytes:
                 self._spares.discard(oldest := next(iter(self._spares.sizes)))
-                # A spare that is not marked as saved was lost by the store, and is needed to write it again.
+                # If `payload_saved` has been cleared, the store has lost this result. Keep it, to write it again.
                 if oldest.payload_saved:
                     self.drop(oldest)
 
@@ -183,7 +184,8 @@ class Results:
     async def load(self, live: LiveCall, share: Share) -> Object | None:
         """The call's result, from memory, the store or the upstream, or None if they have all lost it.
 
-        `share` grows to cover a result that has to be fetched. Raises `Undecided` if the caller should try again.
+        `share` is a reservation in the memory budget, and grows to cover a result that has to be fetched. Raises
+        `Undecided` if the caller should try again.
         """
         if live.payload is not None:
             return live.payload
@@ -211,9 +213,9 @@ class Results:
         except (UpstreamFailure, TimeoutError) as error:
             trouble = trouble or error
         call = live.call
-        # The result was not found, but a peer may have yet to write it. If the upstream does not keep it, that remains
-        # possible for as long as the peer lives, provided that the result is large or the peer's writes are failing.
-        # Otherwise it is possible only shortly after the call's end.
+        # The result was not found, but the replica that polled the call may have yet to store it. That is assumed
+        # shortly after the call's end. It is assumed for as long as that replica lives if the upstream keeps no copy,
+        # and either the result is large or that replica's writes are failing.
         is_held_up = not _upstream_keeps(call) and (call.result_bytes or call.poller not in self._membership.heard)
         may_be_written = is_held_up or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
         if trouble or (call.poller in self._membership.peers and may_be_written):

@@ -1,4 +1,4 @@
-"""The first part of a call: from the request to an outcome or a task. No other code sends a call's request."""
+"""Sends a call's request upstream, and records the outcome or the task that comes back. No other code sends it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -40,7 +40,10 @@ _LOOK_SECONDS = 0.05
 
 
 class Attachment(NamedTuple):
-    """One open stream of one of a call's tickets. It must be ended with `CallService.detach`."""
+    """One open response stream for a ticket (a client request that waits on a call).
+
+    `stream` counts the ticket's streams, from 1. The attachment must be ended with `CallService.detach`.
+    """
 
     live: LiveCall
     ticket: Ticket
@@ -68,12 +71,15 @@ class CallService:
         repository.observers.append(self._slow_tools.observe)
         feed.readers += [repository.take_in, self.locks.take_in, self._slow_tools.take_in]
 
-    # A new request
+    # Handling a new request
 
     async def submit(
         self, driver: Driver, outgoing: Outgoing, caller: Caller, ticket: Ticket, reply: PendingReply
     ) -> Attachment:
-        """Join the earlier call that this one repeats, or start it. Raises `Refused` or `ClientCredentialRefused`."""
+        """Attach the request to the earlier call that it retries, or else to a new call.
+
+        Raises `Refused` or `ClientCredentialRefused`.
+        """
         live = await self._admission.call_for(Submission.of(driver, outgoing, caller), ticket, reply)
         attachment = self.attach(live, ticket, caller, reply.waker)
         if ticket.keys:
@@ -81,10 +87,10 @@ class CallService:
         return attachment
 
     def report_refusal(self, driver: Driver, outgoing: Outgoing, caller: Caller, reason: str, asked: Operation) -> None:
-        """Tell the observers of a request that will not be sent."""
+        """Record in the log, the metrics, the audit file and the spans that a request was refused."""
         self._admission.report_refusal(Submission.of(driver, outgoing, caller), reason, asked)
 
-    # A request that comes back
+    # Handling a request that continues an existing call, such as the resume of a stream
 
     async def find(self, upstream: Upstream, call_id: str, arrived_at: float) -> LiveCall | None:
         """The upstream's call with this id, if any. Raises `Undecided` if the store cannot say whether it exists."""
@@ -98,11 +104,11 @@ class CallService:
     async def authorize(
         self, upstream: Upstream, call_id: str, ticket_id: str, caller: Caller, arrived_at: float
     ) -> tuple[LiveCall, Ticket] | None:
-        """Return the call and ticket with these ids, or None if they do not exist or this caller may not reach them."""
+        """Return the call and its ticket (one client request), or None if either is unknown or the caller is denied."""
         live = await self.find(upstream, call_id, arrived_at)
         ticket = live.call.ticket(ticket_id) if live else None
-        # A peer whose writes were failing may have given its client the ticket's id before storing the ticket. So wait
-        # for the peers' changes, and look again.
+        # A ticket records one client request. Another replica whose writes were failing may have given its client the
+        # ticket's id before storing the ticket. So wait for the other replicas' changes, and look again.
         if not ticket and self.membership.peers:
             await self._hear_from_peers()
             live = await self.find(upstream, call_id, arrived_at)
@@ -121,10 +127,11 @@ class CallService:
     async def authorize_hop(
         self, driver: Driver, outgoing: Outgoing, hop: str, caller: Caller, arrived_at: float
     ) -> tuple[LiveCall, Ticket] | None:
-        """Return the call and ticket that a redirected request continues, or None if it matches none.
+        """Return the call and ticket (the original request) that a redirected request continues, or else None.
 
-        `hop` comes from the redirect's URL, which may be logged and so is no secret. The request's session, id, tool
-        and arguments must therefore match the ticket's too.
+        The proxy may redirect a waiting client back to itself, to outlast a timeout. `hop` names the call and ticket in
+        that redirect's URL, which may be logged and so is no secret. The request's session, id, tool and arguments must
+        therefore match the original's too.
         """
         call_id, _, order = hop.partition(".")
         live = await self.find(driver.upstream, call_id, arrived_at)
@@ -140,7 +147,7 @@ class CallService:
         return None
 
     async def admits(self, live: LiveCall, caller: Caller, proof: Ticket | None) -> bool:
-        """Whether the caller may reach the call. Raises `Undecided` if the upstream may yet confirm that it may."""
+        """Whether the caller may reach the call. Raises `Undecided` if only the upstream can tell, and not just now."""
         verdict = await admit(live, caller, proof, last_try=access.is_last_try(live.call, self.clock.now()))
         if verdict is Access.UNSURE and access.may_be_confirmed_later(live.call):
             raise Undecided("the upstream cannot confirm these credentials now")
@@ -148,10 +155,10 @@ class CallService:
             live.apply(on.AccessDenied())
         return verdict is Access.GRANTED
 
-    # Streams
+    # Attaching clients' response streams to calls
 
     def attach(self, live: LiveCall, ticket: Ticket, caller: Caller, waker: Waker) -> Attachment:
-        """Open the first stream of a new ticket, whose caller has been admitted."""
+        """Open the first response stream for a new ticket (a client request), whose caller may reach the call."""
         call = live.call
         ticket.session = caller.session
         ticket.identity, ticket.subject = fingerprint(call, caller.identity), fingerprint(call, caller.subject)
@@ -160,7 +167,10 @@ class CallService:
     def reattach(
         self, live: LiveCall, ticket: Ticket, caller: Caller, waker: Waker, stream: int, *, after_cut: bool = False
     ) -> Attachment:
-        """Open a later stream of a ticket, and note any credentials that its session has renewed since the last."""
+        """Open a further response stream for a ticket (a client request), as when its client resumes.
+
+        If the same session now has other credentials, the ticket is updated to them.
+        """
         call, identity = live.call, fingerprint(live.call, caller.identity)
         if ticket.session == caller.session and ticket.identity != identity:
             tags = self.renewed_tags(live, ticket, caller)
@@ -169,7 +179,7 @@ class CallService:
         return self._attach(live, on.Attached(ticket, stream, self.replica, by_gateway), caller, waker)
 
     def move(self, ticket: Ticket, earlier: LiveCall, caller: Caller, waker: Waker) -> Attachment:
-        """Move a ticket to `earlier`, the call that its own call turned out to repeat, and open its next stream there.
+        """Move a ticket (a client request) that turned out to be a retry of `earlier` to that call, and open a stream.
 
         This may happen again for the same ticket, if its client resumes with an event id from before the move.
         """
@@ -177,7 +187,7 @@ class CallService:
         return self.reattach(earlier, moved, caller, waker, max(moved.stream, ticket.stream) + 1)
 
     def renewed_tags(self, live: LiveCall, ticket: Ticket, caller: Caller) -> tuple[str, ...]:
-        """Return the ticket's first tags, plus those by which a repeat with renewed credentials finds the call."""
+        """Return the index tags by which a retry finds the call: the original ones, plus those for new credentials."""
         renewed = rejoin.tags([live.call.signature], caller) if ticket.tags else ()
         return tuple(dict.fromkeys(ticket.tags[:_TAGS_KEPT] + renewed))
 
@@ -188,7 +198,7 @@ class CallService:
         return Attachment(live, event.ticket, event.stream)
 
     def present(self, live: LiveCall, caller: Caller) -> None:
-        """Poll the call from now on with the credentials of this caller, who has been admitted to it."""
+        """Poll the call from now on with the credentials of this caller, whose access to it has been checked."""
         live.caller, live.refused = caller, False
         if caller.session == live.call.tickets[0].session:
             live.session_id = caller.headers.get(headers.SESSION, "")

@@ -1,4 +1,4 @@
-"""Runs each call's sender or poller and its timer, and takes over the calls of replicas that have died."""
+"""Runs the asyncio tasks and timers that send, poll and expire calls, and takes over the calls of dead replicas."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,7 +21,7 @@ from mcp_task_proxy.runtime.sender import send
 from mcp_task_proxy.upstream.driver import Outgoing
 
 _SETTLED_SECONDS = 30
-"""A settled call stays in memory this long, so that it can correct an older copy that another replica stores late."""
+"""A call with nothing left to do stays in memory this long, to correct an older copy that a peer stores late."""
 _REFRESH_SECONDS = 24 * 3600
 
 
@@ -36,16 +36,15 @@ class Supervisor:
         clock: Clock,
     ) -> None:
         self.unfinished: set[LiveCall] = set()
-        """The calls that this replica sends or polls, or would if it could."""
+        """The unfinished calls that this replica is in charge of, even if it cannot send or poll them just now."""
         self.adopts = True
         self._repository, self._results, self._locks, self._clock = repository, results, locks, clock
         self._membership, self._feed, self._replica = membership, feed, membership.replica
         self._tasks: set[asyncio.Task[None]] = set()
         self._suspects: dict[tuple[LiveCall, str], float] = {}
-        """The calls whose poller may be dead, by (call, poller), each with the time when that poller was found missing.
-        """
+        """When the replica in charge of a call was first found missing, by (call, that replica's name)."""
         self._unsendable: dict[LiveCall, None] = {}
-        """The queued calls whose request was lost with the replica that had it."""
+        """The calls that were waiting for a lock at a replica that died. Only that replica had the request to send."""
         # Tasks and timers run in an empty context, so that a call does not keep alive the request that began it.
         self._context = Context()
         self._refreshed_at = clock.now()
@@ -63,7 +62,7 @@ class Supervisor:
         return duties.Standing(self._replica, heard, in_touch_since, has_credentials, bool(live.watchers))
 
     def review(self, live: LiveCall, *, is_new: bool = False) -> None:
-        """Start or stop the call's poller and set its timer, as its record now requires. This is safe at any time."""
+        """Start or stop polling the call's task, and set its timer, as its record now requires. Call this any time."""
         call = live.call
         if call.phase is Phase.FINISHED:
             self._halt(live)
@@ -102,7 +101,8 @@ class Supervisor:
 
     def _polls(self, live: LiveCall) -> bool:
         call = live.call
-        # This is asked before every poll, so the usual case is answered without building a `Standing`.
+        # This runs before every poll. So the usual case, in which this replica is in charge of the call, skips the cost
+        # of `self.standing`.
         if call.poller == self._replica:
             return call.phase is Phase.POLLING
         return duties.polls(call, self.standing(live))
@@ -179,8 +179,9 @@ class Supervisor:
         if changed:
             for live in list(self._repository.calls.values()):
                 self.review(live)
-        # A call is taken over only after a heartbeat and a read of the store that are both later than when its poller
-        # was found missing. That poller may have only just started, or may have stored more before it died.
+        # A call is taken over once its poller (the replica in charge of it) has gone missing. But first wait for a
+        # later heartbeat, since that replica may have only just started, and for a later read of the store, since it
+        # may have stored more before it died.
         known_until = min(self._membership.asked_at, self._feed.synced_from)
         for (live, poller), since in list(self._suspects.items()):
             if since <= known_until and self.adopts:

@@ -170,7 +170,8 @@ class WriteBuffer:
                 if self._large.get(key) is write:
                     del self._large[key]
                 write.done(entry, refused.get(key))
-                # After a conflict, `done` has queued a merged entry. The key stays pending until that is written.
+                # If another replica wrote the key first, `done` has queued a merged entry. Move that to `_large`, so
+                # that `committed` goes on waiting for the key.
                 if refused and key in self._waiting:
                     self._large[key] = self._waiting.pop(key)
                     self._large_work.set()

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 class Heartbeat(NamedTuple):
     peers: dict[str, int]
-    """The other live replicas, each with the `beat` that it last passed to `Store.heartbeat`."""
+    """The other live replicas, each with the counter (`beat`) that it last passed to `Store.heartbeat`."""
     now: float
     """Unix time, by the store's clock."""
 
@@ -32,9 +32,9 @@ class Changes(NamedTuple):
     more: bool = False
     """There are more changes than fit this page, so the caller should ask again."""
     missed: bool = False
-    """Some changes cannot be listed, as on the first call, so the caller must reread the entries that it needs."""
+    """Some changes cannot be listed, as on the first read, so the caller must reread the entries that it needs."""
     lost: bool = False
-    """The store has been emptied or set back since the last call. Implies `missed`."""
+    """The store has lost entries since changes were last read: it was emptied or rolled back. Implies `missed`."""
     partial: bool = False
     """The store may lack entries that other replicas have, because it is full or they are still restoring them."""
 
@@ -61,9 +61,9 @@ class Store(Protocol):
     replica: str
     """This process's name among its peers: random, and new at each start."""
     secret: bytes
-    """The key that digests in records of store format 1 were made with.
+    """The hashing key with which older releases (store format 1) made the digests in their records.
 
-    It is random until the store has been opened.
+    It is kept in the store. Until the store has been opened, this attribute has a random value.
     """
     location: str
     """The store's path or URL, without a password, for logs and messages."""
@@ -98,9 +98,10 @@ class Store(Protocol):
         """Describes a setting of the store's server under which entries may vanish early, with its remedy."""
 
     async def changes(self) -> Changes:
-        """The tagged entries that other processes have written or deleted since the last call that returned.
+        """The tagged entries that other processes have written or deleted since this method last returned.
 
-        It covers every write that was committed before it was called. It raises `UpgradeBlocked` like a write.
+        The answer covers every write that was committed before the method was called. Raises `UpgradeBlocked` while the
+        store still has an older format.
         """
 
     async def write(self, entries: Sequence[Entry]) -> dict[str, Entry]:

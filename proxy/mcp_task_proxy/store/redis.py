@@ -113,8 +113,8 @@ class RedisStore:
 
     async def health(self) -> Health:
         lags, full, epoch, emptied_at, now = _decode_health(await self._run(self._read_lane, scripts.HEALTH))
-        # The store has `emptied_at` only if a proxy was running when Redis lost its data. So a change of epoch since
-        # our last check also counts as such a loss.
+        # Redis has `emptied_at` only if a proxy was running when Redis lost its data. The epoch is an id that is made
+        # anew whenever the store is created, so a change of epoch since our last check also shows such a loss.
         if self._epoch_at_last_health and epoch != self._epoch_at_last_health:
             self._emptied_at = now
         self._epoch_at_last_health = epoch
@@ -140,7 +140,8 @@ class RedisStore:
 
     async def changes(self) -> Changes:
         while not (reply := await self._run(self._changes_lane, scripts.CHANGES, self._epoch, self._position)):
-            # An empty reply means that our lease is lost. A heartbeat takes a new one, and notes the loss in `_gaps`.
+            # An empty reply means that our lease (the record that this replica is alive) is gone from Redis. A
+            # heartbeat takes a new one, and counts the loss in `_gaps`.
             await self.heartbeat(self._beat)
         gaps = self._gaps
         epoch, position, head, state, partial, *page = self._if_upgraded(reply)
@@ -277,9 +278,9 @@ class RedisStore:
                 raise StoreUnavailable(str(error)) from None
 
     async def _run(self, lane: Lane, script: str, *args: bytes | str | int) -> Any:
-        # Open the store first if need be, except for a heartbeat or another command on the lease's connection. Opening
-        # shares connections with reads, and a backlog of those must not delay a heartbeat. The heartbeat's script
-        # checks the store's format itself.
+        # Open the store first if need be, except on the connection that is set aside for heartbeats. Opening shares
+        # connections with reads, and a backlog of those must not delay a heartbeat. The heartbeat's script checks the
+        # store's format itself.
         if lane is not self._lease_lane:
             await self._require_open()
         async with lane.turn():

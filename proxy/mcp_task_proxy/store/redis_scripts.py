@@ -23,8 +23,9 @@ UPLOAD_SECONDS = 10
 RESERVE_BYTES = 1024 * 1024
 PAGE_BYTES = 1024 * 1024
 
-# ARGV begins with the process: its name, its secret, the end of the lease that it last got (or 0), and the
-# number of its last write that is known to be committed. A script's own arguments start at ARGV[5].
+# Every script's ARGV begins with four facts about the calling process: its name, its secret, the end of its last lease
+# (the time until which it counts as alive, or 0), and the number of its last write that is known to be committed. A
+# script's own arguments start at ARGV[5].
 _PRELUDE = f"""
 local PREFIX, FORMAT, LEASE_MS, UPLOAD_SECONDS = '{PREFIX}', '{FORMAT}', {LEASE_SECONDS * 1000}, {UPLOAD_SECONDS}
 local LARGE, PAGE_BYTES, PAGE_KEYS, CHANGES_KEPT = {LARGE_VALUE_BYTES}, {PAGE_BYTES}, {KEYS_PER_PAGE}, {CHANGES_KEPT}
@@ -110,9 +111,9 @@ return cjson.encode({lags, redis.call('EXISTS', FULL) == 1, epoch or '', tonumbe
 
 LEAVE = _script("redis.call('HDEL', LEASES, replica)")
 
-# Renews our lease, and lists the peers. ARGV[5] is our heartbeat count. A lease's `settled` is the time until which
-# peers may still be writing lost entries back. It changes when a lost lease is replaced, so the caller learns of the
-# loss from a later heartbeat even if this reply never reaches it.
+# Renews our lease (the record that this replica is alive), and lists the peers. ARGV[5] is our heartbeat count. After
+# Redis loses its data, a new lease's `settled` is the time until which peers may still be writing entries back. Every
+# later reply repeats it, so the caller learns of the loss even if this reply never arrives.
 HEARTBEAT = _script("""
 local format, secret = format_and_secret()
 local is_older = (tonumber(format) or math.huge) < tonumber(FORMAT)
@@ -146,8 +147,8 @@ redis.call('PEXPIRE', LEASES, LEASE_MS)
 return {FORMAT, secret, now_ms, lease.ends, lease.settled, peers}
 """)
 
-# Lists a page of the log of changes. ARGV[5] is the log's epoch and ARGV[6] the position that the caller has reached.
-# Returns nil if the caller's lease is lost.
+# Lists a page of the log of changes. ARGV[5] is the log's epoch (an id that changes when the store is created again),
+# and ARGV[6] the position that the caller has reached. Returns nil if Redis no longer lists the caller as alive.
 CHANGES = _script("""
 local lease = own_lease()
 if promised > 0 and not lease then return nil end

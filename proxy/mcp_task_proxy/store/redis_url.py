@@ -36,7 +36,7 @@ def connection_pool(url: str, connect_seconds: float) -> ConnectionPool:
         pool.connection_class(**pool.connection_kwargs)  # This rejects bad options without connecting.
     except (ValueError, TypeError, exceptions.RedisError):
         raise StartupError(f"{_FORM}, and only redis-py's connection options after a ?") from None
-    # Whatever the URL says, scripts are sent as UTF-8, and each lane limits its own connections.
+    # Override two options that the URL may set: scripts must be sent as UTF-8, and `Lane` limits the connections.
     pool.connection_kwargs["encoding"], pool.max_connections = "utf-8", 2**31
     return pool
 

@@ -55,7 +55,7 @@ class SqliteStore:
         self.location = str(self._path)
         self._write_lane, self._read_lane, self._changes_lane = _Lane("write"), _Lane("read"), _Lane("changes")
         self._large_write = asyncio.Lock()
-        """Admits one large write at a time to the write lane, so that a small write never queues behind several."""
+        """Admits one large write at a time to the writing thread, so that a small write never queues behind several."""
         self._presence = Presence(Path(f"{self._path}-replicas"), self.replica)
         self._presence_thread = ThreadPoolExecutor(1, "store-presence")
         self._checked_file: tuple[int, int] | None = None

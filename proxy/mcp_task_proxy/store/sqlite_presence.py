@@ -49,7 +49,8 @@ class Presence:
         self.peers = self.peers | alive if time.monotonic() < self._settled_at else alive
         stuck_before = self._stuck_since
         self._beat, self._stuck_since = beat, (stuck_before or time.time()) if beat == self._beat else 0
-        # With no peer to read the count, write only when it stalls or recovers, which an operator is shown.
+        # With no peer to read the heartbeat count, write it only when it stops or starts rising, since operators are
+        # shown such a stall.
         if self.peers or self._stuck_since != stuck_before:
             self._write_beat(beat)
         return dict(self.peers)
