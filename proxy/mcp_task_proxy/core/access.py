@@ -1,4 +1,4 @@
-"""Who may reach a held call.
+"""Who may wait on, resume or cancel a call that the proxy has stored.
 
 A client may renew its token while its task runs. So where the call's record cannot tell whether a request is from the
 same caller, the proxy asks the upstream for the task with the new token.
@@ -24,7 +24,7 @@ _VOLATILE = re.compile(
 _NAMES_A_USER = re.compile(r"user|email|tenant|principal")
 _DOUBT_SECONDS = 30
 _TRIES = 3
-"""How many times the upstream is asked for a task that it denies, since only some of its workers may know it."""
+"""How many times an access check asks for a task after "no such task", since only some upstream workers may know it."""
 
 
 class Caller(Struct, frozen=True):
@@ -33,9 +33,9 @@ class Caller(Struct, frozen=True):
     headers: Headers
     """The client's headers, as the upstream is to see them."""
     identity: str = ""
-    """The values of the identity headers."""
+    """`tenant`, and the values of the headers that the setting `identity_headers` lists, such as `Authorization`."""
     tenant: str = ""
-    """The caller's name under `callers`, or the proxy's own token that was shown."""
+    """The caller's name in the setting `callers`, or else the token with which it authenticated to the proxy itself."""
     session: str = ""
     """A digest of the session id."""
     subject: str = ""
@@ -49,7 +49,7 @@ class Caller(Struct, frozen=True):
     """None if the caller may use every tool."""
 
     key: str = ""
-    """The request's `Idempotency-Key`. It is not among `headers`, since it must not go out on polls of the call."""
+    """The request's `Idempotency-Key`. It is kept out of `headers`, since those are also sent on polls of the task."""
 
     def may_call(self, tool: str) -> bool:
         return self.allows_tool is None or self.allows_tool(tool)
@@ -67,7 +67,7 @@ class Access(Enum):
     GRANTED = auto()
     DENIED = auto()
     UNSURE = auto()
-    """The request may well be from the same caller, but nothing confirms that now."""
+    """The request may be from the caller who made the call, but nothing confirms that now."""
 
 
 class Finding(Enum):
@@ -75,7 +75,7 @@ class Finding(Enum):
 
     ACCEPTED = auto()
     FORBIDDEN = auto()
-    """The upstream refused the credentials, or shows the task only to the call's own."""
+    """The upstream refused the credentials, or shows the task only to those that the call was made with."""
     NO_SUCH_TASK = auto()
     NO_ANSWER = auto()
 
@@ -112,24 +112,24 @@ def decide(
 ) -> Access | Inquiry:
     """Return whether the caller may reach the call, or else what to ask the upstream to find out.
 
-    `proof` is a ticket whose secret id the caller showed. `in_use` is the caller whose credentials poll the call.
-    `own_headers` are the headers that the proxy is configured to send to this upstream.
+    `proof` is the ticket (an earlier request on the call) whose secret id the caller showed. `in_use` is the caller
+    whose credentials poll the call. `own_headers` are those that the proxy is configured to send to this upstream.
     """
     if (verdict := by_record(call, caller, proof, in_use)) is not Access.UNSURE:
         return verdict
-    # In a record of store format 1, the digest of the caller's headers includes the proxy's configured ones.
+    # A record in the oldest store format digested the caller's headers together with `own_headers`.
     by_headers = _by_headers(call, caller.headers | own_headers if call.format == 1 else caller.headers)
     is_own = bool(_own_tickets(call, caller, proof))
-    # There is no task to ask about if a call has not started, waits for a person's answer, or runs as a plain call at
-    # a legacy upstream, yet a token may be renewed meanwhile. The caller's session or ticket then identifies it, so it
-    # is enough that the upstream accepts the new token and that nothing names another user.
+    # A caller may renew its token while there is no task to test the new token on: the call has not started, waits for
+    # a person's answer, or runs without a task at a legacy upstream. The caller's session or secret ticket id then
+    # identifies it, so it is enough that the upstream accepts the new token and that nothing names another user.
     has_not_started = call.phase in (Phase.QUEUED, Phase.ASKING) or call.outcome is Outcome.NOT_STARTED
     is_same_user = by_headers is not Access.DENIED and caller.user == call.user
     in_upstreams_session = call.relayed and not call.task_id and bool(caller.session)
     if is_own and is_same_user and (has_not_started or in_upstreams_session):
         return Inquiry(about_task=False, passes_challenge=call.relayed)
-    # A legacy upstream would be asked for the task within the call's own session. Its answer would therefore prove
-    # nothing about a caller from another session.
+    # The proxy would ask a legacy upstream for the task within the session that made the call. Getting the task would
+    # therefore prove nothing about a caller from another session.
     is_foreign_session = call.relayed and not is_own and (by_headers is not Access.UNSURE or not caller.subject)
     if not call.task_id or is_foreign_session:
         return Access.UNSURE if is_own else by_headers
@@ -137,16 +137,16 @@ def decide(
 
 
 def is_last_try(call: Call, now: float) -> bool:
-    """Whether the upstream's "no such task" should deny a caller for good, and not leave the question open.
+    """Whether a caller is denied for good if the upstream answers "no such task" to its token.
 
-    That is so once the call has been parked or finished for a while. The upstream has then probably forgotten the task,
-    and no token will find it.
+    That is so once the call has been finished, or parked (not polled, for lack of credentials), for a while. The
+    upstream has then probably forgotten the task, and no token will find it.
     """
     return call.phase in (Phase.PARKED, Phase.FINISHED) and now > call.since + _DOUBT_SECONDS
 
 
 def may_be_confirmed_later(call: Call) -> bool:
-    """Whether a caller whom the upstream cannot confirm now should be told to try again.
+    """Whether a caller who cannot be confirmed now as the call's owner should be told to try again.
 
     A later try can work only if the call has a task to ask the upstream about, or may still get one.
     """
@@ -168,7 +168,10 @@ def principal(call: Call, headers: Headers) -> str:
 
 
 def _own_tickets(call: Call, caller: Caller, proof: Ticket | None) -> list[Ticket]:
-    """The tickets of the caller's session. With no session, only `proof` counts: the ticket whose secret it showed."""
+    """The call's tickets (client requests) that came from the caller's session.
+
+    For a caller with no session, only `proof` counts: the ticket whose secret id it showed.
+    """
     proven = proof.id if proof else None
     return [each for each in call.tickets if each.session == caller.session and (each.session or each.id == proven)]
 
@@ -176,7 +179,8 @@ def _own_tickets(call: Call, caller: Caller, proof: Ticket | None) -> list[Ticke
 def by_record(call: Call, caller: Caller, proof: Ticket | None, in_use: Caller | None) -> Access:
     """Decide the caller's access from the call's record alone, or return UNSURE if that is not enough.
 
-    `proof` is a ticket whose secret id the caller showed. `in_use` is the caller whose credentials poll the call.
+    `proof` is the ticket (an earlier request on the call) whose secret id the caller showed. `in_use` is the caller
+    whose credentials poll the call.
     """
     if fingerprint(call, caller.tenant) != call.tenant:
         return Access.DENIED

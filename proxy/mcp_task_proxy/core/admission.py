@@ -1,6 +1,6 @@
-"""Whether a request that repeats no earlier call may become a call, and whether it must be recorded first.
+"""Whether a request that is no retry of an earlier call may become a call, and must be stored before it is sent.
 
-The checks raise `Refused`. Whose turn it is at a board is decided in `locks`.
+The checks raise `Refused`. Whose turn it is to use a locked device is decided in `locks`.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from mcp_task_proxy.errors import Forbidden, Refused
 from mcp_task_proxy.settings import Policy
 
 _ROOM_FOR_OTHER_REQUESTS = 1000
-"""Requests other than tool calls may pass `max_held_calls` by this many, so that a full proxy still lists its tools."""
+"""Requests other than tool calls may exceed `max_held_calls` by this many, so that a full proxy still lists tools."""
 
 
 class Conditions(NamedTuple):
@@ -45,10 +45,10 @@ def tries_to_record(ticket: Ticket, policy: Policy, *, is_known_slow: bool) -> b
 
 
 def check_joining(earlier: Call, *, client_has_left: bool, is_current: bool) -> None:
-    """Raise `Refused` if a request whose client has left might undo the delivery of the earlier call's result.
+    """Raise `Refused` if a retry whose client has already left should not be attached to the finished call `earlier`.
 
-    `is_current` is whether this replica has read all that the others had stored when the request arrived. If not,
-    another replica may have delivered the result, and a new ticket would mark it as undelivered again.
+    `is_current` is whether this replica has read all that the others had stored when the retry arrived. If not, another
+    replica may have delivered the result, and attaching the retry would mark it as undelivered again.
     """
     if client_has_left and earlier.outcome and not is_current:
         raise Refused("the client left before it could join an identical call")

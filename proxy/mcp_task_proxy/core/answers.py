@@ -37,7 +37,7 @@ _ENDINGS = {
 
 
 def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) -> Object:
-    """The body of the response that delivers a finished call, or the handle of its task."""
+    """The body of the response that delivers a finished call, or the task's id to a client that polls by itself."""
     if call.handle and ticket.takes_tasks:
         return _handle(call, ticket)
     if payload and "result" in payload:
@@ -45,7 +45,7 @@ def outcome(call: Call, ticket: Ticket, payload: Object | None, policy: Policy) 
             if ticket.stale:
                 return _superseded(call, ticket, members(payload["result"]))
             return payload | {"result": _result_for(call, ticket, members(payload["result"]))}
-        # The result is past a limit for translation, so it is sent as it came rather than lost.
+        # The result is too big or complex to convert to the client's revision, so it is sent unchanged, not lost.
         except OverLimit:
             return payload
     as_it_came = call.outcome is Outcome.ERROR or call.method != TOOL_CALL or policy.task_errors == "rpc_error"
@@ -79,7 +79,7 @@ def _result_for(call: Call, ticket: Ticket, result: Object) -> Object:
 
 
 def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
-    """The answer for a result that is out of date, because a later call has used the same board.
+    """The answer for a result that is out of date, because a later call has used the same board (locked device).
 
     It is an error that quotes the old result, so that a model does not take that for the board's present state.
     """
@@ -95,24 +95,27 @@ def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
 
 
 def will_join(call: Call, ticket: Ticket) -> bool:
-    """Whether a repeat of the ticket's request would join the call.
+    """Whether a retry of the ticket's request would get this call's result, and not run the tool again.
 
-    A caller with neither a session nor a JWT is known only by its credentials. A parked call needs new ones, with which
-    the repeat would look like another caller's.
+    A caller with neither a session nor a JWT is known only by its credentials. A parked call is waiting for new
+    credentials, and a retry that brought them would look like another caller's.
     """
     recognizable = ticket.session or ticket.subject or call.phase is not Phase.PARKED
     return bool((ticket.keys or (call.awaited and ticket.tags)) and recognizable)
 
 
 def closing(call: Call, ticket: Ticket, *, findable: bool) -> Object:
-    """The body of a response that ends a ticket without the outcome. `findable` is whether the store has the call."""
+    """The body of a response that ends a client's request without the call's outcome.
+
+    `findable` is whether a retry would find the call, whichever replica it reached.
+    """
     if ticket.closing in (Closing.ASKED, Closing.ROUND):
         asking = call.open_questions if ticket.closing is Closing.ASKED else []
         requests = {"inputRequests": {each.key: each.request for each in asking}} if asking else {}
         state = f"{STATE_PREFIX}{call.id}.{ticket.id}"
         return {"result": {"resultType": "input_required", **requests, "requestState": state}}
     if ticket.closing is Closing.HANDED_OFF and call.outcome is Outcome.NOT_STARTED:
-        # The call was given up while its hand-off was being stored, so there is nothing left to wait for.
+        # The client was about to be told "still running, call again", but the call has since ended without running.
         return _about(call, ticket, call.outcome, _because(_ENDINGS[call.outcome], call.detail), Repeat.SAFE)
     repeat = Repeat.JOINS if findable and will_join(call, ticket) else Repeat.RUNS_AGAIN
     if repeat is Repeat.JOINS and not call.awaited:

@@ -6,14 +6,14 @@
 The rules that keep the promises:
 
 - The request goes upstream only in SENDING, and once it has gone only an answered ASKING leads back there. A call
-  that is QUEUED in the store has not been sent. Any other whose sender dies before it has a task, or a stream to
+  that is QUEUED in the store has not been sent. Any other whose replica dies before it has a task, or a stream to
   resume, is finished as "unknown", and never sent again.
 - Only the upstream ends a task. A client leaving, a restart or an outage changes who polls and when.
-- Only the newest ticket takes delivery. An older one may belong to a client that timed out without
-  cancelling or hanging up, and is about to call again.
+- A result counts as delivered only when the newest ticket (client request) gets it. An older one may belong to a
+  client that timed out without cancelling or hanging up, and is about to call again.
 - A client's cancel counts only if nobody else is waiting.
-- Events race with each other, so one that comes in a phase for which it has no row is late, and is ignored. An
-  event with no row at all is a bug, and raises.
+- Events race with each other, so one that comes in a phase for which `_TABLE` has no row is late, and is ignored.
+  An event with no row at all is a bug, and raises.
 """
 
 from collections.abc import Callable
@@ -46,7 +46,7 @@ _NO_REQUEST = Raw(b"null")
 
 class Effect(Enum):
     REPORT = auto()
-    """Wake the call's streams and its poller, and pass the event to the observers (logs, metrics and so on)."""
+    """Wake the call's responses and its polling loop, and pass the event to the observers (logs, metrics and so on)."""
     OBSERVE = auto()
     """Only pass the event to the observers, since the call has not changed."""
     SAVE = auto()
@@ -64,7 +64,7 @@ def apply(call: Call, event: on.Event, now: float) -> tuple[Effect, ...]:
     return (Effect.SAVE, Effect.REPORT) if call.held else (Effect.REPORT,)
 
 
-# The clients' side
+# These functions apply the events that come from clients and operators.
 
 
 def _attach(call: Call, event: on.Attached, now: float) -> bool:
@@ -85,7 +85,7 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
         return False
     elif event.after_cut and call.phase is not Phase.FINISHED:
         _learn_limit(call, ticket, now)
-    # A client that resumes cannot have received the result, so its ticket no longer counts as delivered.
+    # A client that resumes cannot have received the result, so its request no longer counts as delivered.
     if ticket.closing is Closing.DELIVERED:
         ticket.closing, ticket.told_interrupted = None, False
     ticket.identity, ticket.subject, ticket.tags = event.ticket.identity, event.ticket.subject, event.ticket.tags
@@ -95,9 +95,10 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
 
 
 def _was_asked_back(ticket: Ticket, now: float) -> bool:
-    """Whether the proxy recently answered this ticket by telling its client to call again.
+    """Whether the proxy recently answered this ticket (client request) by telling its client to call again.
 
-    The repeat that follows is then part of the same wait, and so is not told that its result is out of date.
+    The client's next request then continues the same wait, so it is not warned that the result is out of date, even if
+    another call has used the device meanwhile.
     """
     return (
         ticket.closing in (Closing.HANDED_OFF, Closing.RESEND)
@@ -107,11 +108,11 @@ def _was_asked_back(ticket: Ticket, now: float) -> bool:
 
 
 def _learn_limit(call: Call, ticket: Ticket, now: float) -> None:
-    """Lower the call's `stream_limit`, so that later streams end before the gateway that broke off this ticket's.
+    """Lower the call's `stream_limit` after a gateway broke off a stream, so that the proxy ends later ones in time.
 
     The stream's age when it broke overstates the gateway's timeout, because a gateway written in Go hangs up only at
-    the next write. So the limit is 90% of its age at the last write that got through or, if that is unknown, half of
-    the time since it opened.
+    the next write. So the limit is 90% of the stream's age at the last write that got through or, if that is unknown,
+    half of the time since the stream opened.
     """
     limit = (now - ticket.opened_at) / 2 if ticket.replica or ticket.survived is None else 0.9 * ticket.survived
     call.stream_limit = max(min(limit, call.stream_limit or limit), SHORTEST_STREAM_SECONDS)
@@ -130,7 +131,7 @@ def _detach(call: Call, event: on.Detached, now: float) -> bool:
 def _cut_answer(call: Call, event: on.AnswerCut, _: float) -> bool:
     """Record that a large answer was broken off on its way to the client.
 
-    The ticket then no longer counts as delivered, unless its client has opened a later stream since.
+    The ticket (client request) then no longer counts as delivered, unless its client has opened a later stream since.
     """
     ticket = call.ticket(event.ticket)
     if not ticket:
@@ -169,10 +170,10 @@ def _close(call: Call, event: on.Closed, now: float) -> bool:
 
 
 def _overrules(event: on.Closed, ticket: Ticket) -> bool:
-    """Whether this event may change how an already closed ticket was closed.
+    """Whether this event may change the record of how a ticket (client request) ended.
 
     Only DELIVERED can be changed: by an event which shows that the client missed the answer, such as its timeout, or by
-    the delivery of a real outcome after an "interrupted" one. A cancel changes nothing.
+    the delivery of the real outcome after a provisional "unknown" (`told_interrupted`). A cancel changes nothing.
     """
     if ticket.closing is not Closing.DELIVERED or event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE):
         return False
@@ -180,7 +181,7 @@ def _overrules(event: on.Closed, ticket: Ticket) -> bool:
 
 
 def _another_waits(call: Call, leaving: Ticket, alive: frozenset[str], now: float) -> bool:
-    """Whether `leaving` is the call's newest ticket, and another client still waits for the call.
+    """Whether `leaving` is the call's newest ticket (client request), and another client still waits for the call.
 
     Older tickets of the same session do not count, since they are requests that the same client gave up.
     """
@@ -231,10 +232,10 @@ def _supersede(call: Call, _: on.Superseded, __: float) -> bool:
 
 
 def _lose_sender(call: Call, _: on.Adopted, __: float) -> bool:
-    """Mark a queued call whose sending replica seems dead, without ending the call yet.
+    """Set `sender_lost` on a queued call whose replica seems dead, without ending the call yet.
 
-    That replica may only have paused. Once the store has the mark it will not send the call, which can then safely be
-    ended.
+    That replica may only have paused. Once the flag is in the store, the replica will see it and not send the call, so
+    the call can then safely be ended.
     """
     was_lost, call.sender_lost = call.sender_lost, True
     return not was_lost
@@ -250,7 +251,7 @@ def _hold(call: Call, _: on.Held | on.Queued, __: float) -> bool:
     return not was_held
 
 
-# The upstream's side
+# These functions apply the events that follow the upstream request and its task.
 
 
 def _take_turn(call: Call, event: on.TurnTaken, now: float) -> bool:
@@ -341,9 +342,9 @@ def _report(call: Call, event: on.Reported, now: float) -> bool:
     call.message = call.message if task.message is None else task.message
     call.poll_seconds = call.poll_seconds if task.poll_seconds is None else task.poll_seconds
     wanted = {} if call.gives_handle else task.input_requests
-    # Questions that this report does not list are forgotten, and are asked again if a later report lists them. Answered
-    # ones are kept, because a slow poll's report may be older than the question. So are a legacy upstream's own
-    # requests (`pushed`), which no report lists.
+    # Questions (requests for input) that this task status does not list are forgotten, and are asked again if a later
+    # one lists them. Answered ones are kept, because a slow poll's status may be older than the question. `pushed` ones
+    # are kept too: a legacy upstream sent those as requests of its own, so no status lists them.
     withdrawn = [each for each in call.questions if not (each.answered or each.pushed or each.key in wanted)]
     for question in withdrawn:
         call.questions.remove(question)
@@ -398,7 +399,7 @@ def _enter(call: Call, phase: Phase, now: float) -> bool:
     return True
 
 
-# Who polls
+# These functions apply the events that decide which replica polls the task.
 
 
 def _claim(call: Call, event: on.Claimed | on.Adopted, _: float) -> bool:

@@ -41,17 +41,18 @@ class Cancel(NamedTuple):
             and (not ticket.closing or (ticket.closing is Closing.DELIVERED and self._is_timeout(ticket)))
             and canonical(Raw(ticket.request_id)) == self.request_id
         ]
-        # A ticket that has moved to an earlier call is in both records, and only the earlier call has its result.
+        # A call that turns out to be a retry (`repeat_of`) passes its ticket to the call that it retries. The ticket is
+        # then in both records, and the earlier call is preferred because it has the result.
         return max(
             matches, key=lambda each: (each[1].closing is None, each[1].asked_at, not each[0].repeat_of), default=None
         )
 
     def closing(self, call: Call, ticket: Ticket, access: Access) -> Closing | None:
-        """Return how this cancel closes the ticket, or None if it has no effect.
+        """Return how this cancel ends the ticket (the client's request), or None if it has no effect.
 
-        A timeout does not stop the operation, so it is accepted even with a renewed token of the same user that the
-        upstream cannot confirm. If it were ignored, the request would seem to be waiting still, and the client's retry
-        would run the tool a second time.
+        A cancel that only reports a client's timeout does not stop the operation. So it is accepted even with a renewed
+        token of the same user that the upstream cannot confirm. If it were ignored, the request would seem to be
+        waiting still, and the client's retry would be taken for a deliberate second call and run the tool again.
         """
         if self._is_timeout(ticket):
             is_renewed = access is Access.UNSURE and self.caller.user == call.user

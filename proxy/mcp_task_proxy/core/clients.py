@@ -19,7 +19,7 @@ _CROSSING_SECONDS = 0.2
 
 
 class Client(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What a client can do. This is stored with each ticket, so that every replica treats the request alike."""
+    """What a client can do. It is stored with each request, so that every replica treats the request alike."""
 
     resumes: bool | None = None
     """Whether the client resumes a stream that ends early. If None, that is assumed from its protocol revision."""
@@ -48,7 +48,10 @@ class Client(Struct, frozen=True, omit_defaults=True, gc=False):
         return revision.resumes if self.resumes is None else self.resumes
 
     def surely_resumes(self, revision: Revision) -> bool:
-        """Whether the client can be relied on to resume a stream. On the modern revision, only `resumes` shows that."""
+        """Whether the client can be relied on to resume a stream.
+
+        On the modern revision that is never assumed: `resumes` must be True.
+        """
         return bool(self.resumes) if revision.modern else self.can_resume(revision)
 
     def timed_out(self, age: float) -> bool:
@@ -90,7 +93,7 @@ class Row(NamedTuple):
     name: str = "*"
     """A shell pattern, in lower case, for `clientInfo.name`."""
     agent: str = "*"
-    """The same kind of pattern, for `User-Agent`."""
+    """A shell pattern, in lower case, for `User-Agent`."""
     revision: str = "*"
 
 
@@ -102,7 +105,7 @@ _JAVA = Client(resumes=False, default_deadlines=(20, 300), gives_up_silently=Tru
 
 # The first row that matches counts.
 TABLE = (
-    # Python mcp 1.23 to 1.x: OpenAI Agents gives up at 5 s, CrewAI at 30 s, and ADK 2.7 at 300 s.
+    # This row is Python's mcp 1.23 to 1.x. On it, OpenAI Agents gives up at 5 s, CrewAI at 30 s and ADK 2.7 at 300 s.
     Row(_PYTHON_1, name="mcp", agent="python-httpx/*", revision="2025-11-25"),
     # ADK releases after 2.7 give their own name, but not their MCP SDK's version. One that speaks a legacy revision may
     # use mcp 1.x, which gives up silently, or 2.x, which refuses large events, so it is assumed to do both.
@@ -110,7 +113,7 @@ TABLE = (
     Row(replace(_ADK, gives_up_silently=True), name="google-adk"),
     Row(Client(redirects=20), agent="python-httpx/*"),
     Row(_PYTHON_2, agent="python-httpx2/*"),
-    # Early releases of the AI SDK's version 1 follow redirects, but later ones look the same and do not.
+    # Only early 1.x releases of Vercel's AI SDK follow redirects. Later ones look the same, so none is redirected.
     Row(_AI_SDK, name="ai-sdk-mcp-client"),
     Row(_AI_SDK, agent="*ai-sdk/*"),
     # mcp-remote is a bridge with no deadline of its own, and the client behind it is unknown.
@@ -128,7 +131,7 @@ TABLE = (
 
 
 def identify(name: str, agent: str, revision: Revision, own_rows: Mapping[str, ClientSettings]) -> Client:
-    """Look a client up in the table. The first of the operator's `own_rows` that matches overrides what it states."""
+    """Look a client up in `TABLE`, and override its traits with the first of the configured `own_rows` that matches."""
     name, agent = name.lower(), agent.lower()
     client = next(
         row.client

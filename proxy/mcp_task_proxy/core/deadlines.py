@@ -5,7 +5,7 @@ from math import inf
 from mcp_task_proxy.settings import Settings
 
 IMMEDIATE_SECONDS = 2
-"""An error within this time is passed on as the upstream's refusal. A later one is a failure of work that had begun."""
+"""An upstream error within this time of the request counts as a refusal. After a later one, the tool may have run."""
 
 
 class Deadlines:
@@ -13,7 +13,7 @@ class Deadlines:
         self.draining = False
         """The proxy has been told to stop, so it starts no call, and ends the streams that can be resumed elsewhere."""
         self.drain_by = inf
-        """When a draining proxy ends all the other responses."""
+        """The time at which a proxy that is shutting down ends even the responses that cannot be resumed."""
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -24,7 +24,7 @@ class Deadlines:
         self.client_deadline = settings.client_deadline_seconds
         self.outage = settings.upstream_outage_seconds
         self.grace = min(IMMEDIATE_SECONDS, self.keepalive, self.stream_life / 2)
-        """How long a response waits for its answer before it begins without it."""
+        """How long a response waits for its answer before it sends its headers and starts keepalives."""
 
 
 def short_of(limit: float | None, by: float) -> float:

@@ -53,7 +53,7 @@ def head(call: Call, ticket: Ticket, upstream_status: int | None) -> Head:
 
 
 def has_other_requests(ticket: Ticket, others: Iterable[Call], alive: Container[str], now: float) -> bool:
-    """Whether the ticket's client also waits on one of the other calls, which dropping its session would break."""
+    """Whether the client of this ticket (request) also waits on one of `others`, and so must not lose its session."""
     tickets = (each for call in others for each in call.tickets)
     own = (each for each in tickets if (each.session, each.client) == (ticket.session, ticket.client))
     return any(each.is_waiting(alive, now) for each in own)
@@ -68,7 +68,7 @@ def is_watched(call: Call, size: int) -> bool:
 
 
 def watch_until(stream: Stream) -> float:
-    """Until when to watch the connection for a reset, which may show that the last answer did not arrive."""
+    """Until when to watch the connection for a TCP reset, which may show that the last answer did not arrive."""
     if stream.deadlines.draining:
         return 0
     latest_limit = _latest_limit(stream)
@@ -76,10 +76,10 @@ def watch_until(stream: Stream) -> float:
 
 
 def reset_shows_cut(stream: Stream, idle_seconds: float, now: float) -> bool:
-    """Whether a reset means that the answer was cut. `idle_seconds` have passed since its last byte left the proxy.
+    """Whether a TCP reset means that the answer was lost. `idle_seconds` have passed since its last byte was sent.
 
     A connection that looks idle may still hold the answer in the gateway's socket, so a reset that comes at the
-    gateway's stated limit counts too.
+    gateway's configured time limit counts too.
     """
     return idle_seconds < _IDLE_SECONDS or (_has_reached_limit(stream, now) and now <= _latest_limit(stream))
 
@@ -102,6 +102,6 @@ def has_whole_response(call: Call, stream: Stream) -> bool:
 
 
 def cut(call: Call, ticket: Ticket, stream: Stream, number: int, now: float) -> on.AnswerCut:
-    """Build the event that reports an answer broken off just now. `number` says which stream of the ticket it was."""
+    """Build the event that reports an answer broken off just now, on the client request's `number`th response."""
     cannot_fit = _has_reached_limit(stream, now) and has_whole_response(call, stream)
     return on.AnswerCut(ticket.id, number, cannot_fit)

@@ -16,7 +16,7 @@ HANDLE_SECONDS = 5
 """After a cancel, how long the proxy waits for a task id to cancel by, before it hangs up on the upstream."""
 PARKED_SECONDS = 24 * 3600
 _ANSWER_SECONDS = 2
-"""How long a call's new poller waits for the answers that the previous poller holds, before it asks again."""
+"""How long a replica that takes polling over waits for client input held by the previous one, before it asks again."""
 
 
 class Standing(NamedTuple):
@@ -26,7 +26,7 @@ class Standing(NamedTuple):
     heard: frozenset[str]
     """This replica, and the peers whose recent heartbeats show that their writes are reaching the store."""
     in_touch_since: float
-    """Since when this replica has had every peer's changes. It is infinite while some may be missing."""
+    """Since when this replica has been up to date with all other replicas' changes, or infinity while it may not be."""
     has_credentials: bool
     """A client has brought credentials to this replica, and the upstream has not refused them."""
     has_client: bool
@@ -35,8 +35,8 @@ class Standing(NamedTuple):
 def polls(call: Call, here: Standing) -> bool:
     """Whether this replica should poll the call's task.
 
-    The call's own poller does. Another replica stands in if that poller's heartbeats have stopped, it has the
-    credentials, and a client is waiting here or a cancel or answers have to be sent.
+    The replica named in `call.poller` does. Another stands in if that one's heartbeats have stopped, provided that the
+    stand-in has the credentials, and has a waiting client, a cancel to send or answers to send.
     """
     if call.phase is not Phase.POLLING:
         return False
@@ -47,16 +47,16 @@ def polls(call: Call, here: Standing) -> bool:
 def claims(call: Call, here: Standing) -> bool:
     """Whether this replica, at which the call's client has just arrived, should take polling over.
 
-    It normally should, since the client's renewed credentials will come here. The exception is a working poller that
-    has a cookie or a session which the polls need.
+    It normally should, since the client's renewed credentials will come here. The exception is when the replica that
+    polls now is alive, and has a cookie or a session which the polls need (`sticky`).
     """
     return not (call.sticky and call.phase is Phase.POLLING and call.poller in here.heard)
 
 
 def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     """The next event that the passing of time brings, and when it is due. The time is infinite if there is none."""
-    # Only the poller tells its clients that the upstream is unreachable. So another replica with a waiting client takes
-    # polling over, or that client would never get an answer.
+    # Only the replica that polls the task tells its clients that the upstream is unreachable. So another replica with a
+    # waiting client takes polling over, or that client would never get an answer.
     is_stranded = call.phase is Phase.UNREACHABLE and here.has_client and call.poller != here.replica
     if is_stranded or (call.phase is Phase.PARKED and here.has_credentials):
         return 0, on.Claimed(here.replica)
@@ -71,8 +71,8 @@ def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     by_choice = (
         cut and REVISIONS[ticket.revision].modern and not ticket.client.timed_out(ticket.left_at - ticket.asked_at)
     )
-    # A parked call is not cancelled, because it has no credentials to send the cancel with. Its task would go on, and a
-    # repeat would start a second one.
+    # A parked call is not cancelled, because the proxy lacks the credentials to send the cancel with. The task would go
+    # on, and the client's retry would start a second one.
     if by_choice and not (call.keep_on_cancel or call.gives_handle or call.phase is Phase.PARKED):
         event = on.Closed(ticket.id, Closing.WITHDRAWN, "it disconnected and did not return", here.heard)
         return max(ticket.left_at, here.in_touch_since) + ABANDON_SECONDS, event

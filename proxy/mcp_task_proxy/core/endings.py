@@ -50,11 +50,11 @@ class Fate(Enum):
     """A 401 or 403 came back for the client's credentials."""
     UNANSWERED = auto()
     OVERSIZED = auto()
-    """The answer is past a limit, so asking for it again is no use."""
+    """The answer is past one of the proxy's size limits, so asking for it again is no use."""
 
 
 class Failure(NamedTuple):
-    """What the core needs to know of an `UpstreamFailure`."""
+    """The facts about a request that got no JSON-RPC answer, copied from an `UpstreamFailure` exception."""
 
     fate: Fate
     detail: str
@@ -70,7 +70,7 @@ class Ending(NamedTuple):
 
 
 def after_refusal(refusal: Refused | TooManyRounds) -> on.Ended:
-    """The event that ends a call whose request, or whose next round, the proxy itself refused to send."""
+    """The event that ends a call when the proxy itself refuses to send its request, or yet another reply with input."""
     return on.Ended(Outcome.CANCELLED if isinstance(refusal, TooManyRounds) else Outcome.NOT_STARTED, str(refusal))
 
 
@@ -101,13 +101,13 @@ def after_answer(call: Call, body: Object, waited: float, *, takes_tasks: bool) 
 
 
 def after_report(call: Call, task: Task, *, polled: bool) -> Ending | None:
-    """Return the call's ending if this report shows that its task is over, or else None.
+    """Return the call's ending if this status of its task shows that the task is over, or else None.
 
-    `polled` is False for the report that came with the task's creation. If that one says that the task is over but
+    `polled` is False for the status that came with the task's creation. If that status says that the task is over but
     lacks the result or error, this returns None, so that a poll fetches it.
     """
     if task.status == "cancelled":
-        # For a call with no task, "cancelled" means only that the cancel was sent, not that the tool has stopped.
+        # For a call with no real task, the status means only that a cancel was sent, not that the tool has stopped.
         reason = Reason.HUNG_UP if call.taskless else Reason.UNCONFIRMED if task.in_doubt else None
         return Ending(on.Ended(Outcome.CANCELLED, reason=reason))
     if task.status not in ("completed", "failed"):
@@ -134,8 +134,8 @@ def _with_payload(call: Call, outcome: Outcome, payload: Object, reason: Reason 
 def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -> Ending | None:
     """Return an `unknown` ending if the body is an error after which the tool may still be running, or else None.
 
-    That is an error which reports only a timeout or a lost connection, or which the upstream has declared to be in
-    doubt.
+    That is an error which reports only a timeout or a lost connection, or which the upstream has itself flagged as
+    leaving the tool's state unknown. `declared` is whether the task had such a flag.
     """
     if call.method != TOOL_CALL:
         return None

@@ -15,7 +15,7 @@ class Event(Struct, frozen=True, tag=True):
 
 
 class Attached(Event, frozen=True):
-    """A response has opened for the call: the first of a new ticket, or one that resumes an existing ticket."""
+    """An HTTP response has opened for the call: for a new client request (`ticket`), or to resume an earlier one."""
 
     ticket: Ticket
     stream: int
@@ -42,7 +42,7 @@ class AnswerCut(Event, frozen=True):
 
 
 class ResumeUnauthorized(Event, frozen=True):
-    """A resume was answered with the upstream's 401, so that the client renews its token."""
+    """A client's request to resume a stream was answered with the upstream's 401, so that it renews its token."""
 
     ticket: str
 
@@ -52,9 +52,9 @@ class Closed(Event, frozen=True):
     closing: Closing
     reason: str = ""
     alive: frozenset[str] = frozenset()
-    """For a cancel: the live replicas, by which the call tells whether another client is still waiting."""
+    """For a cancel: the replicas that are running. Only another client at one of these counts as still waiting."""
     interrupted: bool = False
-    """For a delivery: the client was told `unknown` because the call's sender seemed dead.
+    """For a delivery: the client was told `unknown` because the replica that sent the call seemed dead.
 
     The real outcome may still follow.
     """
@@ -80,7 +80,7 @@ class Released(Event, frozen=True):
     """An operator, or `lock_expiry_seconds`, has freed the call's lock, whether or not its operation has stopped."""
 
     board: str = ""
-    """The key of the one board to free. If it is empty, all are freed."""
+    """The key of the one board (locked device) to free. If it is empty, all the call's boards are freed."""
     expired: bool = False
 
 
@@ -94,7 +94,7 @@ class InputRequired(Event, frozen=True):
 
 
 class Pushed(Event, frozen=True):
-    """A legacy upstream sent a request of its own. The request stays open until `AnswersSent`."""
+    """A legacy upstream sent the client a request, such as an elicitation. It stays open until `AnswersSent`."""
 
     key: str
     request: Raw
@@ -128,7 +128,7 @@ class AnswersSent(Event, frozen=True):
 
 
 class AnswersLost(Event, frozen=True):
-    """The client's answers went to an earlier poller, which passed them on neither to the upstream nor to this one."""
+    """The client's input went to the replica that polled before, and reached neither the upstream nor this replica."""
 
 
 class CancelSent(Event, frozen=True):
@@ -174,13 +174,13 @@ class Sent(Event, frozen=True):
 
 
 class Queued(Event, frozen=True):
-    """The call must wait in the queue. If it had taken its turn but has not been sent, it goes back there."""
+    """The call must wait to be sent. If it had left the queue but has not been sent, it goes back there."""
 
 
 class TurnTaken(Event, frozen=True):
-    """The call leaves the queue, since this replica knows of no other call in its way.
+    """The call leaves the queue, since this replica knows of no other call that has its locks.
 
-    It is sent only after this has been stored, and the other replicas' records show no rival.
+    Its request is sent only after this change has been stored, and the other replicas' records show no such call.
     """
 
     streak: int = 0
@@ -193,7 +193,7 @@ class Locked(Event, frozen=True):
 
 
 class Superseded(Event, frozen=True):
-    """A later call has been given this call's board, or its place in the queue."""
+    """A later call has been given this call's board (locked device), or its place in the queue."""
 
 
 class Held(Event, frozen=True):
@@ -201,7 +201,7 @@ class Held(Event, frozen=True):
 
 
 class Claimed(Event, frozen=True):
-    """This replica has the client's credentials, and polls from now on."""
+    """`replica` has the client's credentials, and polls the task from now on."""
 
     replica: str
 
@@ -212,7 +212,7 @@ class Adopted(Event, frozen=True):
     replica: str
 
 
-# These events leave the call as it is, and exist only for the observers.
+# These events leave the call as it is, and exist only for the observers (logs, metrics and so on).
 
 
 class Refused(Event, frozen=True):

@@ -74,10 +74,11 @@ def has_clients_key(call: Call) -> bool:
 
 
 def race(rivals: Sequence[Call], call: Call, recorded_at: float, now: float) -> Race:
-    """Decide whether a stored call may be sent, given the `rivals` with the same key that appeared after it arrived.
+    """Decide whether a stored call may be sent, given `rivals`: calls with its idempotency key that appeared meanwhile.
 
     Each call writes its record and then reads the others, so of two racing calls at least one sees the other. If both
-    do, the one with the higher id loses. The other gets OPEN for up to `RACE_SECONDS`, while it waits for that.
+    do, the one with the higher id loses. The lower one gets OPEN (undecided) for up to `RACE_SECONDS`, while it waits
+    for the higher one to withdraw.
     """
     if not rivals:
         return Race.WON

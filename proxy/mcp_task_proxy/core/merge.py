@@ -51,7 +51,8 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
 def _revived(ours: Call, stored: Call) -> Call:
     """Return our copy, changed to outrank a stored one in which a peer took this replica for dead and ended the call.
 
-    That peer dropped the client's answers, so the open questions get new numbers and are asked again.
+    That peer dropped any input that the client gave it. So the unanswered questions get higher numbers, which makes
+    them count as not yet sent to the client.
     """
     questions = [each if each.answered else replace(each, number=each.number + ours.asked) for each in ours.questions]
     asked = max([ours.asked, *(each.number for each in questions)])
@@ -61,8 +62,8 @@ def _revived(ours: Call, stored: Call) -> Call:
 def _progress(call: Call) -> tuple[bool, bool, bool, int]:
     """A sort key for how far a copy of a call has come.
 
-    An outcome with a result or error ranks highest, then any other outcome except "interrupted", then having a task.
-    The number of changes breaks ties.
+    An outcome with a result or error ranks highest, then any other outcome except the provisional one given when the
+    sending replica seemed dead (`interrupted`), then having a task. The number of changes breaks ties.
     """
     return call.outcome in WITH_PAYLOAD, bool(call.outcome) and not call.interrupted, bool(call.task_id), call.edition
 
@@ -87,7 +88,7 @@ def _stream_progress(ticket: Ticket) -> tuple[int, bool, bool, bool]:
 
 
 def _finality(ticket: Ticket) -> tuple[bool, bool, bool, int]:
-    """A sort key for choosing which copy of a ticket says how it was closed.
+    """A sort key for choosing which of two replicas' copies of a ticket (client request) says how it ended.
 
     A client's timeout outranks a delivery, since it shows that the result came too late.
     """
@@ -106,8 +107,8 @@ def _merge_questions(merged: Call, behind: Call) -> None:
             if question.ref in behind.answers:
                 merged.answers.setdefault(question.ref, behind.answers[question.ref])
         elif not question.answered and question.number <= behind.asked and not behind.outcome:
-            # The other copy gave this number to another question, so a client's event id may wrongly claim to have
-            # seen this one. A new number makes sure that it is sent.
+            # The other copy may have used this number for another question. A resuming client's event id holds the last
+            # number it saw, so this question could be skipped as seen. A new number makes sure that it is sent.
             merged.asked, merged.edition = merged.asked + 1, merged.edition + 1
             question = replace(question, number=merged.asked)
         if question.settled:

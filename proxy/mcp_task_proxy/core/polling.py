@@ -16,7 +16,7 @@ _DEFAULT_SECONDS = 1.0
 _FLOOR_SECONDS = 0.1
 _EARLY_SECONDS = 0.05
 _QUEUE_SECONDS = 0.4
-"""The longest interval between early polls of a task whose board another call is waiting for.
+"""With `early_polls` on, the longest interval between polls of a task whose lock another call is waiting for.
 
 It lets the waiting call start within a second of the task's end.
 """
@@ -28,18 +28,18 @@ _SERVERS_OWN_STATUSES = (200, 400, 404)
 
 @dataclass(slots=True)
 class Polling:
-    """What one replica's poller knows besides the call's record. Its methods return the events to apply, in order."""
+    """One replica's unstored state for polling a task. Its methods return events to apply to the call, in order."""
 
     replica: str
     outage_seconds: float
     polled_at: float
     stirred_at: float
-    """When the task began, or was last sent an answer or a cancel. Early polls are most frequent just after this."""
+    """When the task began, or was last sent input or a cancel. With `early_polls`, polls are fastest just after."""
     failures: int = 0
     failing_since: float = 0
     retry_at: float = 0
     throttled: bool = False
-    """The upstream has answered 429, so from now on this task is polled no faster than the upstream's hint."""
+    """The upstream has answered 429, so from now on this task is polled no more often than the upstream suggests."""
     cancel_misses: int = 0
 
     def due(self, call: Call, *, early_polls: bool, has_queue: bool = False) -> float:
@@ -51,8 +51,8 @@ class Polling:
             return 0
         interval = _hint(call)
         if early_polls and not self.throttled:
-            # The interval is the time from `stirred_at` to the last poll, so it doubles with each poll until it reaches
-            # the upstream's hint.
+            # The interval is the time from `stirred_at` (the task's start or last input) to the last poll. So it
+            # doubles with each poll, until it reaches the interval that the upstream suggests.
             stirred_at = max(self.stirred_at, call.missing_since)
             interval = min(interval, max(self.polled_at - stirred_at, _EARLY_SECONDS))
             interval = min(interval, _QUEUE_SECONDS) if has_queue else interval
@@ -85,7 +85,7 @@ class Polling:
         if call.sticky and call.poller != self.replica:
             return []
         # Without the client's credentials or session, the upstream may be hiding the task as another user's. So the
-        # call is parked until the client brings them.
+        # call is parked: polling stops until the client brings them.
         may_get_session = lacks_session and now < (call.refused_at or now) + self.outage_seconds
         if may_get_session or not has_credentials:
             return self._park()
@@ -103,7 +103,8 @@ class Polling:
         If it did not know the task, the cancel is sent again a few times, since another of its workers may know it.
         """
         self.cancel_misses += not knew_task
-        # While polls do not find the task either, unknown-task answers to the cancel do not use up its tries.
+        # While polls do not find the task either, a "no such task" does not count towards `_CANCEL_MISSES`, so the
+        # cancel is still being sent if the task reappears.
         if call.missing_since:
             self.cancel_misses = min(self.cancel_misses, 1)
         return [on.CancelSent()] if knew_task or self.cancel_misses >= _CANCEL_MISSES else []
@@ -113,7 +114,7 @@ class Polling:
 
 
 def cancel_reached_server(failure: Failure) -> bool:
-    """Whether a cancel that failed counts as sent. The server's own error does, but a gateway's 503 does not."""
+    """Whether a cancel that got an error counts as sent: yes if the MCP server gave it, no if a gateway did (a 503)."""
     return failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED) and failure.status in _SERVERS_OWN_STATUSES
 
 

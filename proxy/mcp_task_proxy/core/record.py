@@ -14,9 +14,9 @@ from mcp_task_proxy.core.clients import Client
 TOOL_CALL = "tools/call"
 MODERN_DRIVER = "modern"
 JOB_SUFFIX = "-job"
-"""The ending of `Call.driver` for a job, as in "modern-job".
+"""The suffix of `Call.driver` for a job: a server's start, status and result tools, shown to clients as one tool.
 
-The first part names the driver that sends its requests.
+The part before it, as in "modern-job", names the code that talks to that kind of upstream.
 """
 
 CUTS_BEFORE_SHORTENING = 2
@@ -31,7 +31,7 @@ _LATE_SECONDS = 2
 
 class Phase(StrEnum):
     QUEUED = auto()
-    """The call is recorded, and has not been sent. It waits for its boards, or for the store."""
+    """The call is stored, or is about to be, and has not been sent. It waits for its locks, or for the store."""
     SENDING = auto()
     """The request is on its way or with the upstream, and there is no task yet."""
     ASKING = auto()
@@ -40,7 +40,7 @@ class Phase(StrEnum):
     PARKED = auto()
     """Polling waits for the client to return with credentials."""
     UNREACHABLE = auto()
-    """Polls failed for `upstream_outage_seconds`. A repeated call starts them again."""
+    """Polls failed for `upstream_outage_seconds`, and have stopped. A client's retry of the call starts them again."""
     FINISHED = auto()
 
 
@@ -62,7 +62,7 @@ class Reason(StrEnum):
     """Why a call ended, where the proxy's later decisions depend on that. People read `Call.detail` instead."""
 
     INTERRUPTED = auto()
-    """The call's sender stopped, or seemed dead, before the upstream had given a task or an answer."""
+    """The replica that sent the call stopped, or seemed dead, before the upstream had given a task or an answer."""
     INTERNAL_ERROR = auto()
     HUNG_UP = auto()
     """A call with no task was cancelled by hanging up, which the tool may ignore."""
@@ -90,7 +90,7 @@ DETAILS = {
 
 
 class Closing(StrEnum):
-    """How a ticket was answered: with the outcome, or with a reason to stop waiting."""
+    """How a ticket (one client request) ended: with the call's outcome, or with a reason to stop waiting."""
 
     DELIVERED = auto()
     HANDED_OFF = auto()
@@ -102,11 +102,11 @@ class Closing(StrEnum):
     UNANSWERABLE = auto()
     """The upstream asked for input that this client cannot give."""
     ASKED = auto()
-    """A modern client was sent the questions, and comes back with a new request."""
+    """A modern client was sent the upstream's questions in `input_required`, and answers them with a new request."""
     ROUND = auto()
     """A modern client was sent `input_required` with no questions, only so that it comes back with a new request."""
     RESEND = auto()
-    """The client was sent the error on which it repeats the call by itself."""
+    """The client was sent the JSON-RPC error code that makes its SDK retry the call by itself."""
     OUT_OF_CONTACT = auto()
 
 
@@ -127,26 +127,26 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     identity: str = ""
     subject: str = ""
     tags: tuple[str, ...] = ()
-    """The digests by which a repeat of this request finds the call."""
+    """Digests of the tool, its arguments and the caller. A retry has the same ones, and finds the call by them."""
     keys: dict[str, float] = {}
     """The request's idempotency keys, as digests, each with the seconds for which it lasts after delivery."""
     takes_tasks: bool = False
-    """The client takes a task's handle as its answer, and polls by itself."""
+    """The client supports tasks: it is answered with the task's id, and polls by itself."""
     progress_token: str = ""
     abilities: tuple[str, ...] = ()
     joined: bool = False
     replayed: bool = False
-    """The request joined after the outcome had been delivered.
+    """This request is a retry that came after the call's outcome had been delivered.
 
-    Answering it does not extend the life of the call's keys.
+    Answering it does not extend the life of the call's idempotency keys.
     """
     round: int = 0
     """How many `input_required` results led to this request."""
     stale: bool = False
-    """The request joined after another call had been given the board, so the result may no longer describe it."""
+    """This request is a retry that came after another call got the device, so the result may be out of date."""
 
     stream: int = 0
-    """How many streams the ticket has had. The fields from here to `challenged` describe the latest stream."""
+    """How many HTTP responses have served this request. The fields from here to `challenged` describe the latest."""
     replica: str = ""
     """The replica at which the stream is open, or was open when that replica died. Empty once the stream has ended."""
     opened_at: float = 0
@@ -167,7 +167,7 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     reason: str = ""
     """Why the ticket was closed, in words for people."""
     told_interrupted: bool = False
-    """The client was told `unknown` because the call's sender seemed dead. The real outcome may still follow."""
+    """The client was told `unknown` because the replica that sent the call seemed dead. The real outcome may follow."""
 
     def is_open_at(self, replicas: Container[str]) -> bool:
         return self.replica in replicas and not self.closing
@@ -183,13 +183,13 @@ class Ticket(Struct, omit_defaults=True, gc=False):
 
 class Question(Struct, omit_defaults=True):
     number: int
-    """The numbers rise through a call, so that an event id can say which questions a client has been sent."""
+    """Numbers rise through a call, so that an SSE event id can name the last question that the client was sent."""
     key: str
     request: Raw
     ref: str = ""
     """The name by which an answer refers to this question. All replicas agree on it, even if `number` changes."""
     pushed: bool = False
-    """The question is a legacy upstream's own request. It and the client's reply are relayed unchanged."""
+    """A legacy upstream sent this question as a JSON-RPC request. That and the client's reply are relayed unchanged."""
     relayed: bool = False
     """The session that made the call already got this question on its GET stream, so only other sessions are sent it.
     """
@@ -202,7 +202,7 @@ class Question(Struct, omit_defaults=True):
 
 
 class Board(Struct, frozen=True, omit_defaults=True, gc=False):
-    """One thing to lock."""
+    """One thing to lock, such as a device or a port, as named by a tool call's arguments."""
 
     key: str
     """A digest of the argument values that name the board, which is the same however they are spelled."""
@@ -211,12 +211,12 @@ class Board(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Which boards a call locks, and on what terms. `queued_at` is set for every call of a tool that takes locks."""
+    """Which boards (devices) a call locks, and on what terms. `queued_at` is set whenever the tool takes locks."""
 
     boards: tuple[Board, ...] = ()
     group: str = ""
     owner: str = ""
-    """A digest of the caller, for whom the boards are reserved afterwards."""
+    """A digest of the caller, for whom the locked devices stay reserved for `reserve_seconds` after the call."""
     queued_at: float = 0
     """The time by which the queue is ordered: the call's arrival, or that of an earlier call whose place it took over.
     """
@@ -224,7 +224,7 @@ class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
     reserve_seconds: float = 0
     holds_after_cancel: bool = False
     behind: tuple[str, ...] = ()
-    """The ids of the calls of store format 2 that had one of the boards when this call arrived."""
+    """The ids of calls stored by an older release (format 2) that had one of these locks when this call arrived."""
 
 
 class Call(Struct, omit_defaults=True):
@@ -246,14 +246,14 @@ class Call(Struct, omit_defaults=True):
     arguments: dict[str, Raw] = {}
     """The arguments named in `show_arguments`. No others are stored."""
     lock: str = ""
-    """A digest of what the call locks, or empty if it locks nothing. It is all that store format 2 kept of a lock."""
+    """A digest of what the call locks, if anything. Older releases (store format 2) had this but no `locking`."""
     locking: Locking = Locking()
     caller: str = ""
     """The caller's name in the setting `callers`."""
     user: str = ""
     """The subject that the caller's JWT claims."""
     tenant: str = ""
-    """A digest of the caller's name, or of the proxy's own token that the caller showed."""
+    """A digest of the caller's name, or of the token with which the caller authenticated to the proxy itself."""
     context: str = ""
     """A digest of the headers that the upstream saw."""
     principal: str = ""
@@ -264,8 +264,8 @@ class Call(Struct, omit_defaults=True):
     trace: dict[str, str] = {}
     keep_on_cancel: bool = False
 
-    # These fields are the upstream's side of the call: they follow the request and its task. A merge takes them all
-    # from the copy that is further along.
+    # These fields are the upstream's side of the call: they follow the request and its task. When two replicas' copies
+    # are merged, they are all taken from the copy that is further along.
     edition: int = 0
     """How many times this group of fields has changed. A merge uses it to tell which copy is further along."""
     phase: Phase = Phase.SENDING
@@ -274,24 +274,24 @@ class Call(Struct, omit_defaults=True):
     turn_at: float = 0
     """When the call left the queue."""
     streak: int = 0
-    """How many calls in a row, including this one, its caller's reservation has let go ahead of a waiting caller."""
+    """How many calls in a row, with this one, the caller has run on its reserved device while another caller waited."""
     wraps_output: bool = False
     taskless: bool = False
     """The request was sent in a form that cannot be answered with a task."""
     request_number: int = 0
     """The JSON-RPC id of the request sent to a legacy upstream. It is 0 in store format 2, which used string ids."""
     resume_from: str = ""
-    """The last event id of the upstream's stream. If the sender of a call with no task dies, a peer resumes from it."""
+    """The last event id of the upstream's stream. If the replica reading the stream dies, another resumes from it."""
     task_id: str = ""
     gives_handle: bool = False
     """The client is answered with the task's id, and polls by itself.
 
-    The proxy polls too, to know when the call's lock or key ends.
+    The proxy polls too, because the call's lock and idempotency key last until the task has ended.
     """
     handle: str = ""
-    """The upstream's answer with the task's id, as JSON text. It is kept so that a repeat can be given it too."""
+    """The upstream's answer with the task's id, as JSON text. It is kept so that a retry gets the same task."""
     sticky: bool = False
-    """Polls need a cookie or a session that only the poller has."""
+    """Polls need a cookie or a session that only the replica which now polls has."""
     status: str = ""
     message: str = ""
     poll_seconds: float | None = None
@@ -312,7 +312,7 @@ class Call(Struct, omit_defaults=True):
     unread_answer: str = ""
     """The beginning of an answer that arrived but could not be read. Only the operator is shown it."""
     repeat_of: str = ""
-    """If this call turned out to be a repeat before it was sent: the id of the earlier call, which its tickets join."""
+    """If this call proved to be a retry before it was sent: the id of the earlier call, where its clients now wait."""
     is_error: bool = False
     """The call completed, and its result has the tool's own `isError`."""
     result_bytes: int = 0
@@ -326,12 +326,13 @@ class Call(Struct, omit_defaults=True):
     poller: str = ""
     term: int = 0
 
-    # These fields are the clients' and the operator's side of the call. A merge keeps what either copy has.
+    # These fields are the clients' and the operator's side of the call. Merging two replicas' copies keeps what either
+    # has.
     held: bool = False
-    """The call is kept in the store, and can outlive its response. A quick call is not held."""
+    """The call is kept in the store, and can outlive its response. A call that is answered quickly is never stored."""
     tickets: list[Ticket] = []
     answers: dict[str, Raw] = {}
-    """The client's answers that have yet to go upstream, by `Question.ref`. They are stored only to reach a peer."""
+    """Client input that has yet to go upstream, by `Question.ref`. It is stored only to reach the polling replica."""
     stream_limit: float | None = None
     """How many seconds the call's streams may last, as estimated after a gateway broke one off."""
     delivered_at: float = 0
@@ -350,15 +351,15 @@ class Call(Struct, omit_defaults=True):
     The call's retention starts again from then, since no client could fetch it during the skipped time.
     """
     freed: tuple[str, ...] = ()
-    """The keys of the boards that an operator has released one by one."""
+    """The keys of the boards (locked devices) that an operator has released one by one."""
     superseded: bool = False
-    """A later call has been given this call's board, or its place in the queue."""
+    """A later call has been given this call's board (locked device), or its place in the queue."""
     sender_lost: bool = False
     """The replica that was to send this queued call seemed dead. If it lives and finds this flag, it does not send."""
 
     @property
     def newest(self) -> Ticket:
-        """The latest ticket, skipping those whose client cancelled while another still waited.
+        """The latest ticket (client request), skipping those whose client cancelled while another still waited.
 
         Decisions about the call go by this ticket, since an older one may be a request that its client has given up on.
         """
@@ -369,7 +370,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def relayed(self) -> bool:
-        """The upstream speaks the client's own revision, so nothing is translated."""
+        """Whether a legacy client's call goes to a legacy upstream, so that nothing is translated."""
         return not self.driver.startswith(MODERN_DRIVER)
 
     @property
@@ -378,9 +379,9 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def interrupted(self) -> bool:
-        """Whether the call was ended as `unknown` because its sender seemed dead.
+        """Whether the call was ended as `unknown` because the replica that sent it seemed dead.
 
-        If the sender is in fact alive, it can still replace that with the real outcome.
+        If that replica is in fact alive, it can still replace `unknown` with the real outcome.
         """
         return self.reason is Reason.INTERRUPTED
 
@@ -421,12 +422,12 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def keeps_place(self) -> bool:
-        """Whether the call's place in the queue is kept for a repeat, because the proxy stopped while it waited."""
+        """Whether the call's place in the lock queue is kept for a retry, because the proxy stopped while it waited."""
         return self.reason is Reason.STOPPED_IN_QUEUE and self.since < self.locking.wait_until and not self.superseded
 
     @property
     def may_go_stale(self) -> bool:
-        """Whether a repeat could still fetch the call's result, and take it for the present state of its board."""
+        """Whether a retry could still fetch the call's result, and take it for the locked device's present state."""
         if not self.lock or self.superseded or self.outcome is not Outcome.COMPLETED:
             return False
         # A large result that counts as delivered may still turn out to have been cut off on its way.
@@ -434,7 +435,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def reserved_until(self) -> float:
-        """Until when the boards of a call that has ended stay with its caller."""
+        """Until when the devices that an ended call had locked stay reserved for its caller, or 0 if they do not."""
         is_reserved = self.outcome not in (None, Outcome.NOT_STARTED) and not (self.released or self.freed)
         return self.since + self.locking.reserve_seconds if is_reserved and self.locking.reserve_seconds else 0
 
@@ -452,7 +453,8 @@ class Call(Struct, omit_defaults=True):
     def counts_for_quota(self) -> bool:
         """Whether the call counts towards its caller's `max_held_calls`.
 
-        A call that an operator has released does not, or a parked call could use up the quota until it expired.
+        A call that an operator has released does not. Otherwise one whose client never returns with credentials to poll
+        it would use up the quota until it expired.
         """
         return self.method == TOOL_CALL and not (self.outcome or self.released)
 
@@ -462,7 +464,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def is_shortened(self) -> bool:
-        """Whether the result cannot get through, so that clients get only its beginning."""
+        """Whether the result was broken off on its way so often that clients now get only its beginning."""
         return self.cut_answers >= CUTS_BEFORE_SHORTENING
 
     @property
@@ -485,30 +487,30 @@ class Call(Struct, omit_defaults=True):
     def lost_answers(self) -> list[Question]:
         """The questions that were answered, but whose answers are neither in this copy nor with the upstream.
 
-        This is meaningful only at the poller. It leaves answers out of the store, so other replicas' copies lack them
-        anyway.
+        This is meaningful only at the replica that polls the task. That replica leaves answers out of the store, so
+        other replicas' copies lack them anyway.
         """
         return [each for each in self.questions if each.answered and not (each.settled or each.ref in self.answers)]
 
     @property
     def keys(self) -> dict[str, float]:
-        """The idempotency keys of all the call's tickets, each with the seconds for which it lasts after delivery.
+        """The idempotency keys of the call's requests, each with the seconds for which it lasts after delivery.
 
-        A call that is known not to have run has none, so that a repeat of it runs.
+        A call that is known not to have run has none, so that a retry of it runs.
         """
         if self.outcome is Outcome.NOT_STARTED or self.reason is Reason.NOT_RUN:
             return {}
         return {key: seconds for ticket in self.tickets for key, seconds in ticket.keys.items()}
 
     def keyed_until(self, keys: Container[str]) -> float:
-        """Until when a request with these keys joins the call."""
+        """Until when a request with one of these idempotency keys gets this call's result, and does not run again."""
         lasting = [seconds for key, seconds in self.keys.items() if key in keys]
         if not lasting:
             return -inf
         return max(self.since, self.delivered_at) + max(lasting) if self.outcome else inf
 
     def questions_for(self, ticket: Ticket) -> list[Question]:
-        """The open questions that have to reach the ticket's client on the ticket's own response."""
+        """The unanswered questions to send on the ticket's response: those its session has not had on a GET stream."""
         has_relayed_ones = ticket.session == self.tickets[0].session
         return [each for each in self.open_questions if not (each.relayed and has_relayed_ones)]
 

@@ -1,4 +1,4 @@
-"""Telling a repeat of an earlier call, which must not run, from a twin, which must.
+"""Telling a repeat (a retry of an earlier call), which must not run, from a twin, which must.
 
 A twin is an identical call that its caller makes on purpose, while the first one is still being waited for.
 """
@@ -32,9 +32,9 @@ class Arrival(NamedTuple):
     rejoin_after: float
     rejoin_after_is_set: bool
     came_before: frozenset[str] = frozenset()
-    """The ids of earlier tickets that were still unanswered when this request arrived.
+    """The ids of earlier requests (tickets) that were still unanswered when this request arrived.
 
-    The request may join their calls even if they have been answered since, because it was sent before those answers.
+    This request may be a retry of one, and share its call's result even if that has been delivered since.
     """
     asked_at: float = inf
     keys: Container[str] = ()
@@ -67,7 +67,7 @@ class View(NamedTuple):
 
 class Join(NamedTuple):
     calls: list[Call]
-    """The earlier calls that the request may join, best first. Each is then checked to be the same caller's."""
+    """The earlier calls whose result the request may share, best first. Each is then checked to be this caller's."""
 
 
 class Run(NamedTuple):
@@ -86,25 +86,25 @@ Decision: TypeAlias = Join | Run | LookAgain | Refuse
 
 
 class Match(IntEnum):
-    """How suitable an earlier call is for a request to join, after checking whose call it is. Higher is better."""
+    """How well an earlier call fits as the one that a request retries, after checking whose it is. Higher is better."""
 
     NONE = auto()
     UNSURE = auto()
     """The call may be this caller's, but nothing confirms that now."""
     UNSENT = auto()
-    """The call is this caller's, but queued. Joining it in place of one that was sent would cause a second run."""
+    """The call is this caller's, but unsent. It ranks below a sent call, since waiting on it would cause a new run."""
     MAYBE_TWIN = auto()
-    """The call is this caller's, but its own client may be about to resume it. See `may_be_twin`."""
+    """The call is this caller's, but its own client may be about to resume, which would make this request no retry."""
     SHARED = auto()
     """The call is this caller's, but another request is already waiting on it or has just received its result."""
     EXACT = auto()
 
 
 def tags(signatures: Iterable[str], caller: Caller) -> tuple[str, ...]:
-    """Return the digests under which a call is indexed, so that a repeat can find it.
+    """Return the digests under which a call is indexed, so that a retry can find it.
 
-    For each signature of the tool and its arguments, there is one with the caller's identity and one with its session,
-    if any.
+    Each signature (a digest of the tool and its arguments) is combined once with the caller's identity, and once with
+    its session, if any.
     """
     scopes = [("identity", caller.subject or caller.identity)]
     if caller.session:
@@ -113,15 +113,18 @@ def tags(signatures: Iterable[str], caller: Caller) -> tuple[str, ...]:
 
 
 def longest_wait(deadlines: Deadlines, *, has_peers: bool) -> float:
-    """How long a request may wait for a decision. Its response has not begun, so this must fit a gateway's limits."""
+    """How long the proxy may take to decide whether a request is a retry.
+
+    Nothing is written to the client meanwhile, so this must fit a gateway's time limits.
+    """
     shortest = _SHORTEST_WAIT_FOR_PEERS_SECONDS if has_peers else _SHORTEST_WAIT_SECONDS
     return max(min(deadlines.keepalive, deadlines.stream_life / 2), shortest)
 
 
 def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) -> Decision:
-    """Decide whether a request joins an earlier call, runs, is refused, or must be looked at again shortly.
+    """Decide whether a request joins an earlier call (shares its result), runs, is refused, or waits a moment.
 
-    `earlier` are the held calls that have one of the request's tags or keys.
+    `earlier` are the stored calls with the same tool, arguments and caller, or with one of its idempotency keys.
     """
     if keyed := [call for call in earlier if _has_its_key(call, arrival, now)]:
         return Join(keyed)
@@ -130,8 +133,8 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
         return Run()
     if view.may_wait and any(_may_change(call, arrival, view, now) for call in joinable):
         return LookAgain()
-    # A finished call is not safe to join if its client is at a peer whose changes are missing here. That peer has
-    # probably delivered the result, in which case this request is meant as a new run.
+    # A finished call is not safe to join if its client is connected to a replica whose latest changes are missing here.
+    # That replica has probably delivered the result, in which case this request is meant as a new run.
     safe = [
         call
         for call in joinable
@@ -145,9 +148,10 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
 
 
 def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) -> Match:
-    """Rate an earlier call as one for the request to join, given the result of the caller's access check.
+    """Rate an earlier call as the one that the request retries, given the result of the caller's access check.
 
-    Whether the call can be joined is tested again, because another request may have joined it during that check.
+    Whether the request may join the call (share its result) is tested again, because another request may have joined it
+    during that check.
     """
     if access is not Access.GRANTED:
         return Match.UNSURE if access is Access.UNSURE else Match.NONE
@@ -185,7 +189,7 @@ def may_be_twin(chosen: Call, arrival: Arrival, now: float) -> bool:
     sent until `twin_or_repeat` has decided.
     """
     ticket = chosen.newest
-    # A client that cannot resume takes the end of its stream for a failure, so the request is probably its repeat.
+    # A client that cannot resume takes the end of its stream for a failure, so the request is probably its retry.
     will_resume = not ticket.closing and (ticket.stream > 1 or ticket.client.surely_resumes(REVISIONS[ticket.revision]))
     return will_resume and _is_between_streams(chosen, arrival, now) and now >= chosen.keyed_until(arrival.keys)
 
@@ -217,7 +221,7 @@ def _is_joinable(call: Call, arrival: Arrival, view: View, now: float) -> bool:
 
 
 def _joined_meanwhile(ticket: Ticket, arrival: Arrival) -> bool:
-    """Whether the ticket joined its call after the request arrived. The two are then parallel repeats of that call."""
+    """Whether `ticket`, another request, joined its call after `arrival` came. Both are then retries of that call."""
     return ticket.joined and ticket.stream == 1 and ticket.opened_at > arrival.asked_at + _CLOCK_ERROR_SECONDS
 
 
@@ -233,10 +237,10 @@ def _is_too_old_for_a_twin(call: Call, arrival: Arrival, now: float) -> bool:
 
 
 def _is_expected_retry(call: Call, arrival: Arrival) -> bool:
-    """Whether the request came while the call's result was being delayed, in case its client timed out and retried.
+    """Whether the request came while the proxy would hold back the call's result, expecting a timeout and a retry.
 
-    No replica can have delivered the result before such a request, even if the delay ends while the request is being
-    decided.
+    Results are held back around a client's usual timeout (see `safe_age`). So no replica can have delivered this one
+    before the request came, even if the delay ends while the request is being decided.
     """
     ticket = call.newest
     age, client = arrival.asked_at - ticket.asked_at, ticket.client
@@ -245,14 +249,17 @@ def _is_expected_retry(call: Call, arrival: Arrival) -> bool:
 
 
 def _may_change(call: Call, arrival: Arrival, view: View, now: float) -> bool:
-    """Whether waiting a moment could show that another client still waits on the call, making this request a twin."""
+    """Whether waiting a moment could show that another client still waits on the call.
+
+    The request would then be a deliberate second call, and not a retry.
+    """
     ticket = call.newest
-    # The client of a closed ticket does not come back, but a repeat on another replica may have just joined the call.
+    # A client whose request has ended will not resume, but a retry on another replica may have just joined the call.
     if ticket.closing not in (None, Closing.ROUND):
         return view.expects_news
     return view.expects_news or _is_between_streams(call, arrival, now)
 
 
 def _is_between_streams(call: Call, arrival: Arrival, now: float) -> bool:
-    """Whether the call's client is about to resume, and the call is young enough for the request to be its twin."""
+    """Whether the call's client is about to resume, and the call is so young that the request may not be a retry."""
     return call.newest.is_returning(now) and not _is_too_old_for_a_twin(call, arrival, now)

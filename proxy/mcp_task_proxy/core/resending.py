@@ -39,7 +39,7 @@ def confirms_other_headers(listed: Traits, used: Traits, arguments: Json) -> boo
 
 
 def blames_plain_call(body: Object) -> bool:
-    """Whether a legacy upstream says that the tool runs only as a task."""
+    """Whether a legacy upstream's answer says that the tool runs only as a task."""
     result = body.get("result")
     if size(result) <= _LONGEST_REFUSAL and boolean(member(result, "isError")):
         return bool(_NEEDS_TASK.search(bytes(detached(result))))

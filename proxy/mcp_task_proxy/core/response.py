@@ -3,9 +3,10 @@
     WAITING ⇄ FETCHING ──► READY ──► WRITTEN
                              └─────► HELD_BACK
 
-In any of those states the response may be silent, or begun as events or as padded JSON. When it must end without the
-outcome, or cannot carry it, the first of these that the client can take applies: a resume, a round, a redirect, the
-error on which it sends the call again, a hand-off.
+In any of those states the response may have sent nothing yet, or have begun as SSE or as JSON padded with white space.
+When it must end without the outcome, or cannot carry it, it brings the client back in the first way that the client
+supports: a stream to resume, an `input_required` result with no questions, a redirect, an error code on which the
+client retries by itself, or the answer "still running, call again".
 """
 
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class State(Enum):
     READY = auto()
     """The answer is in memory, and its size is known."""
     HELD_BACK = auto()
-    """This response cannot carry an answer of that size, so it ends in a way that brings the client back."""
+    """This response cannot carry so large an answer, so it ends in a way that makes the client send another request."""
     WRITTEN = auto()
     """The answer has gone to the socket, which does not show that it has arrived."""
 
@@ -64,12 +65,12 @@ _NEXT_STATES = {
 
 @dataclass(slots=True)
 class Response(Stream):
-    """The state of one HTTP response to a call's client. Its methods record the results of the steps carried out."""
+    """The state of one HTTP response to a call's client. Its methods record how each step from `next_steps` went."""
 
     policy: Policy
     replica: str
     number: int = 1
-    """Which of the ticket's streams this is, counting from 1."""
+    """Which of the responses to one client request this is, counting from 1. Each resume or redirect adds one."""
     resumed: bool = False
     state: State = State.WAITING
     asked: int = 0
@@ -77,28 +78,28 @@ class Response(Stream):
     shown: tuple[str, str] | None = None
     """The task's status and message, as the client was last shown them."""
     place: int = 0
-    """The call's number in the queue for its board, or 0 if it is in none."""
+    """The call's place in the queue for its lock, counting from 1, or 0 if it is not queued."""
     shown_place: int = 0
     has_notifications: bool = False
     primed_at: float = -inf
     """When the response's first bytes were written."""
     probed_at: float = -inf
     findable: bool = False
-    """After the last `Do.COMMIT`: whether a repeat will find the call, whichever replica the repeat reaches."""
+    """After the last wait for the store: whether a retry will find the call, whichever replica the retry reaches."""
     cannot_move: bool = False
-    """`Do.MOVE` did not find the earlier call to join, so the client is told that its own call was not started."""
+    """This call proved to be a retry, but the earlier call was not found. The client is told that nothing started."""
     fetch_began_at: float = 0
     refetch_at: float = 0
-    """A fetch has failed, and is not tried again before this."""
+    """After a failure to read the result back from the store or the upstream: the earliest time to try again."""
     answer_bytes: int = 0
     has_other_requests: bool = False
-    """When the answer was held back, the client's session was waiting on other calls too."""
+    """When the answer proved too large for this response, the client's session was waiting on other calls too."""
 
     def committed(self, *, stored: bool, has_peers: bool) -> None:
         """Set `findable` from whether the call was stored.
 
-        A repeat can find an unstored call only if it is sure to reach this process: one that has no peers and is not
-        shutting down.
+        A client's retry can find an unstored call only if it is sure to reach this process: one that is the only
+        replica and is not shutting down.
         """
         self.findable = stored or not (has_peers or self.deadlines.draining)
 
@@ -133,7 +134,7 @@ class Do(Enum):
     COMMIT = auto()
     """Wait until the store has the record or has failed, and tell `Response.committed` which."""
     MOVE = auto()
-    """Move the ticket to the earlier call that its own call has turned out to repeat."""
+    """The call has turned out to be a retry of an earlier one, so make this response wait on the earlier call."""
     BEGIN_EVENTS = auto()
     BEGIN_JSON = auto()
     PROBE = auto()
@@ -147,7 +148,7 @@ class Do(Enum):
     HOLD_BACK = auto()
     DELIVER = auto()
     DISMISS = auto()
-    """Answer without the outcome, as the ticket's closing says."""
+    """Answer without the outcome, in the way that `Ticket.closing` names, such as "still running, call again"."""
     QUIT = auto()
 
 
@@ -168,8 +169,8 @@ def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tu
     if call.repeat_of and not (ticket.closing or response.cannot_move):
         return (Do.MOVE,)
     # An answer that was fetched quickly goes straight on to delivery. After a slow fetch, a gateway's limit or the
-    # client's deadline may have passed, so the checks below are made again. A resumed stream skips them: its client
-    # will resume again if need be, and streams that are shorter than the fetch would otherwise never deliver.
+    # client's deadline may have passed, so the checks below are made again. A resumed stream skips those checks: its
+    # client will resume again if need be, and if every stream were shorter than the fetch, none would ever deliver.
     if response.state is State.READY and (response.resumed or now <= response.fetch_began_at + PROBE_SECONDS):
         return (_answer_step(call, ticket, response, now),)
     if http.streaming and (steps := _catch_up(call, ticket, response)):
@@ -184,15 +185,15 @@ def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tu
     if now >= begin_at:
         return (Do.HOLD,) if redirects else _begin(call, ticket, response)
     if ticket.closing and ticket.closing is not Closing.DELIVERED:
-        # This answer leads the client to send another request, which may reach another replica. So the call is stored
-        # first.
+        # An answer without the outcome, such as "call again", leads the client to send another request, which may reach
+        # another replica. So the call is stored first.
         return Do.COMMIT, Do.DISMISS
     end_at = _end_at(call, response) if http.started or redirects else inf
     close_at = _close_at(ticket, response, end_at, redirects, now)
     if closed := _closing(call, ticket, response, is_due=now >= close_at, now=now):
         return closed, Do.COMMIT, Do.DISMISS
     if now >= end_at or (response.state is State.HELD_BACK and (redirects or is_resumable(response))):
-        # A call is normally held long before its stream ends, but may not be if this process has stalled.
+        # A call is normally marked for storing (`held`) long before now, but may not be if this process has stalled.
         hold = () if call.held else (Do.HOLD,)
         return *hold, Do.COMMIT, Do.REDIRECT if redirects else Do.ROTATE
     return Sleep(min(ready_at, begin_at, end_at, close_at))
@@ -202,7 +203,7 @@ def is_resumable(response: Response) -> bool:
     return response.http.streaming and response.client_resumes
 
 
-# Beginning
+# These functions decide when a response begins, and in what form.
 
 
 def _begin_at(call: Call, ticket: Ticket, response: Response) -> float:
@@ -211,8 +212,8 @@ def _begin_at(call: Call, ticket: Ticket, response: Response) -> float:
         return 0
     if (call.task_id or call.questions or response.place) and not (call.outcome or ticket.closing):
         return 0
-    # A repeat can join only a held call, and a call becomes held when its response begins. So the response begins no
-    # later than `rejoin_after_seconds`, the age from which repeats join.
+    # A retry can find only a stored call, and a call is stored when its response begins. So the response begins no
+    # later than `rejoin_after_seconds`, the age from which an identical request counts as a retry.
     joinable_after = max(response.policy.rejoin_after_seconds, _SHORTEST_GRACE_SECONDS)
     return response.http.began_at + min(response.deadlines.grace, joinable_after)
 
@@ -221,10 +222,10 @@ def _begin(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
     begin = Do.BEGIN_EVENTS if _begins_as_events(call, ticket, response) else Do.BEGIN_JSON
     if call.outcome:
         return (begin,)
-    # There is no `COMMIT` here, because the upstream's notifications would pile up while it waited for the store.
+    # This does not wait for the store (`COMMIT`), because the upstream's notifications would pile up meanwhile.
     if response.has_notifications and not call.task_id:
         return Do.HOLD, begin
-    # The first event id must lead to the call even after a crash, so the call is stored before the first byte.
+    # The client resumes by the first event's id, even after a crash, so the call is stored before the first byte.
     return Do.HOLD, Do.COMMIT, begin
 
 
@@ -239,7 +240,7 @@ def _begins_as_events(call: Call, ticket: Ticket, response: Response) -> bool:
 
 
 def _is_plain_read(call: Call, ticket: Ticket, response: Response) -> bool:
-    """Whether the call reads a resource, and an event stream would bring it no progress, question or resume."""
+    """Whether the call reads a resource, and SSE is of no use: no progress, questions or gateway time limit apply."""
     has_use_for_events = ticket.progress_token or ticket.abilities or response.deadlines.stream_life < inf
     return call.method == "resources/read" and not has_use_for_events
 
@@ -249,13 +250,16 @@ def _shows_notifications(call: Call, ticket: Ticket, response: Response) -> bool
 
 
 def _continues(call: Call, ticket: Ticket, response: Response) -> bool:
-    """Whether an `input_required` result with no questions would bring the client back."""
+    """Whether an `input_required` result with no questions would make the client send its request again."""
     rounds_left = response.revision.modern and ticket.round < ticket.client.rounds
     return rounds_left and call.method in _METHODS_WITH_ROUNDS and not response.deadlines.draining
 
 
 def _redirects(call: Call, ticket: Ticket, response: Response) -> bool:
-    """Whether this response is a hop: one that waits in silence, and ends in a 307 if no answer comes."""
+    """Whether this response waits in silence and, if no answer comes, ends in a 307 back to the proxy.
+
+    The client follows the redirect with a new request, which restarts the gateway's timeout.
+    """
     return (
         response.policy.hold == "redirect"
         and call.method == TOOL_CALL
@@ -267,7 +271,7 @@ def _redirects(call: Call, ticket: Ticket, response: Response) -> bool:
     )
 
 
-# Carrying
+# These functions decide what a stream carries before its answer: notifications, progress and questions.
 
 
 def _catch_up(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
@@ -298,7 +302,7 @@ def _is_to_ask(call: Call, ticket: Ticket) -> bool:
 
 
 def _ticket_to_ask(call: Call) -> Ticket:
-    """Return the ticket whose client is to be asked the upstream's questions.
+    """Return the ticket (client request) on which the upstream's requests for input are to be sent.
 
     That is the newest one, unless its connection broke and an older ticket's client is still waiting.
     """
@@ -326,7 +330,7 @@ def _why_not_ask(call: Call, ticket: Ticket, response: Response) -> str:
     return ""
 
 
-# Answering
+# These functions decide when and how a response sends the call's outcome.
 
 
 def _ready_at(call: Call, ticket: Ticket, response: Response, now: float) -> float:
@@ -347,8 +351,8 @@ def _ready_at(call: Call, ticket: Ticket, response: Response, now: float) -> flo
 def _may_answer_plainly(call: Call, response: Response, now: float, *, redirects: bool) -> bool:
     """Whether a response that has not started may send the answer at once, as a plain JSON body.
 
-    If it has been silent for longer than planned, a gateway may have timed out and would discard the answer. A tool's
-    answer then goes on a response that is begun first, so that a test write can check the gateway.
+    If it has been silent for longer than planned, a gateway may have timed out and would discard the answer. For a tool
+    call the response is then started without the answer, so that a test write can show whether the gateway hangs up.
     """
     planned_silence = response.deadlines.stream_life if redirects else response.deadlines.grace
     is_late = call.method == TOOL_CALL and now > response.http.began_at + planned_silence + PROBE_SECONDS
@@ -356,9 +360,10 @@ def _may_answer_plainly(call: Call, response: Response, now: float, *, redirects
 
 
 def _should_probe(call: Call, ticket: Ticket, response: Response, now: float) -> bool:
-    """Whether to check that the gateway still passes writes on, before it is trusted with the answer.
+    """Whether to write a keepalive and see if the gateway hangs up, before the answer is written.
 
-    An answer that a gateway swallows is lost. The check is skipped only if the client would surely resume for it.
+    A gateway past its timeout discards a write, which would lose the answer. The check is skipped if the client would
+    surely resume the stream and get the answer then.
     """
     http = response.http
     if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, response.probed_at + 1):
@@ -391,14 +396,14 @@ def _waits_for_fresh_response(call: Call, ticket: Ticket, response: Response, no
         return False
     if _redirects(call, ticket, response):
         return now > response.http.began_at + response.deadlines.stream_life / 2
-    # Python clients stop resuming after two streams in a row have been broken off. An answer that starts late in a
-    # resumed stream risks one of those two, and could leave no stream to carry the shortened answer.
+    # Python clients stop resuming after two streams in a row have been broken off. A large answer that starts late in a
+    # resumed stream is likely to be broken off, which could leave no stream to carry even a shortened result.
     is_limited = response.resumed and now < _end_at(call, response) < inf
     has_time = _resumes_in_time(ticket, response, ends_at=now)
     return is_limited and has_time and not delivery.has_whole_response(call, response)
 
 
-# Ending
+# These functions decide when and how a response ends without the call's outcome.
 
 
 def _deadline(ticket: Ticket, response: Response) -> float | None:
@@ -406,17 +411,17 @@ def _deadline(ticket: Ticket, response: Response) -> float | None:
 
 
 def _due_at(ticket: Ticket, response: Response) -> float:
-    """When the ticket must be answered, to be inside the deadline that the operator has stated for its client."""
+    """When the request must be answered, to be inside the client's timeout as the operator has configured it."""
     return ticket.asked_at + short_of(_deadline(ticket, response), by=5)
 
 
 def _end_at(call: Call, response: Response) -> float:
     http, resumable = response.http, is_resumable(response)
-    # A resumable stream normally ends as soon as the proxy begins to shut down. That would not help a call with no
-    # task, which no other process can take over.
+    # A resumable stream normally ends as soon as the proxy begins to shut down, so that its client moves to another
+    # replica. That would not help a call with no task, which no other process can take over.
     is_tied_here = call.poller == response.replica and not (call.task_id or call.resume_from)
     end_at = response.end_at(resumable=resumable and not is_tied_here, learned=call.stream_limit)
-    # A parked call needs the client's current token, which a resume brings. So its streams are kept short.
+    # A parked call cannot be polled without the client's current token. Each resume brings that, so streams end soon.
     if resumable and call.phase is Phase.PARKED:
         since = http.began_at if call.poller == response.replica else max(http.began_at, call.since)
         return min(end_at, since + _PARKED_STREAM_SECONDS)
@@ -429,13 +434,13 @@ def _resumes_in_time(ticket: Ticket, response: Response, ends_at: float) -> bool
 
 
 def _close_at(ticket: Ticket, response: Response, end_at: float, redirects: bool, now: float) -> float:
-    """When the ticket must get an answer, with the outcome or without."""
+    """When the request must get an answer: the outcome, or else one such as "still running, call again"."""
     due = _due_at(ticket, response)
     return due if redirects or _resumes_in_time(ticket, response, max(end_at, now)) else min(due, end_at)
 
 
 def _closing(call: Call, ticket: Ticket, response: Response, *, is_due: bool, now: float) -> on.Closed | None:
-    """The event that ends the ticket without the outcome, if it is time for that."""
+    """The event that ends the client's request without the call's outcome, or None if the request can go on waiting."""
     reason = ""
     too_large = response.state is State.HELD_BACK and _refuses_answer(response)
     if _is_to_ask(call, ticket) and (reason := _why_not_ask(call, ticket, response)):
@@ -460,10 +465,10 @@ def _closing(call: Call, ticket: Ticket, response: Response, *, is_due: bool, no
 
 
 def _may_resend(call: Call, ticket: Ticket, response: Response) -> bool:
-    """Whether to answer with the error code that makes this client repeat the call by itself.
+    """Whether to answer with the error code that makes this client retry the call by itself.
 
-    The client does that only once, and on a new session. So the repeat must be able to join the call, and no other
-    request may be waiting on the old session.
+    The client does that only once, and on a new session. So the retry must be sure to get this call's result without a
+    second run, and no other request may be waiting on the old session.
     """
     has_resent = any(each.closing is Closing.RESEND for each in call.tickets)
     is_harmless = answers.will_join(call, ticket) and not response.has_other_requests

@@ -50,7 +50,7 @@ class Stream:
     def end_at(self, *, resumable: bool, learned: float | None = None) -> float:
         """When the response must end, answered or not.
 
-        `learned` is a time limit inferred from an earlier broken stream.
+        `learned` is the gateway's time limit in seconds, as estimated after it broke off an earlier stream.
         """
         deadlines = self.deadlines
         if resumable and deadlines.draining:

@@ -1,4 +1,4 @@
-"""Which boards a request names, however a model spells them, and which upstreams share them."""
+"""Which boards (devices to lock) a request names, however a model spells them, and which upstreams share them."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,23 +16,23 @@ from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults
 from mcp_task_proxy.wire.values import Json, canonical, each_item, fingerprint, is_array, is_null, member, size, text
 
 MOST_BOARDS = 256
-"""The most boards that one call may lock. Each is stored in the call's record, and looked up whenever that changes."""
+"""The most boards (devices) that one call may lock. Each is stored with the call, and looked up at its every change."""
 
 _LONGEST_VALUE = 256
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]+")
 _LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
 _EXACT = Context(prec=2 * _LONGEST_VALUE)
-# The most orderings of a board's values that are tried. This covers all the orderings of five values.
+# The order in which an old lock's values were digested is unknown, so up to this many are tried: all, for five values.
 _MOST_ORDERS = 120
 
 
 Values: TypeAlias = tuple[str, ...]
-"""What names one board: a value for each of the `lock` arguments."""
+"""What names one board (device to lock): a value for each tool argument that the setting `lock` lists."""
 
 
 class Named(NamedTuple):
-    """The boards that a request names."""
+    """The boards (devices to lock) that a request's arguments name."""
 
     each: tuple[Values, ...] = ()
     may_show: bool = False
@@ -43,7 +43,7 @@ class Named(NamedTuple):
 
 
 def named_by(arguments: Json, defaults: Defaults, policy: Policy) -> Named:
-    """One board for each combination of the values of the `lock` arguments, in the order that `lock` lists them."""
+    """Return the boards (devices) to lock: one for each combination of values of the arguments in `policy.lock`."""
     found = {path: list(islice(_values_at(path, arguments, defaults), MOST_BOARDS + 1)) for path in policy.lock}
     choices = {path: values for path, values in found.items() if values}
     if not choices:
@@ -60,7 +60,7 @@ def depends_on_defaults(arguments: Json, policy: Policy) -> bool:
 
 
 def shown_in(call: Call, policy: Policy) -> tuple[Board, ...]:
-    """Work out the boards of a call that began before this policy's lock was configured.
+    """Work out the boards (devices to lock) of a call that began before this policy's lock was configured.
 
     Only the arguments in `show_arguments` were stored, so this returns none unless those include every `lock` argument.
     """
@@ -109,12 +109,18 @@ def _plain(value: str) -> str:
 
 
 def format_2_lock(upstream_id: str, values: Iterable[str]) -> str:
-    """Return a lock's digest as store format 2 made it. `values` are as spelled, sorted by their arguments' names."""
+    """Return a lock's digest as older releases (store format 2) made it.
+
+    `values` are the values of the `lock` arguments as the client spelled them, sorted by the arguments' names.
+    """
     return digest(upstream_id.encode(), "lock", *values)
 
 
 def format_2_locks(upstream_id: str, values: Values) -> Iterator[str]:
-    """The digests that format 2 may have made of this board, in its likely spellings and in any order."""
+    """Yield the digests under which an older release (store format 2) may have locked the device that `values` name.
+
+    That release's digest depended on the spelling and order of the values, so the likely variants are all tried.
+    """
     plain = tuple(map(_plain, values))
     for spelling in {values, plain, tuple(value.upper() for value in plain)}:
         for order in islice(permutations(spelling), _MOST_ORDERS):
@@ -122,9 +128,9 @@ def format_2_locks(upstream_id: str, values: Values) -> Iterator[str]:
 
 
 class Scopes:
-    """Finds the configured upstream of a record, and so its *scope*.
+    """Finds the configured upstream that a stored call belongs to, and so the *scope* of its locks.
 
-    A scope is the set of boards of one upstream, or of all the upstreams in one `lock_group`.
+    Two locks conflict only within one scope: one upstream, or all the upstreams in one `lock_group`.
     """
 
     def __init__(self, routes: Sequence[Route]) -> None:

@@ -1,4 +1,7 @@
-"""A record's *claim*: whether it has, waits for or reserves its boards. A record is a call or an operator's hold."""
+"""A record's *claim*: whether it has, waits for or reserves its boards (locked devices).
+
+A record is a call, or a `Hold` by which an operator has taken a board out of service.
+"""
 
 from collections.abc import Container
 from enum import StrEnum, auto
@@ -33,13 +36,13 @@ class Hold(Struct, omit_defaults=True):
 class Kind(StrEnum):
     WAITING = auto()
     PLACE_KEPT = auto()
-    """The call was waiting when its replica stopped. Its client's repeat will take over its place."""
+    """The call was queued when its replica stopped. Its client's retry will take over its place in the queue."""
     IN_USE = auto()
     IN_DOUBT = auto()
     """The operation may still be running, and the proxy will not learn when it stops."""
     OUT_OF_SERVICE = auto()
     ENDED = auto()
-    """The operation is over. The board may be reserved for its caller, and its result may still be awaited."""
+    """The operation is over. Its device may still be reserved for its caller, or its result be still undelivered."""
 
 
 class Claim(NamedTuple):
@@ -47,7 +50,7 @@ class Claim(NamedTuple):
     kind: Kind
     scope: str
     boards: tuple[Board, ...]
-    """Empty for a call of store format 2, which has only a digest of its board."""
+    """The devices claimed. This is empty for a call stored by an older release (format 2), which kept only a digest."""
     since: float
     until: float = inf
     """When the claim stops being in the way of other calls, unless its record changes first."""
@@ -67,7 +70,10 @@ class Claim(NamedTuple):
 
 
 def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Claim | None:
-    """Return the record's present claim on its boards, or None. `alive` are the replicas that are running."""
+    """Return whether the record now has, waits for or reserves its boards (locked devices), as a `Claim`, or None.
+
+    `alive` are the replicas that are running.
+    """
     route = scopes.route(record.upstream, record.route, record.url)
     group = record.group if isinstance(record, Hold) else record.locking.group
     scope = scope_of(route.id, route.lock_group) if route else scope_of(record.upstream, group)
@@ -79,8 +85,8 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
     is_served = route is not None and route.id == call.upstream
     is_left_behind = not is_served and call.poller not in alive
     if call.phase is Phase.QUEUED and boards and not is_left_behind:
-        # If the call's replica has died, the call will soon be ended and its place kept for a repeat. Until then it
-        # blocks the queue, so that no later call overtakes it.
+        # If the call's replica has died, the call will soon be ended, and its place kept for the client's retry. Until
+        # then the call blocks the queue, so that no later call overtakes it.
         until = inf if call.poller not in alive else expected_until(call, alive)
         return Claim(call, Kind.WAITING, scope, boards, terms.queued_at, until)
     if call.keeps_place and boards:
@@ -89,7 +95,7 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
     if call.holds_lock and (boards or not terms.boards):
         expiry = route.policy(call.name).lock_expiry_seconds if route and is_served else None
         is_stalled = bool(call.outcome) or call.phase in (Phase.PARKED, Phase.UNREACHABLE)
-        # A parked call's lock is not in doubt, because polling starts again as soon as its client returns.
+        # A parked call only lacks credentials. Polling restarts when its client returns, so its end can still be seen.
         in_doubt = (is_stalled and call.phase is not Phase.PARKED) or is_left_behind
         since, until = call.turn_at or call.started_at, call.since + expiry if expiry and is_stalled else inf
         return Claim(call, Kind.IN_DOUBT if in_doubt else Kind.IN_USE, scope, boards, since, until)

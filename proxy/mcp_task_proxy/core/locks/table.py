@@ -1,4 +1,4 @@
-"""Who has each board, and who waits for it. No operation here walks a whole queue."""
+"""Who has each board (locked device), and who waits for it. No operation here walks a whole queue."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
@@ -21,9 +21,9 @@ class _Shelf(Enum):
 
 
 _Key: TypeAlias = tuple[_Shelf, str, str, str]
-"""Names one sorted list of claims: its kind, its scope, a board's key, and an owner or a tag.
+"""Names one sorted list in the lock table, by four parts. Those that a list does not need are empty.
 
-Unused parts are empty.
+They are the kind of list, the upstream or lock group, the device's key, and a digest of a caller or of a request.
 """
 
 _order = attrgetter("order")
@@ -32,7 +32,7 @@ _order = attrgetter("order")
 class LockTable:
     def __init__(self) -> None:
         self.claims: dict[str, Claim] = {}
-        """Every claim in the table, by the id of its call or hold."""
+        """What each call or operator's hold has, waits for or reserves, by its id."""
         self._keys: dict[str, set[_Key]] = {}
         self._shelves: dict[_Key, list[Claim]] = {}
         """Each list has its oldest claim first."""
@@ -51,11 +51,11 @@ class LockTable:
                 insort(self._shelves.setdefault(key, []), claim, key=_order)
 
     def holders(self, scope: str, board: Board) -> Sequence[Claim]:
-        """The calls and holds that have the board."""
+        """The claims of the calls that have locked this board (device), and of operators who took it out of service."""
         return self._on(_Shelf.HOLDERS, scope, board.key)
 
     def format_2_holders(self, scope: str, boards: Sequence[Values], lock: str = "") -> Iterator[Claim]:
-        """The calls of store format 2 that have one of the boards, or whose digest of their lock is `lock`."""
+        """The calls stored by an older release (format 2) that lock one of `boards`, or whose digest is `lock`."""
         for claim in self._on(_Shelf.FORMAT_2_HOLDERS, scope, ""):
             likely = (each for values in boards for each in format_2_locks(claim.call.upstream, values))
             if claim.call.lock == lock or claim.call.lock in likely:
@@ -75,11 +75,11 @@ class LockTable:
         return (claim for claim in reversed(self._on(_Shelf.RESERVATIONS, scope, board.key)) if now < claim.until)
 
     def undelivered(self, scope: str, board: Board) -> Sequence[Claim]:
-        """The board's finished calls whose results a repeat could still fetch, and mistake for its present state."""
+        """The finished calls on this board (device) whose results a retry could still fetch, and take as current."""
         return self._on(_Shelf.UNDELIVERED, scope, board.key)
 
     def kept_place(self, scope: str, ticket: Ticket) -> Claim | None:
-        """The earliest place in a queue that is being kept for a call which this ticket's request repeats, or None."""
+        """The earliest queue place kept for a call that this request retries, after its replica stopped, or None."""
         firsts = (shelf[0] for tag in _repeat_tags(ticket) if (shelf := self._on(_Shelf.KEPT_PLACES, scope, "", tag)))
         return min(firsts, key=_order, default=None)
 
@@ -88,7 +88,7 @@ class LockTable:
 
 
 def _repeat_tags(ticket: Ticket) -> tuple[str, ...]:
-    """The digests that a request shares with its repeats."""
+    """The digests that this client request shares with its retries."""
     return *ticket.tags, *ticket.keys
 
 

@@ -20,16 +20,16 @@ from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 
 LONGEST_STREAK = 10
-"""The most calls in a row that a caller's reservation lets go ahead of another caller who is waiting."""
+"""A device stays reserved for its last caller, who may jump the queue for it at most this many times in a row."""
 RACE_SECONDS = 2
-"""How long the earlier of two racing calls waits for the later one to step back."""
+"""When two calls take one lock at once, how long the earlier waits for the later to return to the queue."""
 _STORE_RETRY_SECONDS = 0.25
 
 STOPPED_IN_QUEUE = on.Ended(Outcome.NOT_STARTED, reason=Reason.STOPPED_IN_QUEUE)
 
 
 class Replica(NamedTuple):
-    """What the replica that has the request knows besides the records."""
+    """What the replica that would send a queued call knows: the locks, the running replicas, and its own state."""
 
     table: LockTable
     alive: Container[str]
@@ -45,7 +45,7 @@ class Stay(NamedTuple):
 
 class Send(NamedTuple):
     stale: list[Call]
-    """Earlier calls whose results a repeat may still fetch, but which will no longer describe the board."""
+    """Earlier calls whose results a retry may still fetch, but which go out of date once this call uses the device."""
 
 
 Turn: TypeAlias = on.TurnTaken | Stay | on.Ended
@@ -53,7 +53,7 @@ Confirmation: TypeAlias = Send | Stay | on.Queued
 
 
 def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller, now: float) -> Locking:
-    """Build a new call's `Locking`: its boards, and how long it may wait for them and reserve them afterwards."""
+    """Build a new call's `Locking`: the devices it locks, and how long it may wait for them and reserve them after."""
     return Locking(
         boards=boards,
         group=group,
@@ -66,14 +66,14 @@ def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller,
 
 
 def _owner(caller: Caller) -> str:
-    """A digest of whom a reservation is for: the caller's name, or else its credentials, or else its session."""
+    """A digest of the caller for whom a device is reserved after a call: its name, else credentials, else session."""
     # The identity of a caller with no credentials consists of line breaks alone, which `strip` removes.
     credentials = (caller.subject or caller.identity).strip()
     return digest(b"owner", caller.name, "" if caller.name else credentials or caller.session)
 
 
 def refusal(mine: Claim, table: LockTable, now: float) -> str:
-    """Return why the call is refused its boards, or the empty string if it may go or keep waiting.
+    """Return why the call behind `mine` is refused its locks, or the empty string if it may go or keep waiting.
 
     It is refused if something is in its way and its time to wait is over, or if only an operator could clear the way in
     time.
@@ -96,7 +96,7 @@ def next_turn(call: Call, here: Replica, now: float) -> Turn:
     if why := mine and refusal(mine, here.table, now):
         return _not_started(why)
 
-    # A client that was answered "still running, call again" may never do so. Its call is not sent until it has.
+    # A client that was answered "still running, call again" may never call again. Its call is not sent until it does.
     is_attached = call.is_attached_at(here.alive)
     is_wanted = is_attached or (now < expected_until(call, here.alive) and ticket.closing is not Closing.HANDED_OFF)
     has_left = not (is_wanted or ticket.replica)
@@ -113,9 +113,10 @@ def next_turn(call: Call, here: Replica, now: float) -> Turn:
 
 
 def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
-    """Decide whether a call that is stored as SENDING is sent, waits for a rival to give way, or is queued again.
+    """Decide whether a call that is stored as SENDING is sent, is queued again, or waits a moment.
 
-    `table` must already reflect every record that was stored before this call's.
+    It waits if another call took the same lock at the same time, and may yet give way. `table` must already reflect
+    every record that was stored before this call's.
     """
     if call.phase is not Phase.SENDING or call.sender_lost or call.released or call.freed:
         return on.Queued()
@@ -145,8 +146,8 @@ def is_orphan(call: Call, alive: Container[str]) -> bool:
 
 
 def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
-    """The waiting calls whose turn or refusal may follow from a change in this claim."""
-    if not changed.boards:  # A lock of store format 2 does not say which board it has.
+    """The queued calls that may now be able to go, or have to be refused, because `changed` took or gave up a lock."""
+    if not changed.boards:  # A lock stored by an older release (format 2) does not say which device it is on.
         yield from (claim for claim in table.claims.values() if claim.kind is Kind.WAITING)
     for board in changed.boards:
         queue = table.queue(changed.scope, board)
@@ -162,7 +163,7 @@ def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
 
 
 def _obstacles(mine: Claim, table: LockTable, now: float) -> Iterator[Claim]:
-    """The claims in the call's way: those that have one of its boards, and then the head of each of its queues."""
+    """Yield what keeps the call from its boards (devices): whatever holds or reserves one, then calls queued ahead."""
     older = (table.claims.get(call_id) for call_id in mine.call.locking.behind)
     yield from (claim for claim in older if claim and claim.kind is not Kind.ENDED)
     for board in mine.boards:
@@ -196,7 +197,7 @@ def _is_reserved_for(mine: Claim, board: Board, table: LockTable, now: float) ->
 
 
 def _streak(mine: Claim, table: LockTable, now: float) -> int:
-    """How many calls in a row, with this one, the caller will have made on a reservation while another waited."""
+    """How many calls in a row, with this one, the caller will have run on its reserved device while another waited."""
     streaks = [0]
     for board in mine.boards:
         others_wait = len(table.queue(mine.scope, board)) > len(table.queue(mine.scope, board, mine.owner))
@@ -206,10 +207,11 @@ def _streak(mine: Claim, table: LockTable, now: float) -> int:
 
 
 def _makes_stale(call: Call, earlier: Call) -> bool:
-    """Whether sending `call` means that a repeat of `earlier` must be told that the board has been used since.
+    """Whether sending `call` means that a retry of `earlier` must be told that their device has been used since.
 
-    A caller that has received a result knows of its own later calls, such as the reboot after a flash. But if it
-    flashes image A, then B, then A again, `replay_seconds` would pass the first result off as the board's state.
+    A caller that has received a result knows of its own later calls, such as the reboot after a flash, so it need not
+    be told. The exception is the same tool with other arguments. If it flashes image A, then B, then A again, the
+    setting `replay_seconds` would answer the third call with the first result, although the device has image B.
     """
     if earlier.awaited or earlier.locking.owner != call.locking.owner:
         return True
@@ -217,7 +219,7 @@ def _makes_stale(call: Call, earlier: Call) -> bool:
 
 
 def _may_step_back(rival: Claim, call: Call) -> bool:
-    """Whether `rival` may yet give way to `call`: it too is in the phase SENDING, and it joined the queue later."""
+    """Whether `rival` may yet yield their lock to `call`: it too is in the phase SENDING, and was queued later."""
     if rival.kind is not Kind.IN_USE or rival.call.phase is not Phase.SENDING:
         return False
     return (rival.call.locking.queued_at, rival.call.id) > (call.locking.queued_at, call.id)
