@@ -17,9 +17,10 @@ from mcp_task_proxy.wire.headers import Headers
 from mcp_task_proxy.wire.values import members, parse, text
 
 HOP_PARAMETER = "mcp-task-proxy-hop"
-"""The query parameter by which a redirect names the request that it continues.
+"""The query parameter that marks a request as the continuation of a running call.
 
-`Authenticator.identify` moves its value into the request's protocol headers.
+Before a gateway times a request out, the proxy may answer it with a 307 to the same URL plus this parameter. The value
+names the call and the original request, so the redirected request waits for that call and does not run the tool again.
 """
 
 _CLIENT_CLAIMS = ("client_id", "azp", "cid", "appid")
@@ -40,8 +41,8 @@ class Keyring:
     def __init__(self, settings: Settings) -> None:
         holders = {token: _Holder(token) for token in map(SecretStr.get_secret_value, settings.auth_tokens)}
         for name, caller in settings.callers.items():
-            # A plain token from `auth_tokens` is its own tenant. A named caller's tenant contains a space, which no
-            # token may, so the two kinds can never be equal.
+            # The tenant (`_Holder`'s first field) keeps one holder's calls and sessions from another's. For a token in
+            # `auth_tokens` it is the token itself. For a named caller it has a space, so it can equal no token.
             holders |= dict.fromkeys(caller.all_tokens(), _Holder(f"caller {name}", name))
         self._holders = {_key(token): holder for token, holder in holders.items()}
 
@@ -59,8 +60,8 @@ class _Grant(NamedTuple):
     @classmethod
     def of(cls, caller: CallerSettings, route: Route) -> Self:
         def allows_tool(tool: str) -> bool:
-            # A legacy upstream's tool list is filtered while it still names a job's start tool. That tool must be kept
-            # if the caller may use the job.
+            # A job is a server's start, status and result tools, shown to clients as one tool. A legacy upstream's tool
+            # list is filtered before the job replaces its start tool, so judge that tool by the job's name.
             return caller.allows_tool(route.name, route.job_started_by(tool) or tool)
 
         is_narrowed = not caller.allows_every_tool(route.name)
@@ -89,9 +90,10 @@ class Authenticator:
             self._withheld |= {"authorization", *settings.identity_headers}
 
     def identify(self, received: Headers, query: bytes) -> tuple[Caller, Headers] | None:
-        """Split a request's headers into its caller and the MCP headers of this one exchange.
+        """Identify a request's caller, and return it with the request's protocol headers, such as `Accept` and MCP's.
 
-        Returns None if the proxy requires a token, and the request has no valid one.
+        The other headers that may go upstream are in the `Caller`. Returns None if the proxy requires a token, and the
+        request has no valid one.
         """
         if (holder := self._keyring.holder(received)) is None:
             return None

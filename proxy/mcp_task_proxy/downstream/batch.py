@@ -94,7 +94,7 @@ class _Shared:
 
 
 class _Part(Reply):
-    """Looks like a whole response to the code that serves one member, and writes into the batch's response."""
+    """The `Reply` for one request of a batch. It acts like a whole response, but writes into the batch's."""
 
     def __init__(self, shared: _Shared) -> None:
         super().__init__(shared.reply.send, shared.reply.clock, shared.reply.accepts)

@@ -36,7 +36,7 @@ _MEMORY_CHECK_SECONDS = 0.1
 class _Answer(NamedTuple):
     """An encoded JSON-RPC response, and the call's record as it was when the response was made.
 
-    The record is kept here because a merge with the store's copy may replace it before the response is sent.
+    That record is kept because the call may get a newer one from the store before the response is sent.
     """
 
     data: bytes | Spool
@@ -75,8 +75,8 @@ class CallResponse(StreamLoop):
 
     async def run(self) -> None:
         reply = self._reply
-        # Tell the call of a hang-up at once, even while a step waits for the store. Otherwise a client that repeats the
-        # request would seem to be still waiting on this one, and the tool would run a second time.
+        # Record a hang-up on the call at once, even while this response is waiting for the store. Otherwise the
+        # client's retry would arrive while this request seemed open, be taken for a deliberate second call, and run.
         reply.on_gone = lambda: self._live.apply(self._detached())
         try:
             await self._keep_open()
@@ -115,7 +115,10 @@ class CallResponse(StreamLoop):
         return on.Detached(self._ticket.id, number, not reply.complete, progress, reply.survived, retry_seconds)
 
     def _current_ticket(self) -> Ticket:
-        """The ticket as the call's record now has it, or as last seen if the record has dropped it for newer ones."""
+        """The latest state of this request's ticket, which is its entry in the call's record.
+
+        A record keeps only so many tickets. If it has dropped this one, the copy last seen is returned.
+        """
         self._ticket = self._live.call.ticket(self._ticket.id) or self._ticket
         return self._ticket
 
@@ -182,7 +185,11 @@ class CallResponse(StreamLoop):
         self._events = EventWriter(reply, self._live, self._ticket, response, None)
 
     async def _redirect(self) -> None:
-        """Answer 307. The location is only a query, so that it also works behind a gateway that strips a prefix."""
+        """Redirect the client to the same URL, so that it goes on waiting in a new request, with a new timeout.
+
+        `hop` tells the proxy which call the new request continues. The location is only a query, so that it also works
+        behind a gateway that strips a path prefix.
+        """
         hop = f"{HOP_PARAMETER}={self._live.call.id}.{self._ticket.order}"
         query = "&".join(filter(None, (self._caller.headers.get(headers.QUERY), hop)))
         await self._reply.whole(307, headers={"location": f"?{query}", "cache-control": "no-store"})
@@ -238,7 +245,7 @@ class CallResponse(StreamLoop):
         # Once the spool is the answer, `_drop_answer` closes its file, even if this task is cancelled.
         self._answer = _Answer(spool, call)
         if await spool.append(sse.one_line(data)):
-            # A result can leave memory only once it is stored, and a quick call's is stored only if the call is held.
+            # A result may be dropped from memory only once it is in the store, so mark the call as held (to be stored).
             self._live.apply(on.Held())
             self._service.results.spooled(self._live)
             self._share.release()
@@ -291,7 +298,7 @@ class CallResponse(StreamLoop):
             self._live.apply(on.LargeEventSent(len(data)))
 
     async def _watch_for_cut(self, *, holds_memory: bool) -> None:
-        """After a large answer, wait for the connection to show whether it arrived, and tell the call if it did not.
+        """After writing a large answer, wait to see if the connection breaks. If so, record the answer as undelivered.
 
         `holds_memory` says that waiting keeps the result in memory. The wait then ends as soon as other results need
         room.

@@ -113,7 +113,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self._expect_request()
-        # A client sends its next request only once it has read the last response.
+        # A client sends its next request only once it has read the last response, so report that one as received.
         self._settle_receipt(None)
         super().on_message_begin()
         self.scope["state"] |= {
@@ -200,7 +200,7 @@ class Connection(HttpToolsProtocol):
             self._schedule_check()
 
     def _is_holding_back(self) -> bool:
-        """Whether the client is waiting for the proxy, and not the proxy for the client."""
+        """Whether any delay in reading is the proxy's doing, so that it must not count against the client's time."""
         cycle = self.cycle
         if cycle is None or cycle.response_complete:
             return False

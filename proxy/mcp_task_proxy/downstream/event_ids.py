@@ -1,4 +1,4 @@
-"""The SSE event ids of a call's streams. Each holds all that a resume needs, so any replica can serve any of them."""
+"""The SSE event ids of a call's streams. An id has all that is needed to resume from it, at any replica."""
 
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -31,7 +31,7 @@ class EventId(NamedTuple):
     mark: str
     """The event's number within its stream, or `END`, or `DONE`."""
     questions: int
-    """The number of the last question that the client has been sent."""
+    """The number of the last question (a request for input, such as an elicitation) that the client was sent."""
     notifications: int
     """The number of the last upstream notification that the client has been sent."""
     is_tool_call: bool

@@ -60,12 +60,15 @@ class RouteContext:
     modern: Driver
     legacy: LegacyDriver
     jobs: Mapping[str, Driver]
-    """The drivers for tools that are configured as jobs, keyed by the name of the modern or legacy driver they wrap."""
+    """The drivers that run jobs (start, status and result tools shown as one tool).
+
+    Each sends its requests through `modern` or `legacy`, and is keyed by that driver's name.
+    """
     service: CallService
     sessions: Sessions
     clients: Callable[[str, str, str], Client]
     open_replies: dict[Reply, None]
-    """The responses under way on all routes, which a reload or a drain wakes."""
+    """The open responses of all routes. A reload or a shutdown wakes them, so that they recompute their deadlines."""
     feeds: Feeds = field(default_factory=Feeds)
 
 
@@ -120,13 +123,13 @@ class Exchange:
         )
 
     async def forward(self, driver: Driver, outgoing: Outgoing, ticket: Ticket) -> Responder:
-        """Start a call for the request, or attach the request to an earlier call that it repeats or continues."""
+        """Send the request upstream as a new call or, if it retries or continues an earlier call, wait on that one."""
         service, reply, revision = self.context.service, self.reply, REVISIONS[ticket.revision]
         route = self.context.upstream.route
         if route.jobs and outgoing.request.method == TOOL_CALL:
             tool = text(outgoing.request.params.get("name")) or ""
-            # A job has no real task whose id a client could poll, so even a client that takes tasks is made to wait for
-            # the result.
+            # A job is a server's start, status and result tools, shown as one tool. It has no MCP task that a client
+            # could poll, so even a client that supports tasks is made to wait for the result.
             if tool in route.jobs:
                 driver, outgoing = self.context.jobs[driver.name], replace(outgoing, takes_tasks=False)
             elif job := route.job_started_by(tool):

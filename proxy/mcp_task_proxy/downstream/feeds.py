@@ -90,20 +90,23 @@ class Feeds:
         return self._kept.get(key)
 
     def keep(self, key: Hashable, feed: Feed) -> None:
-        """Keep the feed open under `key` after the client's stream ends. Any other feed with that key is closed."""
+        """Keep the feed (an upstream notification stream) open after the client's stream ends, to be found by `key`.
+
+        Any other feed with that key is closed.
+        """
         if (older := self._kept.get(key)) and older is not feed:
             self.close(older)
         if feed in self._open:
             feed.key, self._kept[key] = key, feed
 
     def let_go(self, feed: Feed) -> None:
-        """Undo `keep`, so that the feed closes with its stream."""
+        """Undo `keep`, so that the feed (the upstream's notification stream) closes when the client's stream does."""
         self._kept.pop(feed.key, None)
         feed.key = None
 
     @contextmanager
     def reading(self, feed: Feed, reply: Reply) -> Iterator[None]:
-        """Within the block, send the feed's notifications to `reply`, in place of any earlier response.
+        """Within the block, send the notifications of `feed`, an upstream stream, to `reply` only.
 
         Afterwards the feed is closed, unless `keep` gave it a key: then it waits a while for the client to return.
         """
@@ -144,7 +147,7 @@ class Feeds:
 
 
 def _replace_reader(feed: Feed, reply: Reply | None) -> None:
-    """Make `reply` the response that gets the feed's notifications, and stop the feed's expiry timer.
+    """Send the notifications of `feed`, an upstream stream, to `reply` from now on, and stop the feed's expiry timer.
 
     The previous response is woken, so that it sees that it has been replaced and ends.
     """

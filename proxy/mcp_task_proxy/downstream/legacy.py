@@ -73,7 +73,7 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
         await context.sessions.create(name, session)
     except (Rejected, Unanswered):
         # The upstream may still be legacy: some such servers answer an unknown method like `server/discover` with 500
-        # or 401. So relay the `initialize`, noting that the upstream's era is unknown.
+        # or 401. So relay the `initialize`. True records that the upstream may be either legacy or modern.
         return relay(True)
     except (Refused, NotSent) as failure:
         log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)
@@ -133,7 +133,10 @@ async def request(exchange: Exchange, session: Session | None, message: jsonrpc.
 
 
 async def take_in(exchange: Exchange, session: Session | None, message: jsonrpc.Request | jsonrpc.Response) -> None:
-    """Act on a client's notification or response. A cancel or a reply works even if the session cannot be read."""
+    """Act on a client's notification, or on its response to a server's request.
+
+    `session` is None if the store could not be read. Cancellations and responses are handled even then.
+    """
     context, caller = exchange.context, exchange.caller
     if isinstance(message, jsonrpc.Response):
         await client_messages.answer(context.service, context.upstream, caller, message)

@@ -1,6 +1,6 @@
 """Serves legacy clients (those that open a session with `initialize`) when the upstream is legacy too.
 
-The session is the upstream's own. The proxy holds tool calls, and relays every other message.
+The session is the upstream's own. The proxy runs and tracks tool calls itself, and relays every other message.
 """
 
 import asyncio
@@ -68,8 +68,8 @@ class LegacyUpstream:
             return False
         if await self._context.upstream.may_be_legacy(exchange.caller.headers):
             return True
-        # Even a modern upstream may own this session. That happens if it speaks both eras, and the session's
-        # `initialize` was relayed to it because the probe for its era had failed.
+        # Even a modern upstream may have issued this session id. That happens if it supports legacy clients too, and
+        # the proxy relayed an `initialize` to it after failing to learn that it was modern (`in_doubt`).
         session = await self._recorded(exchange)
         return bool(session and session.in_doubt)
 
@@ -90,8 +90,8 @@ class LegacyUpstream:
     async def post_batch(self, exchange: Exchange, values: list[Json], body: bytes) -> Responder:
         """Relay a batch as one request if possible, and otherwise serve its members one by one.
 
-        It is split if the proxy must hold or refuse a member, or if a member may be a cancel or a reply for a held
-        call.
+        The batch is split if the proxy must itself run or refuse one of its requests, or if one of its notifications or
+        responses may concern a call that the proxy is running.
         """
         exchange = with_session(exchange)
         session, messages = await self._session(exchange), list(map(jsonrpc.read_message, values))
@@ -151,11 +151,11 @@ class LegacyUpstream:
         return await exchange.forward(self._context.legacy, outgoing, ticket)
 
     def _is_held(self, caller: Caller, request: jsonrpc.Request) -> bool:
-        """Whether the proxy runs the request as a call of its own, instead of relaying it.
+        """Whether the proxy runs and tracks the request as a call of its own, instead of relaying it.
 
-        That is so for every tool call that does not ask for a task. A client that asks for one polls it by itself, so
-        its request is relayed, unless it is for a job, must be refused, or involves a lock, a key, a replay or the
-        audit file.
+        That is so for every tool call that does not ask for a task. A client that asks for a task polls it by itself,
+        so its request is relayed, unless the proxy must act on it: to run a job, refuse it, take a lock, give its
+        result to later identical requests (an idempotency key, or `replay_seconds`) or audit it.
         """
         if request.method != TOOL_CALL:
             return False
@@ -168,10 +168,10 @@ class LegacyUpstream:
         return not _asks_for_task(request) or is_job or is_refused or bool(is_watched)
 
     async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
-        """If the message cancels a call that the proxy holds, cancel that call and return True.
+        """If the message cancels a call that the proxy is running for the client, cancel that call and return True.
 
-        On False the message is relayed. That does no harm even if it was meant for a held call that is not known yet,
-        because the upstream knows such a call by another request id.
+        On False the message is relayed. Even if it was meant for such a call that could not be found, that does no
+        harm: the proxy sent the call upstream under another request id, so the upstream ignores the message.
         """
         if not isinstance(message, jsonrpc.Request) or message.method != "notifications/cancelled":
             return False
@@ -181,9 +181,9 @@ class LegacyUpstream:
         )
 
     async def _reply(self, exchange: Exchange, response: jsonrpc.Response, body: bytes) -> Responder:
-        """Relay a client's reply to a question of the upstream's, into the session in which the question was asked.
+        """Relay a client's response to an upstream's request, such as an elicitation, into the session that asked.
 
-        That is not the client's present session if the client has since rejoined the call from a new one.
+        That is not the client's present session if the client has since reconnected and retried the tool call.
         """
         key, name = canonical(response.id), exchange.caller.session
         calls = self._context.service.repository.of_session(name)
@@ -285,7 +285,8 @@ class LegacyUpstream:
     def _note_status(self, exchange: Exchange, status: int) -> None:
         """Use a relayed response's HTTP status to update whether the upstream is thought to be legacy.
 
-        A request with a session is ignored once the upstream is known to be modern, since that session is an old one.
+        Once the upstream is known to be modern, a request with a session id proves nothing: its session is left over
+        from before, so its status is ignored.
         """
         upstream = self._context.upstream
         if exchange.caller.session == "" or upstream.era is not Era.MODERN:

@@ -1,4 +1,4 @@
-"""Requests of the 2026-07-28 revision. Each is checked, and held if its client does not take tasks itself."""
+"""Serves requests of the 2026-07-28 revision. For a client without task support, the proxy waits for the task."""
 
 import dataclasses
 
@@ -59,8 +59,8 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
     state = text(request.params.get("requestState")) or ""
     if state.startswith(answers.STATE_PREFIX):
         return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
-    # Clients limit how many `input_required` rounds they will continue. This request continues a round that came from
-    # the upstream itself, so count that round as used.
+    # Clients continue only so many `input_required` results for one call, so the proxy counts them. This request
+    # continues one that came from the upstream itself, so start the count at 1.
     if state or "inputResponses" in request.params:
         ticket.round = 1
     client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, request)
@@ -75,7 +75,8 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
 async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, ticket: Ticket) -> Responder:
     """Serve a request that continues an `input_required` result made by the proxy.
 
-    `state` names the call and the earlier request. The request is attached to that call, which gets its answers.
+    `state` names the call and the earlier request. This request waits on that call, and its `inputResponses` are
+    recorded as the answers to the call's open questions.
     """
     service, caller = exchange.context.service, exchange.caller
 

@@ -19,7 +19,8 @@ RESOURCE_DOCUMENT = "/.well-known/oauth-protected-resource"
 DOCUMENTS = (RESOURCE_DOCUMENT, "/.well-known/oauth-authorization-server", "/.well-known/openid-configuration")
 
 _QUOTED = r'"(?:\\.|[^"\\])*"'
-# Each pattern also matches any other quoted string, so that nothing inside one is taken for a parameter.
+# Both patterns search a `WWW-Authenticate` header. Each also consumes whole quoted strings, so that text inside quotes
+# is never mistaken for `resource_metadata` or `Bearer`.
 _LOCATION = re.compile(rf"{_QUOTED}|(?<![\w-])resource_metadata\s*=\s*(?P<value>{_QUOTED}|[^\s,]*)", re.IGNORECASE)
 _BEARER = re.compile(rf"{_QUOTED}|(?:^|,)\s*(?P<value>bearer)(?=[\s,]|$)(?!\s*=)", re.IGNORECASE)
 _PLAIN_PATH = re.compile(r"(/[\w.~%:@+=,-]+)+/?(\?[!-~]{1,2000})?", re.ASCII)
@@ -99,7 +100,7 @@ class Discovery:
         if name != b"www-authenticate":
             return name, value
         challenge = value.decode("latin-1")
-        # The URL is under `public_url`'s path, not at the host's root, since a gateway may route nothing else here.
+        # The metadata's URL is under `public_url`'s path, since a gateway may send no other path to the proxy.
         ours = f'"{self._public_url}{RESOURCE_DOCUMENT}{self._upstream.route.path}"'
         if given := _find(_LOCATION, challenge):
             self._advertised_path = _path_of(given[0]["value"].strip('"'))

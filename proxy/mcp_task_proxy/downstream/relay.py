@@ -1,4 +1,7 @@
-"""A POST or DELETE that is passed to the upstream as it is, with keepalives added. Tool calls are held instead."""
+"""Relays a POST or DELETE to the upstream as it is, and adds keepalives to the response.
+
+Tool calls that the proxy tracks do not come this way.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -128,8 +131,8 @@ class Relay(StreamLoop):
     async def _exchange(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
         try:
-            # The request was sent in another session than the client's, as a reply to that session's question. Remove
-            # the session id from the response, since this client must not learn it.
+            # This client answered an upstream's request from an earlier session, so the answer was sent with that
+            # session's id. Remove the id from the response, since this client must not learn it.
             if self._in_other_session:
                 incoming.headers.pop(SESSION, None)
             self._on_status(incoming.status)

@@ -1,7 +1,7 @@
 """A client's GET stream, relayed from a legacy upstream.
 
 Some servers end a session whose stream closes, and most drop what they would have sent on it. So when the proxy ends
-the client's stream for a gateway's sake, it keeps the upstream's open as a feed.
+the client's stream ahead of a gateway's timeout, it keeps the upstream's stream open for the client's next GET.
 """
 
 import asyncio
@@ -121,7 +121,7 @@ class _UpstreamStream(Feed):
         self.position = sse.Position(exchange.protocol.get(LAST_EVENT_ID, ""))
         """The id of the last event that the client has been sent."""
         self.is_standalone = not self.position.event_id
-        """Whether this is the session's general stream. A GET with `Last-Event-ID` may resume a POST's response."""
+        """Whether this is the session's standalone stream, and not a resume, which may be of a POST's response."""
         self.headers: Headers | None = None
         """The upstream's headers, once it has answered with an event stream."""
         self.refusal: HttpAnswer | None = None

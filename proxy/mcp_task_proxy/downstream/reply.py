@@ -74,7 +74,7 @@ class Reply:
 
     @property
     def survived(self) -> float:
-        """The response's age at the last write that is known to have got through."""
+        """The seconds from the request's arrival to the last write after which the connection stayed open a while."""
         outlived = self.clock.now() > self._unconfirmed_at + _HANG_UP_SECONDS
         return (self._unconfirmed_at if outlived else self._survived_at) - self.began_at
 

@@ -1,6 +1,7 @@
 """Resuming a call's stream, by a GET with `Last-Event-ID`.
 
-Failures are answered on a stream if possible, as a client that gets an HTTP error tries once more and then hangs.
+Where possible, a failure is reported inside an event stream and not by an HTTP error status. A client whose resume gets
+an HTTP error tries once more and then hangs.
 """
 
 from mcp_task_proxy import limits
@@ -24,7 +25,7 @@ _PAUSE_SECONDS = 0.5
 
 async def resume(exchange: Exchange, last: EventId) -> Responder:
     context, service, reply, caller = exchange.context, exchange.context.service, exchange.reply, exchange.caller
-    # The TypeScript SDK resumes even after it has had its answer, if that was an error.
+    # The TypeScript SDK resumes even after it has had its answer, if that was an error. A 204 tells it to stop.
     if last.mark == DONE:
         return reply.whole(204)
     try:
@@ -74,9 +75,10 @@ def forgotten_event_id(exchange: Exchange) -> EventId | None:
 
 
 async def _challenge_once(live: LiveCall, caller: Caller) -> None:
-    """Raise the upstream's 401 if it refuses the caller's token, but at most once for each period of refusal.
+    """Raise the upstream's 401 if it refuses the caller's token, so that the client renews the token.
 
-    A client that cannot renew its token survives one 401, but gives up after two in a row.
+    This is done only once for each `refused_at`, the time at which the upstream began refusing. A client that cannot
+    renew its token survives one 401, but gives up after two in a row.
     """
     if live.challenged != live.call.refused_at:
         live.challenged = live.call.refused_at

@@ -37,9 +37,9 @@ class Session(Struct, omit_defaults=True):
     offers_tasks: bool = False
     """Whether the session belongs to a legacy upstream that declared tasks in its `initialize` result."""
     in_doubt: bool = False
-    """Whether the session's `initialize` was relayed while the upstream's era was unknown.
+    """Whether the session's `initialize` was relayed to an upstream not yet known to be legacy or modern.
 
-    If so, the session is the upstream's own even if the upstream later proves to be modern.
+    If so, the upstream issued the session id, and its requests are relayed even if the upstream proves to be modern.
     """
     saved_at: float = 0
 

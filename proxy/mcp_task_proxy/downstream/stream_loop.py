@@ -1,4 +1,4 @@
-"""The one loop that keeps a response open. Calls, the relay and notification streams are its subclasses."""
+"""The base class for every response that stays open: a tool call's, a relayed request's or a notification stream."""
 
 from abc import ABC, abstractmethod
 

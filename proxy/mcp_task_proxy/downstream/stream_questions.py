@@ -1,7 +1,7 @@
-"""Notices the questions that a legacy task asks on its session's GET stream, as FastMCP 3.4's tasks do.
+"""Notices a legacy task's questions (requests such as elicitation) on the session's GET stream, as in FastMCP 3.4.
 
 Such a question is relayed like everything else on that stream. It is also put in its call's record, so that it can be
-asked again if the agent dies and comes back on a new session.
+asked again if the client dies and comes back on a new session.
 """
 
 from contextlib import suppress
@@ -21,7 +21,10 @@ class StreamQuestions:
     def __init__(self, repository: Repository, session: str) -> None:
         self._repository, self._session = repository, session
         self._asking_task: str | None = None
-        """The task that has just reported `input_required`. FastMCP's question follows, and names no task itself."""
+        """The id of the task that has just reported `input_required`.
+
+        The next request on the stream is taken to be that task's, since FastMCP names no task in the request itself.
+        """
 
     def notice(self, data: bytes | bytearray) -> None:
         calls = self._repository.of_session(self._session)

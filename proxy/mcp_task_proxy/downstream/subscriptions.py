@@ -1,4 +1,7 @@
-"""A modern client's `subscriptions/listen`. No client sends it again by itself, so its stream is made resumable."""
+"""Serves a modern client's `subscriptions/listen`.
+
+Clients do not subscribe again when the stream ends, so the proxy gives it event ids from which they can resume.
+"""
 
 import asyncio
 import re
@@ -88,8 +91,8 @@ class _SubscriptionStream(StreamLoop):
         super().__init__(exchange.reply, exchange.stream(feed.request.meta.get(CLIENT_INFO_META_KEY), MODERN))
         self._feeds, self._feed, self._id = exchange.context.feeds, feed, event_id
         self._resumes = bool(event_id.packed) and exchange.reply.accepts.events and self._stream.client_resumes
-        # On a resume the client already has an event id. The first stream gives one only along with the upstream's
-        # acknowledgement, because a client that resumed before that would never be sent it.
+        # On a resume the client already has an event id. On the first stream it gets none before the upstream's
+        # acknowledgement of the subscription, because a resumed stream does not carry that acknowledgement.
         self._client_has_id = event_id.stream > 1
 
     async def run(self) -> None:

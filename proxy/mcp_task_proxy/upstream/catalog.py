@@ -22,7 +22,7 @@ ListTools: TypeAlias = Callable[[Object], Awaitable[Answer]]
 """Asks for one page of `tools/list`, with these parameters."""
 
 _KEPT_BYTES = 2 * limits.TOOL_LIST_BYTES
-_LEAST_LISTING_BYTES = 16 * 1024  # A page or a listing counts as at least this large, which bounds their number.
+_LEAST_LISTING_BYTES = 16 * 1024  # Each page or cached list is counted as at least this size, to limit their number.
 # How long a tool list is cached, which may be longer than the server's `ttlMs`. If a stale entry gives a call the wrong
 # headers, the server refuses it with -32020 (header mismatch), and the list is fetched again.
 _KEPT_SECONDS = 300
@@ -51,9 +51,9 @@ class _Listing:
     def __init__(self, before: "_Listing | None") -> None:
         self.began_at = monotonic()
         self.unusual: dict[str, tuple[Traits, int]] = dict(before.unusual) if before else {}
-        """By tool name, the traits that differ from `ORDINARY`, each with the size of the tool's definition.
+        """By tool name, what was read from each definition that needs special handling, and the definition's size.
 
-        That size stands in for the memory that the traits take.
+        Tools whose `Traits` equal the default, `ORDINARY`, are left out. The size is an estimate of the entry's memory.
         """
         self.size: int = before.size if before else _LEAST_LISTING_BYTES
         self.whole = False
@@ -71,7 +71,7 @@ class _Listing:
 
 
 class Catalog:
-    """A cache of the traits that the proxy reads from an upstream's tool definitions.
+    """A cache of each tool's `Traits`: the facts that the proxy needs from its definition, such as argument defaults.
 
     Each `viewer` (a caller's identity) has its own list, since a server may show different tools to different callers.
     """
@@ -87,13 +87,13 @@ class Catalog:
     async def traits(
         self, tool: str, viewer: str, list_tools: ListTools, *, fresh: bool = False, patience: float = 0
     ) -> Traits | None:
-        """The tool's traits, listing the tools first if need be, or None if they are not known in time.
+        """Return what the tool's definition says, fetching `tools/list` if need be. None if the list is too slow.
 
-        By default this waits only until the listing is one second old. With `fresh`, it fetches the list again and
-        waits for all of it.
+        By default this waits until one second after the fetch began. With `fresh`, it fetches the list again and waits
+        for all of it.
 
-        `patience` is the seconds to wait for a caller that cannot do without the list. With it, a listing that failed
-        is tried again, and `ClientCredentialRefused` is raised if the upstream refuses the credentials.
+        With `patience`, it waits that many seconds instead, repeats a fetch that failed, and raises
+        `ClientCredentialRefused` if the upstream refuses the credentials.
         """
         listing = self._listings.get(viewer)
         if listing is None or listing.is_stale or (not listing.task and (fresh or (patience and not listing.whole))):

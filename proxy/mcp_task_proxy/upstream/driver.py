@@ -16,29 +16,37 @@ from mcp_task_proxy.wire.values import Object
 
 
 class Outgoing(Struct):
-    """A client's request as it goes upstream, with the facts about that client that a driver needs."""
+    """A client's request on its way upstream, with the facts that decide how it is sent and how its answer is read."""
 
     request: jsonrpc.Request
     headers: Headers = {}
     """The client's own protocol headers, such as `Mcp-Param-*`."""
     takes_tasks: bool = False
-    """The client follows tasks by itself, so a task's handle is passed on to it."""
+    """Whether the client polls tasks by itself, so that an answer with a new task's id is passed on to it."""
     translated: bool = False
-    """The client is legacy: the proxy mirrors arguments into headers and runs `input_required` rounds."""
+    """Whether a legacy client's request is going to a modern upstream.
+
+    The proxy then does what a modern client would: it sets `Mcp-Param-*` headers, and continues `input_required`
+    results.
+    """
     may_make_task: bool = True
     """False if a legacy upstream has said that it has no tasks."""
     starts_job: bool = False
-    """The request is a plain call of a job's start tool, whose answer stands for a task's handle."""
+    """Whether the request calls a tool that starts work and returns a job id, which the proxy uses as a task's id."""
 
 
 class Started(NamedTuple):
     answer: Answer
     task: Task | None = None
-    """The new task, if the answer is a task's handle."""
+    """The new task, if the upstream answered by creating one and not with the tool's result."""
 
 
 class Link(Protocol):
-    """A driver's view of one call."""
+    """What a driver (the code that talks to one kind of upstream) is given for each call.
+
+    Through it the driver reads the call's record and credentials, reports that it is sending the request, and passes
+    the upstream's notifications and requests on to the client.
+    """
 
     @property
     def call(self) -> Call: ...
@@ -64,36 +72,48 @@ class Link(Protocol):
     def keep_cookies(self, cookies: Headers) -> None: ...
 
     def sending(self, *, wraps_output: bool = False, taskless: bool = False, request_number: int = 0) -> None:
-        """A driver calls this just before each time it sends the request. Raises `Refused` if it must not send it."""
+        """Record that the call's request is about to be sent upstream. Call this before every attempt.
+
+        Raises `Refused` if the request must not be sent, because the call was cancelled or its client has gone.
+        """
 
     async def notify(self, notification: jsonrpc.Request) -> None:
         """Pass a notification on to the client."""
 
     async def ask(self, requests: Object) -> Object:
-        """Ask the client the questions of an `input_required` result (not of a task), and return its answers."""
+        """Pass the `inputRequests` of an `input_required` result to the client, and return its responses."""
 
     def push(self, key: str, request: Raw) -> None:
-        """Pass a legacy upstream's request on to the client. The reply is relayed, so the driver never sees it."""
+        """Pass a legacy upstream's request, such as an elicitation, on to the client. `key` is its JSON-RPC id.
+
+        Nothing is returned, because the client's response is relayed straight to the upstream.
+        """
 
     def resumable(self, event_id: str) -> None:
         """Record the event id from which another process could resume the stream that will carry the answer."""
 
     def withdraw(self, key: str) -> None:
-        """Record that the upstream has cancelled the request that was pushed under `key`."""
+        """Record that the upstream has cancelled its request to the client, which `push` passed on under `key`."""
 
     async def polling_ends(self) -> None:
         """Wait until this replica stops following the task."""
 
 
 class Driver(Protocol):
-    """Starts and follows calls on one kind of upstream. An `UpstreamFailure`'s class says whether a request ran."""
+    """Sends calls to one kind of upstream, and polls, answers and cancels their tasks.
+
+    A method that gets no answer raises a subclass of `UpstreamFailure`, which tells whether the request may have run.
+    """
 
     name: str
     """The name is stored with each call, so that any replica picks the same driver for it."""
     upstream: Upstream
 
     async def traits(self, tool: str, caller: Caller, outgoing: Outgoing, *, patience: float = 0) -> Traits | None:
-        """The traits in the tool's definition, or None if they are not known soon, or within `patience` seconds."""
+        """Return what the proxy needs from the tool's definition in `tools/list`, such as its arguments' defaults.
+
+        Returns None if the list does not come within one second or, if `patience` is given, within that many seconds.
+        """
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
         """Send the call's request, and return the answer. Once the request may have run, it is never sent again.
@@ -102,7 +122,7 @@ class Driver(Protocol):
         """
 
     async def watch(self, link: Link) -> Task | None:
-        """The task as it stands, with its result if it has one. None if the upstream does not know it."""
+        """Poll the call's task once, and return it with any result. Returns None if the upstream does not know it."""
 
     async def answer(self, link: Link, answers: Object) -> bool:
         """Send the client's answers to the task's questions. Returns whether the task took them."""
@@ -111,4 +131,4 @@ class Driver(Protocol):
         """Ask the upstream to cancel the task. Returns whether it knew the task."""
 
     async def accepts(self, link: Link) -> bool:
-        """Whether the upstream accepts the link's credentials. This is for a call that has no task to ask about."""
+        """Test whether the upstream accepts the credentials in `link.headers`, for a call with no task to poll."""

@@ -1,4 +1,4 @@
-"""Why a request got no JSON-RPC answer, named by what that proves about the request."""
+"""Exceptions for a request that got no JSON-RPC answer. The class tells whether the request may have run upstream."""
 
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -56,7 +56,10 @@ class NotSent(UpstreamFailure):
 
 
 class Rejected(UpstreamFailure):
-    """A redirect or a 4xx came back. If it came at once, the request did not run."""
+    """The upstream answered with a redirect or a 4xx.
+
+    A prompt one shows that the request did not run. A late one may be from a gateway that blocked the result.
+    """
 
     kind, fate = "rejected", Fate.REJECTED
     answer: HttpAnswer

@@ -39,7 +39,10 @@ REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _WITHOUT_CONTENT = (202, 204)
 _REDIRECTS = 5
 _UNTHROTTLED_BYTES = 8 * 1024
-"""An answer of up to this size is read at once, even while other results are waiting for the store."""
+"""An answer of up to this size is always read at once.
+
+Reading a larger one pauses while too many earlier results are in memory, waiting to be written to the store.
+"""
 _GATEWAY_FAILURES = (502, 503, 504)
 _QUERY_SAFE = punctuation.replace("#", "")
 _UNPASSABLE_NAME = re.compile(rb"[^!#-'*+.0-9A-Z^-z|~-]")
@@ -163,10 +166,10 @@ class HttpClient:
         read_timeout: float | None = None,
         path: str = "",
     ) -> Incoming:
-        """Send one request, with the route's own headers laid over `headers`. `read_timeout` bounds each silence.
+        """Send one request, with the upstream's configured headers added. `read_timeout` limits each wait for data.
 
-        `path`, which may have a query, names a public document of the same origin. That request gets neither the
-        route's headers nor the route's or the client's query.
+        `path`, which may have a query, replaces the configured URL's, to fetch a public document such as OAuth
+        metadata. Such a request gets neither the configured headers nor the configured or the client's query.
         """
         headers = self._base_headers | (headers if path else self._own_headers.over(headers))
         query = headers.pop(QUERY, "")

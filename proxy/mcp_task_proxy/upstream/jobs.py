@@ -30,19 +30,19 @@ _INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")
 
 
 class ToolDriver(Driver, Protocol):
-    """A driver that can also make the plain tool calls that follow a job: for its status, result or cancel."""
+    """A `Driver` that can also call the tools that give a started job's status or result, or cancel the job."""
 
     async def traits_of(self, link: Link, tool: str) -> Traits | None:
-        """The traits in the tool's definition, from the tool list that the upstream shows to this call's caller."""
+        """What the proxy needs from the tool's definition, as `tools/list` shows it to this call's caller."""
 
     async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
-        """Make a plain call with the call's credentials, and wait for its answer."""
+        """Call `tool` without asking for a task, using the credentials in `link`, and wait for its answer."""
 
 
 class JobDriver:
-    """A driver that makes a job look like a task, with the job's id as the task's id.
+    """Makes a job (work that a server offers as separate start, status and result tools) look like an MCP task.
 
-    It sends its tool calls through `carrier`, the upstream's modern or legacy driver.
+    The job's id serves as the task's id. The tool calls go through `carrier`, the upstream's modern or legacy driver.
     """
 
     def __init__(self, carrier: ToolDriver) -> None:
@@ -140,8 +140,9 @@ class JobDriver:
 
     async def _ending(self, link: Link, job: JobSettings, state: str, message: str, status: Object) -> Task:
         if self._starts:
-            # A server that has restarted may just have reused this id for a new job. Wait for the pending start calls:
-            # one that returns this id ends this call, before it can mistake the new job's result for its own.
+            # A server that has restarted may have given this job's id to a new job, whose status this would then be. So
+            # wait for the unanswered calls of start tools. If one returns the same id, the proxy ends this older call,
+            # which then cannot take the new job's result for its own.
             await asyncio.wait(self._starts, timeout=_STARTS_SECONDS)
         if link.call.cancel_sent and job.cancel and not job.has_succeeded(state):
             return Task(link.call.task_id, "cancelled", message)

@@ -1,4 +1,4 @@
-"""Tool calls to an upstream of a revision with `initialize`, as tasks of 2025-11-25 where it offers them."""
+"""Sends tool calls to a legacy upstream (one that uses `initialize`), as 2025-11-25 tasks if it supports them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -41,7 +41,10 @@ class LegacyDriver:
         self.outage_seconds = outage_seconds
         self._catalog = Catalog(upstream, legacy_tasks.traits)
         self._open_streams: dict[str, asyncio.Task[Object | None]] = {}
-        """The requests that stay open between polls, by call id. Each gives its answer, or None if it failed."""
+        """By call id, a request left open in the background between polls: `tasks/result`, or a resumed stream.
+
+        Each asyncio task returns the JSON-RPC answer, or None if the request failed.
+        """
 
     async def traits(
         self, tool: str, caller: Caller, outgoing: Outgoing, *, fresh: bool = False, patience: float = 0
@@ -172,7 +175,7 @@ class LegacyDriver:
         return answer.body if "result" in answer.body else None
 
     async def _watch_stream(self, link: Link) -> Task | None:
-        """Poll a call that has no task, and whose sending process has died, by resuming the call's stream.
+        """Check on a call that has no task, by resuming its SSE stream after the proxy process that sent it has died.
 
         Returns a made-up `Task` that is "working" until the answer arrives, or None if the answer cannot be had.
         """
@@ -210,7 +213,7 @@ class LegacyDriver:
 def _request_id(call: Call) -> int | str:
     """The JSON-RPC id under which the call's request was sent upstream.
 
-    A record of store format 2 has no `request_number`, because that release built the id from the call's id.
+    A call stored by an older release has no `request_number`, because that release built the id from the call's id.
     """
     return call.request_number or f"mcp-task-proxy-{call.id}"
 

@@ -40,10 +40,10 @@ _CLIENT_STREAM_WAIT_SECONDS = 0.25
 
 
 def new_request_number() -> int:
-    """Return a JSON-RPC id for a request that the proxy sends in a client's session, apart from the client's own ids.
+    """Return a JSON-RPC id for a request that the proxy sends in a client's session, unlike any of the client's ids.
 
     Some servers take only integers of 32 bits. Clients count up from 0 or 1, so the proxy uses the upper half of the
-    positive ones. Each process starts at a random place there, which keeps it apart from other replicas.
+    positive ones. Each process starts at a random place there, so that replicas are unlikely to use the same id.
     """
     return _LOWEST_ID + next(_request_counter) % _LOWEST_ID
 
@@ -119,8 +119,8 @@ class LegacySession:
     def _answering_pings(self, on_message: OnMessage | None) -> OnMessage:
         """Wrap `on_message`, so that the proxy answers the server's pings itself.
 
-        The client may be away, or held on a response that cannot carry a request. A server that gets no answer to
-        its ping ends the session, and the call with it.
+        The client may be disconnected, or waiting on a JSON response, which cannot carry a ping. A server that gets no
+        answer to its ping ends the session, and the call with it.
         """
 
         async def handle(message: jsonrpc.Request) -> None:
@@ -154,7 +154,7 @@ class LegacySession:
         now = asyncio.get_running_loop().time
         open_at = now()
         while True:
-            # Most servers allow a session one stream. The pause lets a client that is opening it go first.
+            # Most servers allow one GET stream per session. Pause, so that a client that is opening its own gets it.
             await asyncio.sleep(_CLIENT_STREAM_WAIT_SECONDS)
             try:
                 if not streams.is_open(session_id):

@@ -157,7 +157,11 @@ def _without_tasks(params: Object) -> Object:
 
 
 def _for_job(params: Object, role: str) -> Object:
-    """The parameters for a plain call of one of a job's tools, marked with its part in the job."""
+    """The params for calling a job's start, status, result or cancel tool, without asking for a task.
+
+    `role` says in `_meta` whether the call starts the job or follows it up, so that `mcp-task-proxy adapt`, if it is
+    the upstream, does not shut down during the job.
+    """
     plain = _without_tasks(params)
     return plain | {"_meta": plain["_meta"] | {tasks.JOB_META_KEY: role}}
 

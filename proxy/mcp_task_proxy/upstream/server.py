@@ -65,7 +65,7 @@ class Era(Enum):
     MODERN = auto()
     LEGACY = auto()
     DOUBTED = auto()
-    """The server refused a request in a way typical of the other era, so its era must be probed again."""
+    """The server seemed modern but refused a request as a legacy one would, or the reverse. It must be probed again."""
 
 
 class Upstream:
@@ -81,7 +81,7 @@ class Upstream:
         self.poll_slots = asyncio.Semaphore(_POLLS_IN_FLIGHT)
         """Bounds the polls in flight. Waiters are served in order, so an overload delays every call's polls alike."""
         self.era = Era.UNKNOWN
-        """The era that the server's own answers last showed. A gateway's error page does not change it."""
+        """Whether the server's own answers last showed it to be modern or legacy. A gateway's errors do not count."""
         self.metrics = metrics.of(route.name)
         self._request_ids = count(1)
         self._probes_open_sessions = False
@@ -140,9 +140,10 @@ class Upstream:
                 await (await self._post(message, headers, READ_TIMEOUT_SECONDS)).close()
 
     async def discover(self, envelope: Object, headers: Headers) -> Answer | None:
-        """Ask `server/discover`. Returns None if the server looks legacy, and raises if the answer shows neither era.
+        """Send `server/discover`, and return a modern server's answer, or None if the server looks legacy.
 
-        There is no timeout, since a server may be starting from cold. The caller decides how long to wait.
+        Raises `UpstreamFailure` if the response shows neither. There is no timeout, since a server may be starting from
+        cold. The caller decides how long to wait.
         """
         try:
             answer = await self.request("server/discover", {"_meta": envelope}, headers, read_timeout=None)
@@ -186,7 +187,8 @@ class Upstream:
     async def may_be_legacy(self, headers: Headers) -> bool:
         """Whether the upstream may be legacy, so that a request outside the proxy's own sessions should be relayed.
 
-        If a probe cannot settle the era, this returns True, since a modern server would simply refuse the request.
+        If a `server/discover` probe cannot tell, this returns True, since a modern server would simply refuse the
+        request.
         """
         if self.era in (Era.UNKNOWN, Era.DOUBTED):
             await self._looks_legacy(headers)
@@ -206,7 +208,7 @@ class Upstream:
         return False
 
     def note_legacy_status(self, status: int) -> None:
-        """Update the era from the HTTP status that the server gave to a legacy request."""
+        """Update the belief that the server is legacy, from the HTTP status that it gave to a legacy request."""
         if status < 300:
             self.era = Era.LEGACY
         elif status in (400, 404) and self.era is Era.LEGACY:
@@ -254,7 +256,7 @@ class Upstream:
                 if incoming.may_have_result:
                     answer = HttpAnswer(status, incoming.headers)
                     raise Unanswered(f"{problem}, but {error}", answer, unread=data) from error
-        # An error page is never kept for the operator, because it may repeat the request's credentials.
+        # Pass no `unread`, which would be stored for the operator: an error page may echo the request's credentials.
         raise self.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB]), incoming.waited))
 
     def failure(self, problem: str, answer: HttpAnswer) -> UpstreamFailure:

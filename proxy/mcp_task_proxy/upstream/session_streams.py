@@ -32,7 +32,10 @@ class SessionStreams:
         self._pending: dict[str, dict[str, _Pending]] = {}
         self._open_streams: Counter[str] = Counter()
         self.own_readers: dict[str, asyncio.Task[str]] = {}
-        """Tasks that read a session's stream while no client does. Each is cancelled with the last pending request."""
+        """By session id, the asyncio task that reads the session's GET stream while no client has it open.
+
+        The task is cancelled once the proxy has no unanswered request in that session.
+        """
 
     @contextmanager
     def expecting(
@@ -56,7 +59,10 @@ class SessionStreams:
     async def events(
         self, incoming: Incoming, request_headers: Headers, *, has_client: bool = True
     ) -> AsyncGenerator[sse.Event, None]:
-        """The events of a session's GET stream. If the stream has a client, those meant for the proxy are left out."""
+        """Yield the events of a session's GET stream, and hand each to any request of the proxy's that it concerns.
+
+        With `has_client`, the stream is being relayed to a client, and events that were handed over are not yielded.
+        """
         session_id = request_headers.get(SESSION, "")
         self._open_streams[session_id] += 1
         try:

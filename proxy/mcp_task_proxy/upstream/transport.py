@@ -47,7 +47,11 @@ class CertificateRefused(httpx.ConnectError):
 
 
 class ConnectionPool(httpx.AsyncBaseTransport):
-    """Raises `httpx.ConnectError` or `httpx.LocalProtocolError` only if the server read no byte of the request."""
+    """A pool of HTTP/1.1 connections to one upstream.
+
+    It raises `httpx.ConnectError` or `httpx.LocalProtocolError` only if the server read no byte of the request, so
+    those two errors prove that the request did not run.
+    """
 
     def __init__(self, route: Route, tls: TlsContexts) -> None:
         self._origin, self._tls, self._proxy = httpx.URL(route.url), tls.for_upstream(route), forward_proxy(route)
