@@ -110,7 +110,10 @@ class Inquiry(NamedTuple):
 def decide(
     call: Call, caller: Caller, proof: Ticket | None, in_use: Caller | None, own_headers: Headers, *, last_try: bool
 ) -> Access | Inquiry:
-    """Return whether the caller may reach the call, or else what to ask the upstream to find out.
+    """Decide whether the caller may resume, answer, cancel or join the call.
+
+    If the call's record cannot tell, the result is an `Inquiry`: a question for the upstream, whose answer settles it.
+    On a `last_try`, the answer "no such task" is final.
 
     `proof` is the ticket (an earlier request on the call) whose secret id the caller showed. `in_use` is the caller
     whose credentials poll the call. `own_headers` are those that the proxy is configured to send to this upstream.

@@ -36,7 +36,7 @@ _OWN_HEAD = Head()
 
 
 def head(call: Call, ticket: Ticket, upstream_status: int | None) -> Head:
-    """Choose the HTTP status of a response that has not started, and what of the upstream's answer it passes on.
+    """Choose the HTTP status to send to the client, and whether the upstream's headers and body go with it.
 
     `upstream_status` is None if the upstream gave no status.
     """

@@ -359,9 +359,10 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def newest(self) -> Ticket:
-        """The latest ticket (client request), skipping those whose client cancelled while another still waited.
+        """The ticket (client request) by which decisions about the call are made.
 
-        Decisions about the call go by this ticket, since an older one may be a request that its client has given up on.
+        That is the latest one, since a client that retries has given up on its earlier request. The exception is a
+        client that joined the call and then left it to another waiting client: its ticket is skipped.
         """
         for ticket in reversed(self.tickets):
             if ticket.closing is not Closing.LEFT:

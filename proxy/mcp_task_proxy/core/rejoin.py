@@ -148,10 +148,10 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
 
 
 def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) -> Match:
-    """Rate an earlier call as the one that the request retries, given the result of the caller's access check.
+    """Rate how well an earlier call suits a request that may be its retry, once the caller's access has been checked.
 
-    Whether the request may join the call (share its result) is tested again, because another request may have joined it
-    during that check.
+    That check takes time, during which the call's own client may have returned. So `decide`'s test of whether the
+    request may join the call (share its result) is made again here.
     """
     if access is not Access.GRANTED:
         return Match.UNSURE if access is Access.UNSURE else Match.NONE

@@ -267,9 +267,10 @@ class Connection(HttpToolsProtocol):
                 self.transport.write_eof()
 
     def eof_received(self) -> None:
-        """Report whether the response was received, now that the client has closed its side.
+        """Tell whoever waits to learn whether a large response arrived, now that the client has closed its side.
 
-        A client that leaves early may close cleanly, with no reset, so any bytes still in transit count as lost.
+        A clean close usually means that it did, which is reported as None. But a client that leaves early may close
+        cleanly too, so with bytes still in transit the response is reported as lost, 0 seconds after its last byte.
         """
         if self._receipt:
             self._settle_receipt(0 if self._has_bytes_in_transit() else None)

@@ -62,8 +62,8 @@ class Describer:
     async def _defaults_of(self, submission: Submission, *, are_needed: bool) -> Defaults | None:
         """Return the default values of the tool's arguments, from the upstream's list of tools or from the cache.
 
-        If neither has them and `are_needed` is set, wait a little for the list, and return None if it does not come.
-        Without `are_needed`, unknown defaults are taken to be empty.
+        The upstream may be slow to send its list. If a lock or an idempotency key depends on the defaults
+        (`are_needed`), wait a little longer, and return None if the list still does not come. Otherwise assume none.
         """
         driver, outgoing, caller, name, _ = submission
         if not caller.may_call(name):

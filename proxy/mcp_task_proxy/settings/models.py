@@ -69,7 +69,7 @@ class Table(BaseModel, frozen=True):
 
 
 class Policy(Table, frozen=True):
-    """How calls are held. Set globally, per upstream or per tool."""
+    """The settings that can be given globally, for one upstream or for one tool. They govern a single tool call."""
 
     hold: Lowered[Literal["sse", "json", "redirect"]] = "sse"
     use_tasks: bool = True
@@ -202,7 +202,7 @@ class ClientSettings(Table, frozen=True):
 
 
 class CallerSettings(Table, frozen=True):
-    """A named holder of tokens."""
+    """One `[callers.<name>]` table: the bearer tokens that a team or agent shows to the proxy, and what it may use."""
 
     tokens: Items[Token] = ()
     token_files: Items[TokenFile] = ()
