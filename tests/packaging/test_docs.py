@@ -73,6 +73,20 @@ def test_the_readme_prints_the_guides_recommended_settings():
     assert tomllib.loads(toml_blocks(README)[0]) == tomllib.loads(toml_blocks(GUIDE)[0])
 
 
+def test_the_readme_begins_with_the_guide_and_installs_as_it_does():
+    readme, guide = README.read_text("utf-8"), GUIDE.read_text("utf-8")
+    assert "(docs/guide.md)" in readme.partition("```")[0]
+    assert re.findall(r"(?m)^pip install .*", readme) == re.findall(r"(?m)^pip install .*", guide)
+
+
+def test_the_recommended_upstream_shares_its_boards_with_a_copy_of_itself(tmp_path):
+    recommended = toml_blocks(GUIDE)[0]
+    copy = recommended[recommended.index("[upstreams.lab]") :].replace("lab", "second").replace(":8000", ":8001")
+    (tmp_path / "lab.toml").write_text(recommended + copy)
+    first, second = load_settings(tmp_path / "lab.toml").routes()
+    assert first.lock_group == second.lock_group != ""
+
+
 def test_the_guides_job_flashes_the_simulated_board(launch, connect, tmp_path):
     adapter_port, proxy_port = free_port(), free_port()
     recommended, *additions = toml_blocks(GUIDE)
