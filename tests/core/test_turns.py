@@ -179,7 +179,10 @@ def test_a_hold_turns_the_whole_queue_away_with_its_reason():
     lab.note(Hold("hold", lab.route.id, "default", "", Board(key_of(("7",))), "bent pins.", "ada", lab.now))
 
     assert [each.record.id for each in turns.to_wake(lab.table.claims["hold"], lab.table, lab.now)] == ["b", "c"]
-    assert lab.turn("c").detail == "what it acts on is out of service until an operator releases it: bent pins"
+    assert lab.turn("c").detail == (
+        "what it acts on is out of service until an operator releases it: bent pins. "
+        "Calling again is safe, but will be refused until it is released"
+    )
 
 
 def test_a_change_wakes_only_the_head_of_a_long_queue():

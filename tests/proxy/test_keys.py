@@ -149,7 +149,9 @@ def test_a_replay_does_not_pass_one_image_off_as_flashed_after_another(start_pro
     assert rejoined_text(client.call("flash", SEVEN)) == "run 1"
 
     flash(client, upstream, SEVEN | {"image": "other"})
-    assert outcome_and_repeat(client.call("flash", SEVEN)) == ("superseded", "replays")
+    replay = client.call("flash", SEVEN)
+    assert outcome_and_repeat(replay) == ("superseded", "replays")
+    assert "key" not in replay.text()
 
 
 # Clients that take the task's handle

@@ -5,6 +5,7 @@ from enum import Enum
 
 from msgspec import Raw
 
+from mcp_task_proxy.core.locks.wording import UNTIL_RELEASED
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase, Ticket
 from mcp_task_proxy.errors import Forbidden, OverLimit
 from mcp_task_proxy.settings import Policy
@@ -22,7 +23,7 @@ class Repeat(Enum):
 
     JOINS = "Call this tool again with the same arguments to keep waiting: that will not start the operation again."
     RUNS_AGAIN = "Calling again would run the operation again, so check its effects first."
-    REPLAYS = "Calling again with the same arguments would only bring this answer again, for as long as its key lasts."
+    REPLAYS = "For now, calling again with the same arguments would only bring this answer again."
     SAFE = "It is safe to call again."
     REFUSED = "Calling again would be refused too."
 
@@ -171,8 +172,9 @@ def problem(
     meta = {"outcome": kind, "repeat": repeat.name.lower()} | (facts or {})
     if method != TOOL_CALL:
         return jsonrpc.error(jsonrpc.PROXY_ERROR, f"{words}.", {META_KEY: meta})
+    has_own_advice = repeat is Repeat.SAFE and words.endswith(UNTIL_RELEASED)
     result = {
-        "content": [results.text_block(f"{words}. {repeat.value}")],
+        "content": [results.text_block(f"{words}." if has_own_advice else f"{words}. {repeat.value}")],
         "isError": True,
         "_meta": {META_KEY: meta},
     }
@@ -181,8 +183,10 @@ def problem(
 
 def _about(call: Call, ticket: Ticket, kind: str, words: str, repeat: Repeat, error: Object | None = None) -> Object:
     if call.task_id:
-        status = _because(call.status, call.message)
-        words += f". Task id: {call.task_id}. Latest status: {status}"
+        words += f". Task id: {call.task_id}"
+        # A task has no status for an unknown outcome, so servers report "failed", which would contradict these words.
+        if not (call.outcome is Outcome.UNKNOWN and call.status == "failed"):
+            words += f". Latest status: {_because(call.status, call.message)}"
     return problem(call.method, REVISIONS[ticket.revision], kind, words, repeat, _facts(call) | (error or {}))
 
 

@@ -1,6 +1,7 @@
 """The messages for a caller who must wait for a board, or is refused one. They never name another caller."""
 
 from datetime import UTC, datetime
+from math import inf
 
 from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind
 from mcp_task_proxy.core.record import Call
@@ -10,9 +11,12 @@ NO_TOOL_LIST = (
     "it leaves out an argument that says what it acts on, and the upstream has not listed its tools, "
     "so the proxy cannot tell what to lock"
 )
+UNTIL_RELEASED = "Calling again is safe, but will be refused until it is released"
 
 
 def refused(obstacle: Claim, call: Call, now: float) -> str:
+    if obstacle.kind in (Kind.IN_DOUBT, Kind.OUT_OF_SERVICE) and obstacle.until == inf:
+        return f"what it acts on is {_state(obstacle)}. {UNTIL_RELEASED}"
     has_waited_in_vain = 0 < call.locking.wait_until <= now
     waited = f". It waited {now - call.started_at:.0f} s for its turn" if has_waited_in_vain else ""
     return f"what it acts on is {_state(obstacle)}{waited}"
