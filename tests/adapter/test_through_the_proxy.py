@@ -44,6 +44,8 @@ def test_a_call_whose_server_died_is_unknown_and_keeps_its_lock(start_adapter, s
     crash = client.call("crash", {"board": "another"})
 
     assert (outcome_of(flash), outcome_of(crash)) == ("unknown", "unknown")
+    assert "the outcome is unknown: the server was killed by signal 9" in flash.text()
+    assert (flash.text().count("outcome"), "failed" in flash.text()) == (1, False)
     assert client.call("echo").text() == "{}"
     assert "Flashed" not in next_flash(client, board)
     assert "Flashed" not in next_flash(client, "another")

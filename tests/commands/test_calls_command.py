@@ -303,7 +303,10 @@ def test_a_release_frees_the_lock_of_an_unknown_call(calls, start_proxy, upstrea
     client.call("broken", {"board": 7}).result()
     call_id = calls.wait_for(state="unknown", lock="held")["callId"]
     assert client.call("echo", {"board": 7}).result()["_meta"][OWN_META]["outcome"] == "not_started"
-    assert f"calls release {call_id}" in calls("show", call_id).text
+    assert f"`locks release` for its board, or `calls release {call_id}`" in calls("show", call_id).text
+    refused = client.call("echo", {"board": 7})
+    assert refused.text().endswith("release the lock. Calling again is safe, but will be refused until it is released.")
+    assert refused.result()["_meta"][OWN_META]["repeat"] == "safe"
 
     released = calls.json("release", call_id)
     assert (released["state"], released["lock"]) == ("unknown", "released")
@@ -434,3 +437,20 @@ def test_a_result_of_too_many_blocks_to_take_apart_is_shown_as_json(calls, flash
     calls.wait_for(state="completed")
 
     assert '"line 32999"' in calls("show", task.id).text
+
+
+@pytest.mark.parametrize("action", ["cancel", "release"])
+def test_a_short_id_that_is_also_a_board_is_refused(calls, start_proxy, upstream, connect, store_url, action):
+    client = connect(start_proxy(upstream, store_url=store_url, lock=["board"], show_arguments=["board"]))
+    client.call("flash", {"board": "first"})
+    task = upstream.wait_for_task()
+    call_id = calls.wait_for(taskId=task.id)["callId"]
+    client.call("flash", {"board": [call_id[:6]]})
+    other = calls.wait_for(arguments={"board": [call_id[:6]]})["callId"]
+
+    refused = calls(action, "--", call_id[:6])
+    assert refused.status == 1
+    assert all(words in refused.errors for words in ("ambiguous", call_id[:8], f"board of the call {other[:8]}"))
+    assert not any(call["cancelOrdered"] for call in calls.json("list"))
+    assert calls("show", "--", call_id[:6]).status == 0
+    assert json.loads(calls(action, "--json", "--", call_id[:5]).text)["callId"] == call_id

@@ -62,6 +62,10 @@ def test_a_triplet_is_pointed_out_with_a_job_that_then_passes(check, lab):
         ("flash_dfu", "Runs as a background job.", ["flash_logs", "flash_status"], "job", "flash_status"),
         ("flash_start", "", ["build_poll", "flash_poll"], "job_id", "flash_poll"),
         ("start_process", "Start a background process.", ["kill_job", "get_job_output"], "job_id", "get_job_output"),
+        ("start_flash", "", ["build_status", "get_status"], "run_id", "get_status"),
+        ("flash", "Returns a run_id.", ["get_status"], "run_id", "get_status"),
+        ("bootstrap", "Runs as a background\n    job.", ["flash_logs", "flash_status"], "job", "flash_status"),
+        ("start_console", "", ["build_status"], "job_id", None),
         ("start_board", "", ["board_status"], "board", None),
         ("start_monitor", "", ["monitor_status"], "device_id", None),
     ],
@@ -74,6 +78,37 @@ def test_which_tools_look_like_a_triplet(check, upstream, start, description, ot
 
     jobs = settings["upstreams"]["lab"]["jobs"].values() if settings else []
     assert [(job["start"], job["status"]) for job in jobs] == ([(start, expected)] if expected else [])
+
+
+def test_tools_that_get_a_draft_of_a_job_are_not_sent_to_adapt(check, running):
+    upstream = running(LegacyTaskServer())
+    upstream.tools.clear()
+    upstream.tool("start_flash", None, inputSchema=takes(board="string"))
+    for name in ("get_status", "get_result"):
+        upstream.tool(name, None, inputSchema=takes(run_id="string"))
+    lab = {"url": upstream.url, "lock": ["board"]}
+
+    report = check(upstreams={"lab": lab})
+    job = suggested_settings(report)["upstreams"]["lab"]["jobs"]["flash"]
+    assert [job[key] for key in ("start", "status", "result", "id")] == [*upstream.tools, "run_id"]
+    assert ("adapt" in report.text, "busy board" in report.text) == (False, False)
+    upstream.tool("erase", None, inputSchema=takes(board="string"))
+    assert_says(check(upstreams={"lab": lab}), 0, "take a lock but have no task: erase.")
+
+
+@pytest.mark.parametrize(
+    ("groups", "verdicts"),
+    [((None, None), ["note"]), (("a", None), ["note"]), (("a", "b"), ["ok"]), (("a", "A"), [])],
+)
+def test_upstreams_that_do_not_share_their_locks_are_pointed_out(check, upstream, groups, verdicts):
+    upstream.tools["flash"]["inputSchema"] = takes(board="string")
+    upstreams = {"docs": {"url": upstream.url}}
+    for name, group in zip(("east", "west"), groups, strict=True):
+        upstreams[name] = {"url": upstream.url, "lock": ["board"]} | ({"lock_group": group} if group else {})
+
+    report = check(upstreams=upstreams)
+    assert [line.split()[0] for line in report.text.splitlines() if line[8:] == "locks"] == verdicts
+    assert (report.status, "the same board at once" in report.text) == (0, verdicts == ["note"])
 
 
 def test_a_grant_of_a_start_tool_leads_to_its_job(check, lab):

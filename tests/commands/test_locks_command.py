@@ -153,4 +153,6 @@ def test_choosing_an_upstream_and_bad_input(start, upstream, connect, locks, lis
 
     assert locks("hold", "a", "7", "--reason", "rewiring", "--upstream", "east")[0] == 0
     assert "rewiring" in connect(proxy.url_of("west")).call("echo", {"rack": "A", "board": 7}).text()
+    heading, row = (line.split() for line in locks("list")[1].splitlines()[:2])
+    assert (heading[1], row[2]) == ("GROUP/UPSTREAM", "racks")
     assert locks("release", "a", "7", "--upstream", "racks")[0] == 0

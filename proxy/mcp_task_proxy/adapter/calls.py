@@ -13,7 +13,7 @@ from mcp_task_proxy.logs import log
 from mcp_task_proxy.spec import INTERNAL_ERROR
 from mcp_task_proxy.wire import jsonrpc
 from mcp_task_proxy.wire.headers import Headers
-from mcp_task_proxy.wire.tasks import FOLLOWS_JOB, IN_DOUBT_META_KEY, JOB_META_KEY, NOT_STARTED_KEY
+from mcp_task_proxy.wire.tasks import FOLLOWS_JOB, IN_DOUBT_META_KEY, IN_DOUBT_PREFIX, JOB_META_KEY, NOT_STARTED_KEY
 from mcp_task_proxy.wire.values import Object, size, text
 
 UNFETCHED_SECONDS = 24 * 3600
@@ -164,4 +164,4 @@ def _not_started(reason: str) -> Object:
 
 
 def _in_doubt(reason: str) -> Object:
-    return jsonrpc.error(INTERNAL_ERROR, f"The outcome is not known: {reason}.", {IN_DOUBT_META_KEY: True})
+    return jsonrpc.error(INTERNAL_ERROR, f"{IN_DOUBT_PREFIX}{reason}.", {IN_DOUBT_META_KEY: True})

@@ -76,7 +76,7 @@ def details(call: Summary, payload: Object) -> str:
         "started": f"{wording.utc(call.started_at)}, {wording.age(call.started_at)} ago",
         "took": call.ended_at and str(call.ended_at - call.started_at),
         "client": call.client,
-        "lock": f"held until: calls release {call.call_id}" if call.releasable and call.lock else call.lock,
+        "lock": f"held until {how_to_release(call)}" if call.releasable and call.lock else call.lock,
         "note": wording.advice(call),
     }
     lines = [f"{name:10}{fact}" for name, fact in facts.items() if fact]
@@ -86,6 +86,10 @@ def details(call: Summary, payload: Object) -> str:
     for text in texts:
         lines += ["", *text.expandtabs().splitlines()]
     return "\n".join(map(printable, lines))
+
+
+def how_to_release(call: Summary) -> str:
+    return f"you run `locks release` for its board, or `calls release {call.call_id}`"
 
 
 def _words(part: results.Prose | results.Binary) -> str:

@@ -16,13 +16,14 @@ from mcp_task_proxy.admin import wording
 from mcp_task_proxy.admin.filters import Filter
 from mcp_task_proxy.admin.listing import Listing, Reading
 from mcp_task_proxy.admin.stored_calls import StoredCalls, stored_calls
-from mcp_task_proxy.admin.summary import STATES, Summary, moment
+from mcp_task_proxy.admin.summary import STATES, Summary, moment, value_text
 from mcp_task_proxy.commands import call_view as view
+from mcp_task_proxy.core.locks.boards import key_of
 from mcp_task_proxy.core.record import Outcome
 from mcp_task_proxy.errors import Refused, StartupError, StoreUnavailable
 from mcp_task_proxy.logs import printable
 from mcp_task_proxy.settings import Settings
-from mcp_task_proxy.wire.values import Json
+from mcp_task_proxy.wire.values import Json, items
 
 NOT_YET = 3
 """The exit status of `calls cancel` when the cancel is recorded, but the call has not ended yet."""
@@ -128,6 +129,7 @@ async def _act_on(settings: Settings, wanted: str, act: _Action, *, as_json: boo
     """Act on the call with the wanted id, print what came of that, and return the call as it then stands."""
     async with _opened(settings, as_json=as_json) as store:
         call = await _find(store, wanted)
+        await _refuse_if_ambiguous(store, wanted, call)
         try:
             call, words = await act(store, call)
         except Refused as refusal:
@@ -139,7 +141,7 @@ async def _act_on(settings: Settings, wanted: str, act: _Action, *, as_json: boo
 def _fate(call: Summary) -> str:
     if call.label == "stop_unconfirmed":
         words = f"The call was cancelled, but nothing confirms that the operation stopped: {call.reason}."
-        return f"{words} Its lock is held until: calls release {call.call_id}" if call.releasable else words
+        return f"{words} Its lock is held until {view.how_to_release(call)}." if call.releasable else words
     if call.state == Outcome.CANCELLED:
         return (
             f"The {'task' if call.task_id else 'call'} was cancelled. The operation may have been partly carried out."
@@ -184,6 +186,31 @@ async def _find(store: StoredCalls, wanted: str) -> Summary:
         some = ", ".join(call.call_id for call in calls[:_CANDIDATES_NAMED])
         raise StartupError(f"{wanted} matches {len(calls)} calls; give one call's id, such as {some}")
     return calls[0]
+
+
+async def _refuse_if_ambiguous(store: StoredCalls, wanted: str, found: Summary) -> None:
+    """Refuse a short id that is also an argument of another call, since `calls cancel 7` may be meant for board 7.
+
+    A task's whole id is always accepted. A job's is not, because servers number their jobs much as labs number boards.
+    """
+    if len(wanted) >= view.SHORT_ID or (wanted == found.task_id and not found.is_job):
+        return
+    async for page in store.scan():
+        for call in page:
+            if call.call_id != found.call_id and (name := _argument_with_value(call, wanted)):
+                meant, other = (each.call_id[: view.SHORT_ID] for each in (found, call))
+                raise StartupError(
+                    f"{wanted} is ambiguous: it matches an id of the call {meant}, and is the {printable(name)} of the "
+                    f"call {other}. Nothing was changed. Give the call's id as `calls list` shows it"
+                )
+
+
+def _argument_with_value(call: Summary, wanted: str) -> str | None:
+    """The name of a shown argument that is `wanted`, or a list with it. As for locks, 07 is the same as 7."""
+    for name, value in call.arguments.items():
+        if any(key_of((value_text(each),)) == key_of((wanted,)) for each in (value, *items(value))):
+            return name
+    return None
 
 
 def _may_mean(wanted: str, call: Summary) -> bool:

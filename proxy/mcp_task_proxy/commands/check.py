@@ -11,9 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.commands.diagnosis import adapt_command, command_with_credential, diagnose, setting
 from mcp_task_proxy.commands.findings import Finding, Verdict, report
-from mcp_task_proxy.commands.job_advice import job_faults, job_notes
+from mcp_task_proxy.commands.job_advice import job_faults, job_notes, likely_job_tools
 from mcp_task_proxy.commands.listed_tools import Tool
-from mcp_task_proxy.commands.lock_advice import LockAdvice
+from mcp_task_proxy.commands.lock_advice import LockAdvice, separate_boards
 from mcp_task_proxy.commands.probe import Declined, Profile, SessionTaken, probe
 from mcp_task_proxy.commands.tool_names import ToolNames
 from mcp_task_proxy.errors import StartupError, StoreUnavailable, UpgradeBlocked
@@ -37,6 +37,8 @@ def check(settings: Settings, name: str | None = None, header_lines: Sequence[st
     routes = _chosen(settings.routes(), name)
     headers = _client_headers(header_lines, routes, settings)
     report("settings", Finding(Verdict.OK, []))
+    if finding := separate_boards(settings.routes()):
+        report("locks", finding)
     return asyncio.run(_check_all(settings, routes, headers))
 
 
@@ -145,9 +147,10 @@ def _describe(profile: Profile, route: Route, settings: Settings) -> Finding:
     names, locks = ToolNames(served, route), LockAdvice(served, route)
     # A misspelt argument name in the `lock` setting fails the check, because that lock would protect nothing.
     faults = [*job_faults(on_server, route), *names.unmatched_arguments("lock")]
+    job_tools = likely_job_tools(on_server, route)
     notes = [
-        *_server_notes(profile, route),
-        *locks.notes(profile),
+        *_server_notes(profile, route, has_jobs=bool(route.jobs or job_tools.starts)),
+        *locks.notes(profile, job_tools),
         *names.unmatched_tools(settings.callers),
         *names.unmatched_arguments("show_arguments"),
         *job_notes(on_server, route),
@@ -159,7 +162,7 @@ def _describe(profile: Profile, route: Route, settings: Settings) -> Finding:
 def _server_facts(profile: Profile, route: Route) -> Iterator[str]:
     kind = "the Tasks extension" if profile.modern else "the tasks of 2025-11-25"
     yield f"server: {profile.server or 'unnamed'}"
-    yield f"era: {'modern' if profile.modern else 'legacy'}"
+    yield "era: modern (MCP 2026-07-28 or later)" if profile.modern else "era: legacy (MCP 2025-11-25 or earlier)"
     yield f"protocol versions: {', '.join(profile.versions)}"
     yield f"tasks: advertised ({kind})" if profile.has_tasks else "tasks: not advertised"
     yield f"tools: {len(profile.tools)}"
@@ -169,11 +172,11 @@ def _server_facts(profile: Profile, route: Route) -> Iterator[str]:
         yield f"jobs: {', '.join(route.jobs)}"
 
 
-def _server_notes(profile: Profile, route: Route) -> Iterator[str]:
+def _server_notes(profile: Profile, route: Route, *, has_jobs: bool) -> Iterator[str]:
     if profile.has_one_session:
         yield "It refused a second session, so it allows only one in all, and this check has used that up."
         yield _one_session_remedy(route)
-    if not profile.has_tasks and not route.jobs:
+    if not profile.has_tasks and not has_jobs:
         yield "Calls work, and slow ones are held, but without a task none survives a restart of the proxy."
         yield "For tasks, the server needs the Tasks extension. In FastMCP 4: add_extension(TasksExtension())."
     for tool in profile.tools if profile.modern else ():

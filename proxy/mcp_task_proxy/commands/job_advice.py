@@ -18,7 +18,12 @@ _STATUS_WORDS = {"status", "poll", "state", "progress"}
 _RESULT_WORDS = {"result", "results", "log", "logs", "output"}
 _CANCEL_WORDS = {"cancel", "abort", "kill", "stop"}
 _JOB_WORDS = {"job", "task", "run", "operation", "handle", "ticket"}
-_STARTS_A_JOB = re.compile(r"background (job|task|process)|in the background|returns? (a|an|its|the) \W?job", re.I)
+_GENERAL_WORDS = _STATUS_WORDS | _RESULT_WORDS | _JOB_WORDS | {"get", "check", "read", "fetch", "query"}
+_STARTS_A_JOB = re.compile(
+    r"background\s+(job|task|process)|in\s+the\s+background"
+    r"|returns?\s+(a|an|its|the)\s+\W?(job|(run|task|operation)[\s_]?id)",
+    re.I,
+)
 
 
 def job_faults(tools: list[Tool], route: Route) -> Iterator[str]:
@@ -50,6 +55,20 @@ def job_notes(tools: list[Tool], route: Route) -> Iterator[str]:
         yield from (f"    {line}" for line in _as_settings(triplets[0], tools, route))
 
 
+class JobTools(NamedTuple):
+    starts: set[str]
+    followers: set[str]
+    """The tools that take a job's id."""
+
+
+def likely_job_tools(tools: list[Tool], route: Route) -> JobTools:
+    """The names of the tools that seem to start or follow a job which the settings do not describe yet."""
+    triplets = [each for each in _triplets(tools) if not route.job_started_by(each.start.name)]
+    id_arguments = {_id_argument(each.status) for each in triplets}
+    followers = {tool.name for tool in tools if _id_argument(tool) in id_arguments}
+    return JobTools({each.start.name for each in triplets}, followers)
+
+
 class _Triplet(NamedTuple):
     start: Tool
     status: Tool
@@ -65,7 +84,8 @@ def _triplets(tools: list[Tool]) -> Iterator[_Triplet]:
     for tool in tools if statuses else ():
         status = _closest(tool, statuses)
         is_described = status.name in tool.description or _STARTS_A_JOB.search(tool.description)
-        is_named = _words(tool.name) & _START_WORDS and _words(tool.name) & _words(status.name)
+        is_related = _words(tool.name) & _words(status.name) or _serves_any_job(status)
+        is_named = _words(tool.name) & _START_WORDS and is_related
         if (is_described or is_named) and not (tool.is_read_only or _id_argument(tool)):
             yield _Triplet(tool, status)
 
@@ -79,6 +99,11 @@ def _id_argument(tool: Tool) -> str | None:
     return required[0] if words - {"id"} <= allowed else None
 
 
+def _serves_any_job(tool: Tool) -> bool:
+    """Whether the tool's name says nothing of the kind of work, as with `get_status` or `job_result`."""
+    return _words(tool.name) <= _GENERAL_WORDS
+
+
 def _words(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+", name)}
 
@@ -88,7 +113,10 @@ def _named(tools: list[Tool], words: set[str]) -> list[Tool]:
 
 
 def _closest(tool: Tool, candidates: list[Tool]) -> Tool:
-    return max(candidates, key=lambda each: (each.name in tool.description, len(_words(each.name) & _words(tool.name))))
+    def closeness(other: Tool) -> tuple[bool, int, bool]:
+        return other.name in tool.description, len(_words(other.name) & _words(tool.name)), _serves_any_job(other)
+
+    return max(candidates, key=closeness)
 
 
 def _as_settings(triplet: _Triplet, tools: list[Tool], route: Route) -> Iterator[str]:

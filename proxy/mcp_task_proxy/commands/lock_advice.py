@@ -3,9 +3,29 @@
 from collections.abc import Iterator
 
 from mcp_task_proxy.commands.diagnosis import adapt_command
+from mcp_task_proxy.commands.findings import Finding, Verdict
+from mcp_task_proxy.commands.job_advice import JobTools
 from mcp_task_proxy.commands.listed_tools import Tool, name_list
 from mcp_task_proxy.commands.probe import Profile
+from mcp_task_proxy.core.locks.boards import scope_of
 from mcp_task_proxy.settings import Route
+
+
+def separate_boards(routes: list[Route]) -> Finding | None:
+    """Report upstreams that take locks but do not share them, or return None if there are none.
+
+    If each of them names a `lock_group`, the operator has chosen to keep them apart, and the verdict is `ok`.
+    """
+    locking = [route for route in routes if route.has_lock]
+    if len({scope_of(route.id, route.lock_group) for route in locking}) < 2:
+        return None
+    names = ", ".join(f"{route.name} ({route.lock_group or 'no lock_group'})" for route in locking)
+    fact = f"These upstreams take locks, but are not in one lock_group: {names}."
+    if all(route.lock_group for route in locking):
+        return Finding(Verdict.OK, [fact])
+    risk = "A lock holds only within its upstream or group, so two of them can use the same board at once."
+    remedy = 'Give those that reach the same boards the same lock_group, such as "boards", and any other its own.'
+    return Finding(Verdict.NOTE, [fact, risk, remedy])
 
 
 class LockAdvice:
@@ -25,11 +45,13 @@ class LockAdvice:
                 'regardless, as those that FastMCP runs in a thread do, set lock_after_cancel = "hold".'
             )
 
-    def notes(self, profile: Profile) -> Iterator[str]:
+    def notes(self, profile: Profile, job_tools: JobTools) -> Iterator[str]:
+        """`job_tools` names the tools for which `check` drafts a job. They need that job, and not `adapt`."""
         route = self._route
         if not route.has_lock:
             return
         follow_ups = {name for job in route.jobs.values() for name in job.follow_up_tools.values()}
+        follow_ups |= job_tools.followers
         opted_out = {tool.name for tool in self._tools if not route.policy(tool.name).takes_lock}
         if missed := [t for t in self._unlocked() if not (t.is_read_only or t.name in follow_ups | opted_out)]:
             yield f"These tools have no argument that lock names, so they can run on a busy board: {name_list(missed)}."
@@ -37,7 +59,8 @@ class LockAdvice:
         if readers := [tool for tool in self._locking if tool.is_read_only]:
             yield f"These tools are read-only but take a lock, so they cannot read a busy board: {name_list(readers)}."
             yield "If one may, set lock = [] for it, under upstreams.<name>.tools.<tool>."
-        if blocking := [tool for tool in self._locking if not self._survives_restart(tool, profile)]:
+        outside_jobs = [tool for tool in self._locking if tool.name not in job_tools.starts | job_tools.followers]
+        if blocking := [tool for tool in outside_jobs if not self._survives_restart(tool, profile)]:
             yield f"These tools take a lock but have no task: {name_list(blocking)}."
             yield "If the proxy restarts during one, its result is lost, and its board waits for an operator."
             if any(not route.policy(tool.name).use_tasks for tool in blocking):

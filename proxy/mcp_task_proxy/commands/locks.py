@@ -71,7 +71,7 @@ def _report(changes: Sequence[Change], as_json: bool) -> int:
 
 
 def _table(locks: Sequence[LockSummary]) -> Table:
-    table = Table("LOCK", "UPSTREAM", "STATE", "FOR", "BY", "WAITING", "NOTE", box=None, pad_edge=False)
+    table = Table("LOCK", "GROUP/UPSTREAM", "STATE", "FOR", "BY", "WAITING", "NOTE", box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for lock in locks:

@@ -15,7 +15,7 @@ from mcp_task_proxy.errors import Refused, TooManyRounds
 from mcp_task_proxy.limits import SMALL_BYTES
 from mcp_task_proxy.spec import HEADER_MISMATCH, INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
 from mcp_task_proxy.wire import jsonrpc
-from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, NOT_STARTED_KEY, Task
+from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, IN_DOUBT_PREFIX, NOT_STARTED_KEY, Task
 from mcp_task_proxy.wire.values import Object, boolean, items, member, size, text
 
 INTERRUPTED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERRUPTED)
@@ -140,7 +140,7 @@ def _doubt(call: Call, body: Object, *, is_late: bool, declared: bool = False) -
     if call.method != TOOL_CALL:
         return None
     if "error" in body:
-        words = jsonrpc.error_message(body)
+        words = jsonrpc.error_message(body).removeprefix(IN_DOUBT_PREFIX)
         declared |= _declares(body, IN_DOUBT_META_KEY)
         in_doubt = declared or (is_late and jsonrpc.error_code(body) in _TIMEOUT_CODES)
     else:

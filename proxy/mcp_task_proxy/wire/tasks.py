@@ -6,6 +6,8 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.values import Json, Object, boolean, is_object, member, members, number, text
 
 EXTENSION = "io.modelcontextprotocol/tasks"
+IN_DOUBT_PREFIX = "The outcome is not known: "
+"""How the adapter begins the message of an error that is in doubt. The cause follows."""
 IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 """True in a task's `_meta`, or in an error's `data`, when the server cannot tell whether the operation has stopped."""
 NOT_STARTED_KEY = "mcp-task-proxy/notStarted"
