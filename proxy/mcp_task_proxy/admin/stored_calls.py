@@ -74,7 +74,7 @@ class StoredCalls:
         return payload
 
     async def _stored_result(self, call_id: str) -> Object | None:
-        """The call's stored result or error. `{}` if it failed without either, and None if one is due but missing."""
+        """The call's stored result or error, or `{}` if it failed without giving one. None if the store lacks it."""
         keys = records.call_key(call_id), records.result_key(call_id)
         entries = {entry.key: entry for entry in await self.store.read(keys)}
         record, result = map(entries.get, keys)

@@ -24,9 +24,9 @@ class ToolNames:
                     yield _misspelt(f"{pattern} in callers.{name}.allow matches no tool that the server lists")
 
     def unmatched_arguments(self, key: str) -> Iterator[str]:
-        """Yield a message for each argument name in the setting `key`, such as `lock`, that matches no argument.
+        """Yield a message for each argument that a setting names, but that the tool does not take.
 
-        A name that is set for the whole upstream needs to match only one of its tools.
+        `key` is the setting, such as "lock". If it is set for a whole upstream, one tool with the argument is enough.
         """
         shared = getattr(self._route.default_policy, key)
         for name in shared:

@@ -78,8 +78,8 @@ def watch_until(stream: Stream) -> float:
 def reset_shows_cut(stream: Stream, idle_seconds: float, now: float) -> bool:
     """Whether a TCP reset means that the answer was lost. `idle_seconds` have passed since its last byte was sent.
 
-    A connection that looks idle may still hold the answer in the gateway's socket, so a reset that comes at the
-    gateway's configured time limit counts too.
+    It does if the gateway resets the connection soon after that byte. It also does if the reset comes when the response
+    is as old as `max_stream_seconds`, since a connection that looks idle may still hold the answer in a socket buffer.
     """
     return idle_seconds < _IDLE_SECONDS or (_has_reached_limit(stream, now) and now <= _latest_limit(stream))
 

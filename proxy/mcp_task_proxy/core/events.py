@@ -54,9 +54,9 @@ class Closed(Event, frozen=True):
     alive: frozenset[str] = frozenset()
     """For a cancel: the replicas that are running. Only another client at one of these counts as still waiting."""
     interrupted: bool = False
-    """For a delivery: the client was told `unknown` because the replica that sent the call seemed dead.
+    """The client was given the outcome `unknown`, because the replica that sent the call upstream seemed dead.
 
-    The real outcome may still follow.
+    If that replica has only paused, the real outcome may still follow.
     """
 
 

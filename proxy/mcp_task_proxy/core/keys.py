@@ -54,10 +54,11 @@ def given_by(caller: Caller, meta: Object) -> list[str]:
 def of_request(
     given: Sequence[str], asked: Operation, caller: Caller, policy: Policy, ticket: Ticket
 ) -> dict[str, float]:
-    """Return the request's keys as digests, each with the seconds for which it lasts after the result is delivered.
+    """Return the request's idempotency keys, by which a retry gets this call's result and does not run the tool again.
 
-    A digest covers the key, the tool, its arguments and the caller, so only the same call from the same caller matches
-    it.
+    `given` are the keys that the client sent. The setting `replay_seconds` acts as one more key, the empty one. Each
+    key is returned as a digest that also covers the caller, the tool and its arguments, with the seconds for which
+    retries still get the result after it was first delivered.
     """
     lasting: dict[str, float] = dict.fromkeys(given, KEY_SECONDS)
     if policy.replay_seconds or (ticket.takes_tasks and asked.lock and policy.rejoin):

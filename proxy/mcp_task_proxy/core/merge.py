@@ -118,9 +118,9 @@ def _merge_questions(merged: Call, behind: Call) -> None:
 
 
 def _keep_pushed(merged: Call, behind: Call) -> None:
-    """Add to `merged` a legacy upstream's open requests to the client that only the older copy, `behind`, has.
+    """Copy into `merged` the unanswered pushed questions that only `behind`, the older copy of the call, has.
 
-    The upstream sends each such request only once, so no later poll would bring it back.
+    A pushed question is a request from a legacy upstream. It is sent only once, so no later poll would bring it back.
     """
     known = {each.key for each in merged.questions}
     for question in behind.open_questions:

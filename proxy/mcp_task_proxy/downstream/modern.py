@@ -73,10 +73,10 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
 
 
 async def _continue(exchange: Exchange, request: jsonrpc.Request, state: str, ticket: Ticket) -> Responder:
-    """Serve a request that continues an `input_required` result made by the proxy.
+    """Serve the request with which a client answers an `input_required` result that the proxy sent it.
 
-    `state` names the call and the earlier request. This request waits on that call, and its `inputResponses` are
-    recorded as the answers to the call's open questions.
+    `state` is the request's `requestState`, which identifies the call. The request's `inputResponses` are recorded as
+    the answers to that call's questions, and the request then waits for the call's outcome.
     """
     service, caller = exchange.context.service, exchange.caller
 

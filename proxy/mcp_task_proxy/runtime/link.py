@@ -18,11 +18,11 @@ _NOBODY = Caller({})
 
 
 class CallLink:
-    """Through this, a driver (the code that talks to an upstream) gets a call's headers, and reports back.
+    """The connection between one call and its driver, which is the code that talks to the call's upstream.
 
-    The driver reports that it is sending the request, and passes on the upstream's notifications, questions and
-    cookies. With a `newcomer`, the link serves only to test whether that caller may reach the call: requests carry the
-    newcomer's credentials, and cookies in the answers are not kept.
+    The driver gets the call's headers from it, and reports the sending, and the upstream's notifications and questions.
+    A `newcomer` is a caller who asks for access to the call. The link then serves only to see whether the upstream
+    accepts that caller's credentials: requests carry those, and cookies in the answers are not kept.
     """
 
     __slots__ = ("_live", "_newcomer", "sent_at")

@@ -55,7 +55,7 @@ def named_by(arguments: Json, defaults: Defaults, policy: Policy) -> Named:
 
 
 def depends_on_defaults(arguments: Json, policy: Policy) -> bool:
-    """Whether the request leaves out a `lock` argument, for which the tool's schema may have a default."""
+    """Whether the request leaves out an argument that the setting `lock` names, so that its default would apply."""
     return any(next(_values_at(path, arguments, NO_DEFAULTS), None) is None for path in policy.lock)
 
 

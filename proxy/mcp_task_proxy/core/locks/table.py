@@ -32,7 +32,7 @@ _order = attrgetter("order")
 class LockTable:
     def __init__(self) -> None:
         self.claims: dict[str, Claim] = {}
-        """What each call or operator's hold has, waits for or reserves, by its id."""
+        """Which boards are taken or waited for, by the id of the call, or of the operator's order, that claims them."""
         self._keys: dict[str, set[_Key]] = {}
         self._shelves: dict[_Key, list[Claim]] = {}
         """Each list has its oldest claim first."""

@@ -163,7 +163,10 @@ def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
 
 
 def _obstacles(mine: Claim, table: LockTable, now: float) -> Iterator[Claim]:
-    """Yield what keeps the call from its boards (devices): whatever holds or reserves one, then calls queued ahead."""
+    """Yield what keeps the call from its boards (devices): whatever holds or reserves one, then calls queued ahead.
+
+    First of all come the calls in `behind`, which took their locks under an earlier release.
+    """
     older = (table.claims.get(call_id) for call_id in mine.call.locking.behind)
     yield from (claim for claim in older if claim and claim.kind is not Kind.ENDED)
     for board in mine.boards:
