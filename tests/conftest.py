@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import uuid
 from contextlib import ExitStack
 
@@ -22,6 +23,9 @@ os.environ.update(OFFLINE)
 
 
 def pytest_configure():
+    # Under `nohup`, the tests' subprocesses would inherit the ignoring of SIGHUP. A handler is not inherited.
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
     gc.set_threshold(20_000, 20, 100)  # as under `serve`
 
 

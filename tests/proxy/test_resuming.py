@@ -136,7 +136,7 @@ def test_one_cut_teaches_the_proxy_to_end_that_calls_streams(upstream, proxy, st
     assert call.text() == "flashed"
     assert (first.ending, gateway.timeouts) == ("cut", 1)
     assert [stream.ending for stream in later] == ["clean", "clean"]
-    assert "set max_stream_seconds" in caplog.text
+    assert "check --through" in caplog.text
     assert bystander.response.ending is None
 
 

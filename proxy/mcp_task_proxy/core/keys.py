@@ -27,7 +27,8 @@ from mcp_task_proxy.wire.values import Object, fingerprint, is_null, text
 META_KEY = "mcp-task-proxy/key"
 KEY_SECONDS = 24 * 3600
 RACE_SECONDS = 2
-_CLIENTS_PREFIX = "key:"
+_REPLAY_PREFIX = "replay:"
+"""This marks the digests of the empty key, so that a record shows whether its client sent a key of its own."""
 
 LOST_RACE = "the same call has just reached another replica, and calling again will join it"
 
@@ -64,14 +65,14 @@ def of_request(
     if policy.replay_seconds or (ticket.takes_tasks and asked.lock and policy.rejoin):
         lasting[""] = policy.replay_seconds
     return {
-        (_CLIENTS_PREFIX if key else "") + tag: seconds
+        ("" if key else _REPLAY_PREFIX) + tag: seconds
         for key, seconds in lasting.items()
         for tag in rejoin.tags((digest(b"key", each, key) for each in asked.signatures), caller)
     }
 
 
 def has_clients_key(call: Call) -> bool:
-    return any(key.startswith(_CLIENTS_PREFIX) for key in call.keys)
+    return any(not key.startswith(_REPLAY_PREFIX) for key in call.keys)
 
 
 def race(rivals: Sequence[Call], call: Call, recorded_at: float, now: float) -> Race:
