@@ -19,8 +19,8 @@ pytestmark = pytest.mark.timeout(300)
 @pytest.mark.parametrize("era", [TaskServer, LegacyTaskServer])
 def test_a_job_runs_once_through_a_write_timeout_a_kill_and_a_sigterm(running, launch, spawn_proxy, start_client, era):
     lab = JobTools(running(era()))
-    # Clients try to resume only twice, and a busy machine may take seconds to start the proxy again.
-    patient = {"reconnect_seconds": 6}
+    # Clients try to resume twice, and a kill uses up one try. A busy machine has taken 7 s to start the proxy.
+    patient = {"reconnect_seconds": 15}
     proxy = spawn_proxy(upstreams=lab.upstreams(lock=["board"]), max_stream_seconds=WRITE_TIMEOUT, **patient)
     caddy = launch(Caddy, proxy, WRITE_TIMEOUT).wait_until_ready()
     arguments = {name: {"board": name, "image": "firmware.bin"} for name in ADKS}
