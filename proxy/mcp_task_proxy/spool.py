@@ -3,6 +3,7 @@
 Nothing depends on them: if no file can be written, the message simply stays in memory.
 """
 
+import asyncio
 import errno
 import os
 from io import BytesIO
@@ -32,14 +33,17 @@ class Spool:
         try:
             if not self._share.try_cover(self._size + len(data)):
                 raise OSError(errno.EDQUOT, "the proxy's limit on temporary files is reached")
-            self._file = self._file or TemporaryFile(buffering=0)  # noqa: SIM115
-            if await to_thread.run_sync(self._file.write, data) != len(data):
+            if await to_thread.run_sync(self._write, data) != len(data):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
             _log_failure(WARNING, "cannot write a temporary file, so a large message stays in memory", reason=error)
             return False
         self._size += len(data)
         return True
+
+    def _write(self, data: bytes | bytearray) -> int:
+        self._file = self._file or TemporaryFile(buffering=0)  # noqa: SIM115
+        return self._file.write(data)
 
     def __len__(self) -> int:
         return self._size
@@ -50,8 +54,9 @@ class Spool:
 
     def close(self) -> None:
         self._share.release()
+        # Closing deletes the file, which can keep a busy disk for long enough to stall the event loop.
         if self._file:
-            self._file.close()
+            asyncio.get_running_loop().run_in_executor(None, self._file.close)
 
 
 class ArrivingMessage:

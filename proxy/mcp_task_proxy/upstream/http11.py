@@ -67,10 +67,12 @@ class Channel(asyncio.BufferedProtocol):
             self.transport.abort()
 
     def _write(self) -> None:
-        while self._unsent and self._writable and not self.transport.is_closing():
+        """Write the next piece of a large body. One piece a turn keeps a fast upstream from monopolising the loop."""
+        if self._unsent and self._writable and not self.transport.is_closing():
             piece, self._unsent = self._unsent[:_WRITE_BYTES], self._unsent[_WRITE_BYTES:] or None
             self.transport.write(piece)
             self._written_at = monotonic()
+            asyncio.get_running_loop().call_soon(self._write)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
