@@ -17,20 +17,20 @@ _RESULT_BYTES = 240_000
 _TASKLESS_SECONDS = 5
 _COLLECTORS = 10
 _KINDS = {
-    "tasks that end together": (TASK_TOOL, {"hint": 1}, 200, 1.5),
-    "50 calls a second with no task": (QUICK_TOOL, {"seconds": _TASKLESS_SECONDS}, 50, 1.5),
+    "tasks that end together": (TASK_TOOL, {"hint": 1}, 200),
+    "50 calls a second with no task": (QUICK_TOOL, {"seconds": _TASKLESS_SECONDS}, 50),
     # Each answer that waits for the store keeps a connection and its first bytes, so this depends on the store's speed.
-    "200 calls a second with no task": (QUICK_TOOL, {"seconds": _TASKLESS_SECONDS}, 200, None),
+    "200 calls a second with no task": (QUICK_TOOL, {"seconds": _TASKLESS_SECONDS}, 200),
 }
-"""Each has a tool, its arguments, the calls a second, and the most memory allowed, against the budget."""
+"""Each has a tool, its arguments, and the calls a second."""
 
 
 async def measure(folder: Path, store: str, count: int) -> list[Row]:
     rows = []
-    for kind, (tool, arguments, rate, must) in _KINDS.items():
+    for kind, (tool, arguments, rate) in _KINDS.items():
         label = f"{count:,} undelivered results of 240 kB on {STORES[store]}, from {kind}"
         memory = await _leave_results(folder, store, count, tool, arguments, rate) / (_BUDGET_MIB * MIB)
-        rows.append(Row(f"{label}: peak memory over idle, against {_BUDGET_MIB} MiB", memory, TIMES, must=must))
+        rows.append(Row(f"{label}: peak memory over idle, against {_BUDGET_MIB} MiB", memory, TIMES, must=1.5))
     return rows
 
 
