@@ -219,7 +219,7 @@ def _as_table(value: object, at: Key, layer: _Layer) -> Table:
 
 
 def _entry(shape: Any, spelling: str, at: Key, layer: _Layer) -> tuple[str, Any]:
-    """The proper name and the type of the entry `spelling` in a table of type `shape`. Refuses an unknown one."""
+    """The standard name and the type of a key, given the user's `spelling` of it. Refuses a key that `shape` lacks."""
     if get_origin(shape) is dict:
         return spelling, get_args(shape)[1]
     name = fold(spelling)

@@ -33,7 +33,7 @@ class Profile(NamedTuple):
     has_tasks: bool
     tools: list[Object]
     has_one_session: bool = False
-    """The server allows one session in its whole life, which the probe has used."""
+    """The server accepts only one session until it is restarted, and the probe has just used that one."""
 
 
 class Declined(Exception):

@@ -70,7 +70,7 @@ class Ending(NamedTuple):
 
 
 def after_refusal(refusal: Refused | TooManyRounds) -> on.Ended:
-    """The event that ends a call when the proxy itself refuses to send its request, or yet another reply with input."""
+    """The event that ends a call which the proxy will not send, or whose upstream has asked for input too often."""
     return on.Ended(Outcome.CANCELLED if isinstance(refusal, TooManyRounds) else Outcome.NOT_STARTED, str(refusal))
 
 

@@ -465,7 +465,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def is_shortened(self) -> bool:
-        """Whether the result was broken off on its way so often that clients now get only its beginning."""
+        """Whether sending the whole result has failed so often that the proxy now sends only its beginning."""
         return self.cut_answers >= CUTS_BEFORE_SHORTENING
 
     @property

@@ -369,8 +369,8 @@ def _should_probe(call: Call, ticket: Ticket, response: Response, now: float) ->
     if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, response.probed_at + 1):
         return False
     end_at = _end_at(call, response)
-    # The client can resume only if it got the first write, which has the event id. A gateway that had discarded that
-    # write would have hung up within `PROBE_SECONDS`.
+    # The client can resume only if it got the first write, which has the event id. A gateway that discards a write
+    # hangs up within `PROBE_SECONDS`, so once that long has passed since the first write, the client has the id.
     has_event_id = now >= response.primed_at + PROBE_SECONDS
     comes_back = http.streaming and (response.resumed or (ticket.client.resumes and has_event_id))
     is_safe = comes_back and now < end_at < inf

@@ -252,8 +252,8 @@ class Connection(HttpToolsProtocol):
         This implements `Reply.watch_receipt`. The members of a batch all get the same future.
         """
         if not self.cycle.keep_alive:
-            # The client asked for the connection to be closed, but a closed socket would not show a later reset. So
-            # keep uvicorn from closing it. `on_response_complete` closes only the writing half.
+            # The client asked for the connection to be closed, but only an open socket shows the TCP reset that means
+            # a lost response. So keep uvicorn from closing it. `on_response_complete` closes only the writing half.
             self.cycle.keep_alive = self._half_closes = True
         self._receipt = self._receipt or self.loop.create_future()
         return self._receipt

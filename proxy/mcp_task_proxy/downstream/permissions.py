@@ -23,7 +23,11 @@ _log_refusal = ThrottledLog()
 
 
 async def screen(exchange: Exchange, body: bytes) -> bytes:
-    """Check that the caller may use the upstream, and return the body with no ambiguity left. Raises `HttpError`."""
+    """Check that the caller may use the upstream, and return the body to go on with. Raises `HttpError`.
+
+    Where permissions, locks or the audit file depend on the body, it is written anew without repeated JSON keys, so
+    that the upstream cannot read a different tool call from it than the proxy did.
+    """
     context, caller = exchange.context, exchange.caller
     if not caller.allows_upstream:
         reason = f"the caller {caller.name} may not use this upstream (callers.{caller.name}.allow)"

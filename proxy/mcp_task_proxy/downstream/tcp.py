@@ -1,4 +1,4 @@
-"""What Linux knows of a TCP connection's progress, even after a reset. On other systems both functions return 0."""
+"""How much a TCP socket has yet to deliver, and when it last sent. Linux knows even after a reset; others give 0."""
 
 import fcntl
 import socket

@@ -131,9 +131,9 @@ class ChangeFeed:
         return not self._membership.is_shared or await self.sync(since)
 
     async def sync(self, since: float) -> bool:
-        """Wait until all that others stored before the time `since` has been read.
+        """Wait until this replica has read every entry that other processes stored before the time `since`.
 
-        Returns False if that is not possible.
+        Returns False if the store is unreachable, or may lack some of those entries.
         """
         while self.reachable and self.synced_from < since:
             self._waker.wake()

@@ -28,7 +28,7 @@ _MOST_ORDERS = 120
 
 
 Values: TypeAlias = tuple[str, ...]
-"""What names one board (device to lock): a value for each tool argument that the setting `lock` lists."""
+"""The values that identify one board (a device to lock). With `lock = ["rack", "slot"]`, they may be "A" and 3."""
 
 
 class Named(NamedTuple):
