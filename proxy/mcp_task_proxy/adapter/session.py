@@ -13,6 +13,7 @@ from mcp_task_proxy.logs import ThrottledLog, log
 from mcp_task_proxy.spec import INTERNAL_ERROR, METHOD_NOT_FOUND
 from mcp_task_proxy.wire import jsonrpc, tasks
 from mcp_task_proxy.wire.headers import Headers
+from mcp_task_proxy.wire.tasks import RELATED_TASK
 from mcp_task_proxy.wire.values import Json, Object, encode, member, number, text, without
 
 CONFIRM_SECONDS = 5
@@ -29,7 +30,6 @@ _FIRST_ID = 1_000_001
 # The error code with which Python's `mcp` 1.x answers a request as soon as it is cancelled. It does not prove that the
 # tool has stopped, since the tool's thread or subprocess goes on.
 _CANCEL_RECEIVED = 0
-_RELATED_TASK = "io.modelcontextprotocol/related-task"
 _ELICIT = "elicitation/create"
 
 Send: TypeAlias = Callable[[Object], None]
@@ -211,7 +211,7 @@ class Session:
         A message may name its task, or arrive on a request's HTTP response. Failing both, as over stdio, its call is
         known only if the server is working on just one.
         """
-        if task_id := text(member(message.meta.get(_RELATED_TASK), "taskId")):
+        if task_id := text(member(message.meta.get(RELATED_TASK), "taskId")):
             return self._calls_by_task.get(task_id)
         if stream_of is not None:
             return self._calls.get(stream_of)
@@ -226,7 +226,7 @@ class Session:
             self._open_questions.pop(question_id, None)
             self._reply(message, declined(message.method) if answer is None else {"result": answer})
 
-        meta = without(message.meta, _RELATED_TASK)
+        meta = without(message.meta, RELATED_TASK)
         params = without(message.params, "_meta", "task") | ({"_meta": meta} if meta else {})
         call = self._source_of(message, stream_of)
         if call and (key := call.ask(Question({"method": message.method, "params": params}, on_answer))):

@@ -12,9 +12,8 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.repository import Repository
 from mcp_task_proxy.wire import jsonrpc
+from mcp_task_proxy.wire.tasks import RELATED_TASK
 from mcp_task_proxy.wire.values import canonical, detached, member, text
-
-_RELATED_TASK = "io.modelcontextprotocol/related-task"
 
 
 class StreamQuestions:
@@ -48,7 +47,7 @@ class StreamQuestions:
             for live in by_task.values():
                 live.apply(on.AnswersSent(frozenset({canonical(message.params.get("requestId"))}), accepted=True))
         elif message.id is not None and not jsonrpc.is_ping(message):
-            task_id = text(member(message.meta.get(_RELATED_TASK), "taskId")) or self._asking_task
+            task_id = text(member(message.meta.get(RELATED_TASK), "taskId")) or self._asking_task
             self._asking_task = None
             if task_id in by_task:
                 by_task[task_id].apply(on.Pushed(canonical(message.id), detached(message.fields), relayed=True))

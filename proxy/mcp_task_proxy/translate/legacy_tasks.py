@@ -4,10 +4,8 @@ from msgspec.structs import replace
 
 from mcp_task_proxy.translate.defaults import defaults
 from mcp_task_proxy.translate.tools import TaskSupport, Traits, number_arguments
-from mcp_task_proxy.wire.tasks import Task
+from mcp_task_proxy.wire.tasks import RELATED_TASK, Task
 from mcp_task_proxy.wire.values import Json, Object, is_object, items, member, members, text, without
-
-_RELATED_TASK = "io.modelcontextprotocol/related-task"
 
 
 def offers_tasks(capabilities: Json) -> bool:
@@ -49,6 +47,6 @@ def with_outcome(task: Task, body: Object) -> Task:
     if "error" in body:
         return replace(task, status="failed", body={"error": body["error"]})
     result = members(body["result"])
-    if meta := without(members(result.pop("_meta", None)), _RELATED_TASK):
+    if meta := without(members(result.pop("_meta", None)), RELATED_TASK):
         result["_meta"] = meta
     return replace(task, status="completed", body={"result": result})

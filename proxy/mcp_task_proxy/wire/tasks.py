@@ -6,6 +6,8 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.wire.values import Json, Object, boolean, is_object, member, members, number, text
 
 EXTENSION = "io.modelcontextprotocol/tasks"
+RELATED_TASK = "io.modelcontextprotocol/related-task"
+"""In the `_meta` of a 2025-11-25 message, this key names the task that the message belongs to."""
 IN_DOUBT_PREFIX = "The outcome is not known: "
 """How the adapter begins the message of an error that is in doubt. The cause follows."""
 IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
