@@ -164,7 +164,7 @@ class Proxy:
         return sum(_must_finish(live.call) for live in self._service.supervisor.without_task())
 
     def _wake_responses(self) -> None:
-        """Make every open response look at the deadlines again, which have changed."""
+        """Wake every open response, so that it rechecks when it must end. A reload or a shutdown changes that time."""
         for reply in self._open_replies:
             reply.waker.wake()
 
@@ -184,8 +184,9 @@ class Proxy:
                 return
 
     async def _warn_of_left_behind(self) -> None:
-        # A proxy that was just killed looks alive until its heartbeat in the store expires. So if there seem to be
-        # other proxies, wait that long before looking for stored calls that none of them serves.
+        # Warn of stored calls whose upstream is no longer configured, unless another live proxy serves them. A proxy
+        # that was just killed looks alive until its heartbeat expires, so if there seem to be others, wait for that
+        # first.
         await asyncio.sleep(_LEASE_OVER_SECONDS if self._service.membership.peers else 0)
         with suppress(StoreUnavailable):
             for each in await left_behind(self.store, self.routes, self.settings.retention_seconds):

@@ -1,12 +1,12 @@
 """The memory for messages, `max_buffered_mib`.
 
-The budget is divided into *allowances*, one for each stage that a large message passes through. Whoever is about to
+The budget is divided into *allowances*, one for each stage that a large message passes through. Code that is about to
 hold a large message takes a *share* of that stage's allowance first, and waits if there is no room. No stage waits for
 an earlier one, so the stages cannot deadlock.
 
-Within an allowance, messages that are still arriving could take all the room and then wait for each other. So one
-share at a time may *overdraw*: it stands outside the allowance, whatever its size, and leaves the room to the others.
-That also lets through a message that is larger than the whole allowance.
+Within an allowance, messages that are still arriving could take all the room and then wait for each other. So one share
+at a time may *overdraw*: its bytes are not counted, so that its message can always finish arriving. That also lets
+through a message that is larger than the whole allowance.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ class Allowance:
     def __init__(self, capacity: int) -> None:
         self.capacity = self._free = capacity
         self.throttle: Callable[[], Awaitable[None]] | None = None
-        """If set, it waits while too many small results, which `capacity` does not cover, are yet to be stored."""
+        """An optional function that waits while too many small results are yet to be stored. They use no `capacity`."""
         self._overdrawn_by: Share | None = None
         self._waiting: dict[asyncio.Future[None], tuple[Share, int]] = {}
 
@@ -95,7 +95,7 @@ class Allowance:
         share.size = 0
         if self._waiting:
             # Give the freed room to waiting messages only in the next turn of the event loop. The released message may
-            # still be in memory, and the code that keeps it must first be able to reserve the room with `take_over`.
+            # still be in memory, with a new owner. That owner reserves the room for it in this turn, with `take_over`.
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:

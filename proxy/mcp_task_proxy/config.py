@@ -1,7 +1,8 @@
 """Reads settings from a TOML file, the environment and flags, and says where a wrong one came from.
 
-The file, each variable and each flag is a layer: a nested table. Layers are laid over one another in that
-order, and the result is validated once. pydantic-settings would skip a mistyped variable and forget origins.
+The file, each variable and each flag is a layer: a nested table. Layers are laid over one another in that order, and
+the result is validated once. pydantic-settings is not used, since it ignores a misspelt variable and cannot say which
+layer a value came from.
 """
 
 import json
@@ -39,8 +40,8 @@ _HOMES: dict[str, type[BaseModel]] = {
 }
 _TOKEN_VARIABLE = re.compile(rf"{PREFIX}(AUTH_TOKENS|CALLERS(__.*)?)", re.IGNORECASE)
 _QUOTED = re.compile(r"""(?s)(["']).*\1""")
-# A message may quote the wrong value only for these errors of pydantic's, which concern a number, a switch or a
-# choice. Any other value could be a secret.
+# An error message may quote a setting's rejected value only for these pydantic error types, where the setting is a
+# number, a boolean or one of a few choices. Any other setting's value could be a secret.
 _QUOTABLE = re.compile(r"(int|float|bool)_(parsing|from_float)|(greater|less)_than.*|finite_number|literal_error")
 _PLAIN_WORDS = {"missing": "is required", "tuple_type": "should be a list", "path_type": "should be a path"}
 

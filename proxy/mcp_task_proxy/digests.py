@@ -1,4 +1,4 @@
-"""Keyed digests: how credentials and arguments are recognised without being kept."""
+"""Keyed hashes, with which the proxy recognises a credential or a call's arguments without storing them."""
 
 from hashlib import blake2b
 

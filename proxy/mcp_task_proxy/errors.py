@@ -1,4 +1,4 @@
-"""Failures that cross a layer boundary. Each message is one line that a user can act on."""
+"""The exceptions that several packages of the proxy share. Each message is one line that a user can act on."""
 
 from msgspec import Raw
 

@@ -1,4 +1,4 @@
-"""Work on a large message, done where it does not stop the event loop."""
+"""Runs slow work on a large message, such as parsing it, on a thread, so that the event loop is not blocked."""
 
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple

@@ -82,8 +82,8 @@ class RouteTable:
     def apply(self, plan: Plan) -> None:
         """Give the existing upstreams their new settings at once. Adding and removing upstreams is left to `settle`."""
         known = {mount.upstream.id: mount for mount in self._mounts()}
-        # With no upstream known yet, the process is starting. Have the first read of the store load the stored calls of
-        # every upstream.
+        # If no upstream is known yet, the process is starting. Mark every upstream as unread, so that the first read of
+        # the store loads its stored calls.
         if not known:
             self._service.feed.unread.update(upstream.id for upstream in plan.upstreams)
         self._clients = client_table(plan.settings)
@@ -101,7 +101,7 @@ class RouteTable:
         self._register_drivers()
 
     async def load_calls(self) -> None:
-        """Load each new upstream's stored calls before serving it, so that a client's retry does not run one again."""
+        """Load each new upstream's stored calls before serving it, so that a client's repeat does not run again."""
         for path, mount in self._wanted.items():
             if self._served.get(path) is not mount:
                 try:
@@ -126,7 +126,10 @@ class RouteTable:
         return True
 
     def outgoing(self) -> dict[Upstream, int]:
-        """Each upstream that a reload dropped, with how many of its calls are running, uncollected or hold a lock."""
+        """Each upstream that a reload removed but that still has calls, with their number.
+
+        A call counts while it runs, holds a lock, or has a result that its client has not fetched.
+        """
         calls = self._service.repository.calls.values()
         unwanted = (mount.upstream for path, mount in self._served.items() if self._wanted.get(path) is not mount)
         counts = {

@@ -34,7 +34,7 @@ class Question(NamedTuple):
 class Call:
     def __init__(self, request: jsonrpc.Request, received: Headers) -> None:
         self.id = token_urlsafe(24)
-        """The call's id, which is also its task id and is in its `requestState`.
+        """The call's id. The client gets it as a task id, or inside the `requestState` of an `input_required` result.
 
         Whoever knows the id may read, answer and cancel the call.
         """

@@ -28,7 +28,10 @@ class Listener:
         self.honoured: Object = dict.fromkeys(lists, True) | ({_RESOURCES: sorted(self.uris)} if self.uris else {})
         self.topics = {(_LIST_CHANGES[flag], None) for flag in lists} | {(_UPDATED, uri) for uri in self.uris}
         self.unsent: dict[tuple[str, str | None], Object] = {}
-        """The newest unsent params for each method and URI. A notification only says to look again, so one will do."""
+        """The params of the newest unsent notification for each method and URI.
+
+        Older ones are dropped, since a change notification only tells the client to fetch the thing again.
+        """
         self.changed = asyncio.Event()
 
     def offer(self, method: str, params: Object) -> None:

@@ -6,7 +6,7 @@ class NotStarted(Exception):
 
 
 class SessionForgotten(NotStarted):
-    """The server turned the request away because it no longer knows the session, so a new session may carry it."""
+    """The server refused the request because it has forgotten the session. It is safe to send on a new session."""
 
 
 class InDoubt(Exception):

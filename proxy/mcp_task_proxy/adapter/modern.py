@@ -41,9 +41,9 @@ class ModernServer(Server):
                 if call.server_task_id:
                     return await self._follow(call)
             result = body.get("result", {})
-            # Return any final answer. Also return `input_required` if the client's own request is still open (the call
-            # is not published), since the client can then answer the server's questions directly. Otherwise the adapter
-            # collects the answers below, and sends the request again.
+            # Return any final answer. Also return `input_required` if the client is still waiting on its original
+            # request, since it can then answer the server's questions itself. Once the client has been given a task
+            # (`is_published`), the adapter collects its answers below and sends the request again.
             if tasks.result_type(result) != "input_required" or not call.is_published:
                 return body
             params = without(params, "requestState", "inputResponses")
@@ -53,7 +53,7 @@ class ModernServer(Server):
                 params["inputResponses"] = await _ask_all(call, requests)
             elif "requestState" in result:
                 await asyncio.sleep(_EMPTY_ROUND_SECONDS)
-            else:  # With nothing to add, the same request would be sent again, and might run the tool twice.
+            else:  # Without answers or a state, the next request would be identical, and might run the tool twice.
                 raise InDoubt("the server answered input_required with neither inputRequests nor requestState")
         return jsonrpc.error(INTERNAL_ERROR, f"The server asked for input more than {limits.INPUT_ROUNDS} times.")
 

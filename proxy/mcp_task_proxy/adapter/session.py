@@ -82,7 +82,7 @@ class Session:
     def working_on(self, call: Call) -> Iterator[int]:
         """Register the call under a new request id, and yield that id for use with `forward`.
 
-        Inside the block, the server's progress and questions reach the call.
+        Inside the block, the server's progress and requests for input are passed to the call.
         """
         request_id, is_over = next(self._ids), True
         self._calls[request_id] = call

@@ -1,8 +1,8 @@
-"""Lists of calls, whose cost does not grow with the number of finished calls in the store.
+"""Lists the calls in the store, at a cost that does not grow with the number of finished ones.
 
-The open calls, which are unfinished or need attention, are few and are read whole each time. The rest are *closed*.
-They do not change, so they are counted by the store and read a page at a time. Only a filter has to read them all,
-which it does once.
+*Open* calls are unfinished or need an operator's attention. They are few, so all are read at each update. The other
+calls are *closed* and do not change, so the store counts them and they are read a page at a time. Only a filter needs
+every closed call, and it scans them once.
 """
 
 import asyncio

@@ -25,7 +25,7 @@ _STATES: dict[Kind, State] = {
     Kind.IN_USE: "in_use",
     Kind.ENDED: "reserved",
 }
-"""The state shown for a board (a lockable device) under each kind of claim on it. With several, the first here wins."""
+"""The state shown for a board, by the kind of lock or reservation on it. If it has several, the first here wins."""
 
 
 class Waiter(msgspec.Struct, frozen=True, rename="camel"):
@@ -45,9 +45,10 @@ class LockSummary(msgspec.Struct, frozen=True, rename="camel"):
     upstream: str
     """The name of the board's upstream or, if several upstreams share their locks, of their `lock_group`."""
     id: str
-    """A short id for the locked device, which `locks hold` and `locks release` accept in place of its `values`."""
+    """A short id for the board, which `locks hold` and `locks release` accept in place of its `values`."""
     name: str
-    """The argument values that name the locked device, joined. It is `id` if `show_arguments` does not list them."""
+    """The argument values that name the board, joined by spaces. It is `id` instead if `show_arguments` does not list
+    them."""
     values: Values
     state: State
     since: datetime | None
@@ -81,14 +82,14 @@ class Locks:
                 self._table.put(record.id, claim)
 
     def targets(self) -> list[Target]:
-        """Every board (lockable device) that a call has locked or reserved, or that an operator took out of service.
+        """Every board that a call has locked or reserved, or that an operator took out of service.
 
         Each comes with the argument values that name it, if any stored record has them.
         """
         found: dict[tuple[str, str], Target] = {}
         for claim in sorted(self._table.claims.values(), key=lambda each: each.order):
-            # A call stored by an older release (format 2) lists no boards, only one digest of all that it locks. Treat
-            # that digest as the key of a single board.
+            # A call stored by an older release (format 2) has no list of boards. Its `lock` is one hash of all the
+            # values that it locks, so treat that hash as the key of a single board.
             for board in claim.boards or [Board(claim.call.lock)]:
                 known = found.get((claim.scope, board.key))
                 if not (known and known.board.values):
@@ -96,9 +97,10 @@ class Locks:
         return list(found.values())
 
     def claims_on(self, target: Target) -> list[Claim]:
-        """Whatever may keep another caller off the target device.
+        """Everything that may keep another caller from using the target board.
 
-        That is a call's lock, an operator's taking it out of service, or its reservation for a recent call's caller.
+        That is a running call's lock, an operator's hold (the board is out of service), or a reservation, which keeps
+        the board for the same caller for a while after a call.
         """
         return [*self._holders(target), *self._table.reservations(*target, self._now)]
 

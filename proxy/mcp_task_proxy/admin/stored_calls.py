@@ -82,7 +82,8 @@ class StoredCalls:
             return None
         payload = records.read_result(result) if result else {}
         if call.gives_handle and tasks.is_handle(members(payload.get("result"))):
-            # What is stored is the answer that announced the task, and not yet the task's result.
+            # The stored answer is only the handle with the task's id, which the client was given. The task's real
+            # result has not replaced it yet.
             payload = {}
         may_have_none = call.outcome is Outcome.FAILED and not call.result_bytes
         return payload if payload or may_have_none else None

@@ -24,7 +24,7 @@ _LONGEST_VALUE = 254
 
 class Change(NamedTuple):
     lock: LockSummary
-    """The state of the device's lock after the operator's `hold` or `release`."""
+    """The state of the board's lock after the operator's `hold` or `release`."""
     message: str
     done: bool
 
@@ -47,7 +47,7 @@ class StoredLocks:
         return sorted(claimed, key=lambda lock: (lock.upstream, len(lock.name), lock.name))
 
     async def hold(self, values: Sequence[str], reason: str, upstream: str | None = None) -> list[Change]:
-        """Take the devices that `values` name out of service, so that no call can lock them. Running calls go on."""
+        """Take the boards that `values` name out of service, so that no call can lock them. Running calls go on."""
         if not 0 < len(reason := reason.strip()) <= _LONGEST_REASON or not reason.isprintable():
             raise Refused(f"The reason should be one line of 1 to {_LONGEST_REASON} characters. Callers are told it.")
         locks, route, changes = await self._read(), self._route_with_lock(upstream), []
@@ -72,9 +72,9 @@ class StoredLocks:
         return changes
 
     async def release(self, values: Sequence[str], upstream: str | None = None, *, force: bool = False) -> list[Change]:
-        """Free the devices that `values` name, if out of service, reserved, or locked by a call whose fate is unknown.
+        """Free the boards that `values` name, if out of service, reserved, or locked by a call whose fate is unknown.
 
-        With `force`, also free a device whose call is known to be still running.
+        With `force`, also free a board whose call is known to be still running.
         """
         locks = await self._read()
         targets = self._targets(locks, self._scope_to_release(locks, upstream), values)

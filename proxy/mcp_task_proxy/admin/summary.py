@@ -49,7 +49,7 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
     unread_answer: str
     """The start of an answer from the upstream that the proxy could not make sense of."""
     in_doubt: bool
-    """The call has ended, and nothing shows that its operation has stopped."""
+    """The proxy has ended the call, but the tool may still be running on the hardware."""
     expired: bool
     """The proxies have forgotten the call, and the store keeps it only for operators."""
 
@@ -107,7 +107,7 @@ class Summary(msgspec.Struct, frozen=True, rename="camel"):
     def releasable(self) -> bool:
         """Whether an operator may free the call's lock, or stop the call from counting towards its caller's quota.
 
-        A lock cannot be freed while a proxy still tracks the running call, or two calls could use one device at once.
+        A lock cannot be freed while a proxy still tracks the running call, or two calls could use one board at once.
         """
         return self.fills_quota or (self.lock == "held" and (self.stalled or bool(self.ended_at)))
 
@@ -207,7 +207,8 @@ def _state(call: Call, alive: frozenset[str]) -> str:
     # that its task might be running, and this call has not been sent.
     if call.phase is Phase.QUEUED:
         return call.phase.value
-    # `poller` is the proxy that polls the call's task. The oldest records (format 1) lack it, so any live proxy counts.
+    # `poller` is the proxy that polls the call's task. Records from the oldest release (format 1) do not name one, so
+    # such a call counts as served if any proxy is alive.
     is_served = call.poller in alive if call.poller else bool(alive)
     if not is_served:
         return ORPHANED

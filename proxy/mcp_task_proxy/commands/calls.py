@@ -42,7 +42,7 @@ class _Frame(NamedTuple):
 
     data: Json
     picture: RenderableType
-    """A string is printed as it is. It is never read as rich's markup."""
+    """If this is a plain string, it is printed as it is, and never parsed as markup of the `rich` library."""
     last: bool = False
 
 
@@ -191,7 +191,8 @@ async def _find(store: StoredCalls, wanted: str) -> Summary:
 async def _refuse_if_ambiguous(store: StoredCalls, wanted: str, found: Summary) -> None:
     """Refuse a short id that is also an argument of another call, since `calls cancel 7` may be meant for board 7.
 
-    A task's whole id is always accepted. A job's is not, because servers number their jobs much as labs number boards.
+    A task's whole id is accepted without this check, unless the call is a job (work begun by a server's own start
+    tool). Job ids are often small numbers, just like board numbers.
     """
     if len(wanted) >= view.SHORT_ID or (wanted == found.task_id and not found.is_job):
         return
@@ -206,7 +207,7 @@ async def _refuse_if_ambiguous(store: StoredCalls, wanted: str, found: Summary) 
 
 
 def _argument_with_value(call: Summary, wanted: str) -> str | None:
-    """The name of a shown argument that is `wanted`, or a list with it. As for locks, 07 is the same as 7."""
+    """The name of the call's argument that equals `wanted`, or is a list that contains it. `07` equals `7` here."""
     for name, value in call.arguments.items():
         if any(key_of((value_text(each),)) == key_of((wanted,)) for each in (value, *items(value))):
             return name

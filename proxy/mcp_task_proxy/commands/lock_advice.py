@@ -30,7 +30,7 @@ def separate_boards(routes: list[Route]) -> Finding | None:
 
 class LockAdvice:
     def __init__(self, tools: list[Tool], route: Route) -> None:
-        """`tools` is the list that clients see, in which a configured job has replaced the tool that starts it."""
+        """`tools` is the list that clients see: a tool that starts a configured job appears under the job's name."""
         self._tools, self._route = tools, route
         self._locking = [tool for tool in tools if self._lock_arguments(tool) or route.policy(tool.name).lock_value]
 
@@ -46,7 +46,11 @@ class LockAdvice:
             )
 
     def notes(self, profile: Profile, job_tools: JobTools) -> Iterator[str]:
-        """`job_tools` names the tools for which `check` drafts a job. They need that job, and not `adapt`."""
+        """Yield warnings about tools that the lock settings protect badly, each with its remedy.
+
+        `job_tools` are tools that only start or poll background work. They are left out of some warnings, since `check`
+        advises separately that they be configured as a job.
+        """
         route = self._route
         if not route.has_lock:
             return

@@ -92,8 +92,8 @@ class _Server(uvicorn.Server):
         """Let the proxy end its responses cleanly first. Uvicorn alone would wait for them, and then cancel them."""
         log(INFO, "draining")
         # A load balancer keeps using its open connections even after this replica has left its pool. So close the idle
-        # ones now, and the rest after their response. New connections are still accepted, for resumes and health
-        # probes.
+        # ones now, and the rest after their response. New connections are still accepted, for clients that resume a
+        # stream and for health probes.
         self.server_state.lame_duck = True
         for connection in list(self.server_state.connections):
             connection.shutdown()

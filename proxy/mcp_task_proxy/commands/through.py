@@ -31,7 +31,7 @@ _LATE_SECONDS = 5
 _BUFFERED_SECONDS = 2
 """An event that arrives this late was held back by the gateway."""
 _SAME_LIMIT_SECONDS = 0.5
-"""If the silent and the busy test streams end within this time of each other, one timeout ended both."""
+"""If the idle test stream and the one with events end within this time of each other, one timeout ended both."""
 _PROGRESS_SECONDS = 10
 
 
@@ -55,7 +55,7 @@ class _Limits:
     total_seconds: float | None
     idle_seconds: float | None
     drops_idle_streams: bool
-    """The silent stream stopped working but was never closed, so there is an idle timeout of unknown length."""
+    """The test stream with no events stopped working but was never closed: an idle timeout of unknown length."""
     buffers: bool
     largest_request: int | None
 

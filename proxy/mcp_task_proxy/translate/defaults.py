@@ -40,9 +40,9 @@ def defaults(schema: Json) -> Defaults:
 
 
 def resolved(node: Json, root: Object) -> Object:
-    """The schema, merged with the one that its `$ref` names.
+    """The schema `node`, merged with the schema in `root` that its `$ref` points to.
 
-    The `$ref` is also looked for under `anyOf` and `allOf`, since Pydantic puts an optional object's there.
+    The `$ref` is also looked for under `anyOf` and `allOf`, where Pydantic puts it for an optional object.
     """
     schema = members(node)
     for option in (schema, *map(members, items(schema.get("anyOf") or schema.get("allOf")))):

@@ -58,7 +58,8 @@ def with_jobs(page: Object, route: Route) -> Object:
 def _job_tool(start_tool: Object, name: str, job: JobSettings) -> Object:
     """The definition that clients see for a job, made from that of its start tool.
 
-    The start tool's title, output schema and task support describe only the starting, so they are left out.
+    The start tool's title, output schema and task support describe starting the job and not its result, so they are
+    left out.
     """
     description = job.description or f"{text(start_tool.get('description')) or ''}\n\n{_WAITS}".strip()
     tool = without(start_tool, "title", "outputSchema", "execution") | {"name": name, "description": description}
@@ -131,7 +132,8 @@ def final_result(job: JobSettings, state: str, last_status: Object, fetched: Obj
         result = last_status | {"content": array([*each_item(last_status.get("content")), note])}
     else:
         result = members(fetched["result"])
-        # For a failed job, put the last status before the result: it often has the cause, and the result only the log.
+        # For a failed job, put the status tool's last answer first. That often gives the cause of the failure, while
+        # the result tool gives only a log.
         if not has_succeeded:
             blocks = [*each_item(last_status.get("content")), *each_item(result.get("content"))]
             result["content"] = array(blocks)

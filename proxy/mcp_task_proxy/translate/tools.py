@@ -41,7 +41,7 @@ class TaskSupport(StrEnum):
 
 
 class Traits(NamedTuple):
-    """What the proxy needs from a tool's definition in order to call it, and to recognize a client's retry."""
+    """What the proxy needs from a tool's definition in order to call it, and to recognize a client's repeat."""
 
     header_params: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Each `Mcp-Param-*` header, with the path of the argument that it mirrors."""

@@ -33,7 +33,7 @@ PROTOCOL = frozenset({"accept", "content-type", VERSION, METHOD, NAME, SESSION, 
 _ONE_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"}
     | {"proxy-authenticate", "proxy-authorization", "proxy-connection", "alt-svc", "date", "server"}
-    | {"accept-encoding", "content-encoding", "content-length", "content-digest"}  # The proxy encodes each body anew.
+    | {"accept-encoding", "content-encoding", "content-length", "content-digest"}  # The proxy re-encodes each body.
     | {"origin"}  # The proxy checks the client's Origin itself.
 )
 

@@ -1,4 +1,4 @@
-"""JSON-RPC messages, opened just far enough to route them."""
+"""JSON-RPC messages, decoded only as far as is needed to route them."""
 
 from typing import TypeGuard
 
@@ -59,7 +59,7 @@ def decode_from_upstream(data: bytes | bytearray) -> list[Request | Response]:
 
 
 def read_from_upstream(value: Json) -> Request | Response:
-    """Like `read_message`, but drops what some servers write beside a result, such as `"method": null`."""
+    """Like `read_message`, but ignores a stray `method` or `error`, such as `"method": null`, in a response."""
     fields = members(value)
     has_stray = "method" in fields or "error" in fields
     if has_stray and (is_object(fields.get("result")) or is_object(fields.get("error"))):

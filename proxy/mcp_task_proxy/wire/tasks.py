@@ -9,7 +9,7 @@ EXTENSION = "io.modelcontextprotocol/tasks"
 RELATED_TASK = "io.modelcontextprotocol/related-task"
 """In the `_meta` of a 2025-11-25 message, this key names the task that the message belongs to."""
 IN_DOUBT_PREFIX = "The outcome is not known: "
-"""How the adapter begins the message of an error that is in doubt. The cause follows."""
+"""The start of the error message that `mcp-task-proxy adapt` gives when a tool may or may not have run."""
 IN_DOUBT_META_KEY = "mcp-task-proxy/inDoubt"
 """True in a task's `_meta`, or in an error's `data`, when the server cannot tell whether the operation has stopped."""
 NOT_STARTED_KEY = "mcp-task-proxy/notStarted"
@@ -54,7 +54,8 @@ def read_task(result: Object) -> Task:
     task_id = text(result.get("taskId"))
     if not task_id:
         raise Malformed('a task came without a "taskId"')
-    hint = number(result.get("pollIntervalMs", result.get("pollInterval")))  # The second name is 2025-11-25's.
+    # MCP 2025-11-25 calls this field `pollInterval`.
+    hint = number(result.get("pollIntervalMs", result.get("pollInterval")))
     ttl = number(result.get("ttlMs", result.get("ttl")))
     return Task(
         id=task_id,

@@ -1,12 +1,12 @@
-"""JSON that passes through the proxy exactly as it was sent.
+"""Reads and writes JSON so that it passes through the proxy exactly as it was sent.
 
-A value stays `Raw`, the sender's own bytes, until the proxy needs to look inside, and then only one
-level is opened. So unknown fields, `1e400` and 30-digit integers pass through untouched. The readers
-take raw and opened values alike, and give an empty answer for a value of another type.
+A value stays `Raw`, the sender's own bytes, until the proxy needs to look inside, and then only one level is decoded.
+So unknown fields, `1e400` and 30-digit integers pass through untouched. Functions such as `text` and `members` take raw
+and decoded values alike, and return None or an empty container for a value of another type.
 
-An opened value takes many times the memory of its text. So `members` and `items` have a limit, and are
-for the protocol's own structures. Arguments and results, which may be any size, are read with
-`member`, `each_item` and `fingerprint`.
+A decoded value takes many times the memory of its text. So `members` and `items` have a limit, and are for the
+protocol's own structures. Arguments and results, which may be any size, are read with `member`, `each_item` and
+`fingerprint`.
 """
 
 import codecs
@@ -201,7 +201,7 @@ def members(value: Json) -> Object:
 
 
 class _Key(str):
-    """A type that msgspec does not know, so that it calls a hook for each key."""
+    """A dict key of a type that msgspec does not know. It then calls `dec_hook` for each key, which can count them."""
 
 
 def _open_large_object(raw: Raw) -> Object:
@@ -220,8 +220,8 @@ def member(value: Json, key: str) -> Json:
     if type(value) is not Raw:
         return value.get(key) if type(value) is dict else None
     if len(value) <= PIECE_BYTES or not key.isprintable() or {'"', "\\"} & set(key):
-        # The msgspec struct used below cannot have a field whose name needs escaping, so such a key is read this way
-        # too, as is any small object.
+        # A small object is simply decoded whole. So is a large one if the key needs escaping in JSON, since
+        # `_member_reader` makes the key a field name of a msgspec struct, and msgspec refuses such names.
         return members(value).get(key)
     return _member_reader(key)(value).found or None if is_object(value) else None
 
@@ -242,7 +242,7 @@ def items(value: Json) -> list[Json]:
 
 
 def each_item(value: Json) -> Iterator[Json]:
-    """The items of an array of any size, opened a few at a time."""
+    """The items of an array of any size, decoded a few at a time."""
     if type(value) is not Raw or len(value) <= PIECE_BYTES:
         yield from items(value)
     elif is_array(value):
