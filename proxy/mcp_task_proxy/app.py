@@ -185,8 +185,7 @@ class Proxy:
 
     async def _warn_of_left_behind(self) -> None:
         # Warn of stored calls whose upstream is no longer configured, unless another live proxy serves them. A proxy
-        # that was just killed looks alive until its heartbeat expires, so if there seem to be others, wait for that
-        # first.
+        # that was just killed looks alive until its heartbeat expires, so with any peers, wait for that first.
         await asyncio.sleep(_LEASE_OVER_SECONDS if self._service.membership.peers else 0)
         with suppress(StoreUnavailable):
             for each in await left_behind(self.store, self.routes, self.settings.retention_seconds):

@@ -47,8 +47,7 @@ class LockSummary(msgspec.Struct, frozen=True, rename="camel"):
     id: str
     """A short id for the board, which `locks hold` and `locks release` accept in place of its `values`."""
     name: str
-    """The argument values that name the board, joined by spaces. It is `id` instead if `show_arguments` does not list
-    them."""
+    """The argument values that name the board, joined by spaces, or else `id` if `show_arguments` omits them."""
     values: Values
     state: State
     since: datetime | None

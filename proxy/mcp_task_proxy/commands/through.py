@@ -55,7 +55,7 @@ class _Limits:
     total_seconds: float | None
     idle_seconds: float | None
     drops_idle_streams: bool
-    """The test stream with no events stopped working but was never closed: an idle timeout of unknown length."""
+    """The test stream with no events went dead without closing, which shows an idle timeout of unknown length."""
     buffers: bool
     largest_request: int | None
 

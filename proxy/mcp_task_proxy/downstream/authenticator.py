@@ -41,8 +41,8 @@ class Keyring:
     def __init__(self, settings: Settings) -> None:
         holders = {token: _Holder(token) for token in map(SecretStr.get_secret_value, settings.auth_tokens)}
         for name, caller in settings.callers.items():
-            # The tenant (`_Holder`'s first field) keeps one holder's calls and sessions from another's. For a token in
-            # `auth_tokens` it is the token itself. For a named caller it has a space, so it can equal no token.
+            # `_Holder`'s first field, the tenant, keeps different holders' calls and sessions apart. For `auth_tokens`
+            # it is the token itself. A named caller's is "caller NAME", which can equal no token, as it has a space.
             holders |= dict.fromkeys(caller.all_tokens(), _Holder(f"caller {name}", name))
         self._holders = {_key(token): holder for token, holder in holders.items()}
 
@@ -60,8 +60,9 @@ class _Grant(NamedTuple):
     @classmethod
     def of(cls, caller: CallerSettings, route: Route) -> Self:
         def allows_tool(tool: str) -> bool:
-            # A job is a server's start, status and result tools, shown to clients as one tool. A legacy upstream's tool
-            # list is filtered before the job replaces its start tool, so judge that tool by the job's name.
+            # A job is a server's start, status and result tools, shown to clients as one tool under a new name, and
+            # permissions use that name. A legacy upstream's tool list still has the start tool's own name when it is
+            # filtered, so translate that to the job's name.
             return caller.allows_tool(route.name, route.job_started_by(tool) or tool)
 
         is_narrowed = not caller.allows_every_tool(route.name)

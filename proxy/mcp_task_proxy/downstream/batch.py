@@ -60,7 +60,7 @@ def unheard(exchange: Exchange) -> Exchange:
 
 
 async def _respond(reply: Reply, members: list[_Member], serve: _Serve) -> None:
-    """Serve the members at once. Each answer goes out when it is ready: as an event, or as an array's next item."""
+    """Serve a batch's requests concurrently, and send each answer when ready, as an event or a JSON array's item."""
     await reply.begin(stream=reply.accepts.events)
     shared = _Shared(reply)
     parts = [_Part(shared) for _ in members]
@@ -72,7 +72,8 @@ async def _respond(reply: Reply, members: list[_Member], serve: _Serve) -> None:
             await _pass_on_news(reply, parts)
         await reply.write(b"" if reply.streaming else b"]", last=True)
         shared.closed.set()
-        # A member that wrote a large answer is still running, to learn whether the client received all of it.
+        # The response has ended, but a request's task that wrote a large answer is still watching the connection, to
+        # learn whether the client received all of it. Keep waking those tasks until they finish.
         while not all(task.done() for task in running):
             await _pass_on_news(reply, parts)
 

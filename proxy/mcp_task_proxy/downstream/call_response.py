@@ -76,13 +76,14 @@ class CallResponse(StreamLoop):
     async def run(self) -> None:
         reply = self._reply
         # Record a hang-up on the call at once, even while this response is waiting for the store. Otherwise the
-        # client's retry would arrive while this request seemed open, be taken for a deliberate second call, and run.
+        # client's repeat could arrive while this request still seemed open. It would then be taken for a deliberate
+        # second call, and the tool would run twice.
         reply.on_gone = lambda: self._live.apply(self._detached())
         try:
             await self._keep_open()
             self._drop_answer()
-            # A call that is not held is not in the store, and its result is forgotten when this response detaches. So
-            # stay attached until it is known whether the client received the answer.
+            # A quick call (one that is not `held`) is not in the store, so its result is lost once this response
+            # detaches from it, below. Before that, wait to learn whether the client received the answer.
             if not self._live.call.held:
                 await self._watch_for_cut(holds_memory=True)
         finally:
@@ -117,7 +118,7 @@ class CallResponse(StreamLoop):
     def _current_ticket(self) -> Ticket:
         """The latest state of this request's ticket, which is its entry in the call's record.
 
-        A record keeps only so many tickets. If it has dropped this one, the copy last seen is returned.
+        A record keeps a limited number of tickets. If it has dropped this one, the copy last seen is returned.
         """
         self._ticket = self._live.call.ticket(self._ticket.id) or self._ticket
         return self._ticket
@@ -242,7 +243,7 @@ class CallResponse(StreamLoop):
         If the file cannot take the answer, it stays in memory.
         """
         spool = Spool(self._service.budget.spool)
-        # Once the spool is the answer, `_drop_answer` closes its file, even if this task is cancelled.
+        # Set `_answer` before writing, so that `_drop_answer` closes the file even if this task is cancelled meanwhile.
         self._answer = _Answer(spool, call)
         if await spool.append(sse.one_line(data)):
             # A result may be dropped from memory only once it is in the store, so mark the call as held (to be stored).
@@ -277,8 +278,8 @@ class CallResponse(StreamLoop):
         if http and head.passes_body:
             await reply.pass_on(http)
             return
-        # In a batch, this answer waits for the other members' answers, which may in turn be waiting for memory. So stop
-        # counting this result against the memory budget, or neither would ever finish.
+        # In a batch, this answer cannot be sent until the other requests have theirs, and those may be waiting for the
+        # memory that this one uses. So stop counting this result against the memory budget, to avoid a deadlock.
         if reply.ends_with_others:
             self._share.release()
             self._service.results.stop_counting(live)

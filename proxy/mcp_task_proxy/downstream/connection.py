@@ -200,7 +200,7 @@ class Connection(HttpToolsProtocol):
             self._schedule_check()
 
     def _is_holding_back(self) -> bool:
-        """Whether any delay in reading is the proxy's doing, so that it must not count against the client's time."""
+        """Whether the proxy itself is why no request bytes are arriving, so that the client must not be timed out."""
         cycle = self.cycle
         if cycle is None or cycle.response_complete:
             return False
@@ -252,8 +252,8 @@ class Connection(HttpToolsProtocol):
         This implements `Reply.watch_receipt`. The members of a batch all get the same future.
         """
         if not self.cycle.keep_alive:
-            # The client asked for the connection to be closed, but only an open socket shows the TCP reset that means
-            # a lost response. So keep uvicorn from closing it. `on_response_complete` closes only the writing half.
+            # The client sent `Connection: close`. But a lost response shows up as a TCP reset, which can be seen only
+            # while the socket is open. So keep uvicorn from closing it: `on_response_complete` closes the writing half.
             self.cycle.keep_alive = self._half_closes = True
         self._receipt = self._receipt or self.loop.create_future()
         return self._receipt
@@ -267,10 +267,11 @@ class Connection(HttpToolsProtocol):
                 self.transport.write_eof()
 
     def eof_received(self) -> None:
-        """Tell whoever waits to learn whether a large response arrived, now that the client has closed its side.
+        """The client has closed its side, so resolve `_receipt`, the future that tells whether a large response
+        arrived.
 
-        A clean close usually means that it did, which is reported as None. But a client that leaves early may close
-        cleanly too, so with bytes still in transit the response is reported as lost, 0 seconds after its last byte.
+        None means that it arrived, which a clean close usually shows. But a client that leaves early may close cleanly
+        too. So with bytes still in transit the value is 0, which means "lost, 0 seconds after the last byte was sent".
         """
         if self._receipt:
             self._settle_receipt(0 if self._has_bytes_in_transit() else None)

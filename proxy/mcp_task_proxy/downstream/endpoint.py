@@ -88,8 +88,8 @@ class Endpoint:
         value = await offload(len(body), parse, body)
         if is_array(value):
             return await self._post_batch(exchange, body, value)
-        # Parsing each level of a large body holds the GIL. So each level is a separate job for the worker thread, and
-        # the event loop can run in between.
+        # Parsing a large body holds the GIL even on the worker thread. So the message and its `params` are parsed in
+        # separate steps, and the event loop can run in between.
         fields = await offload(len(body), members, value)
         message = await offload(len(body), jsonrpc.read_message, fields)
         if jsonrpc.wants_answer(message) and message.method == gateway_probe.METHOD:

@@ -58,7 +58,8 @@ class EventWriter:
 
     async def ask(self, question: Question) -> None:
         call = self._live.call
-        # The question was chosen before a wait for the store, during which it may have been answered or withdrawn.
+        # This question (a server's request for input) may have been answered or withdrawn while the response was
+        # waiting for the store. If so, do not send it.
         if not any(each.number == question.number for each in call.open_questions):
             return
         self._response.asked = question.number
@@ -96,8 +97,9 @@ class EventWriter:
         call, token = self._live.call, self._ticket.progress_token
         self._response.shown = (call.status, call.message)
         place = self._response.shown_place = self._response.place
-        # The upstream's own progress notifications stop once it has answered with a task. Only a legacy upstream
-        # (`relayed`) can go on sending them, and not for a job, whose task the proxy imitates by calling plain tools.
+        # An upstream normally stops sending progress once it has answered with a task, and the proxy must take over.
+        # The exception is a legacy upstream (`relayed`) with a real task. A job has none, since the proxy only imitates
+        # a task by calling its status tool.
         upstream_keeps_reporting = self._upstream_reports_progress and (
             not call.task_id or (call.relayed and not call.is_job)
         )

@@ -123,7 +123,7 @@ class Exchange:
         )
 
     async def forward(self, driver: Driver, outgoing: Outgoing, ticket: Ticket) -> Responder:
-        """Send the request upstream as a new call or, if it retries or continues an earlier call, wait on that one."""
+        """Send the request upstream as a new call or, if it repeats or continues an earlier call, wait on that one."""
         service, reply, revision = self.context.service, self.reply, REVISIONS[ticket.revision]
         route = self.context.upstream.route
         if route.jobs and outgoing.request.method == TOOL_CALL:

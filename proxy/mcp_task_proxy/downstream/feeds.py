@@ -1,4 +1,4 @@
-"""Feeds. A feed is a stream of notifications from the upstream that outlasts the client's streams.
+"""A feed is a stream of notifications from the upstream that outlasts the client's streams.
 
 A gateway's limit makes the proxy end the client's stream now and then. The feed stays open meanwhile, and keeps what
 arrives for the client's next stream.
@@ -61,7 +61,7 @@ class Feed(ABC):
 
     @abstractmethod
     def announce_tools_changed(self) -> None:
-        """Add a `tools/list_changed` of the proxy's own to what the client has yet to read."""
+        """Queue a `tools/list_changed` notification for the client, on the proxy's own initiative."""
 
     def serves_a_call(self) -> bool:
         """Whether a running call may still get a message on this upstream stream, which must then be kept open."""

@@ -73,7 +73,8 @@ async def initialize(exchange: Exchange, request: jsonrpc.Request, relay: Callab
         await context.sessions.create(name, session)
     except (Rejected, Unanswered):
         # The upstream may still be legacy: some such servers answer an unknown method like `server/discover` with 500
-        # or 401. So relay the `initialize`. True records that the upstream may be either legacy or modern.
+        # or 401. So relay the `initialize`. The argument True marks the session as opened without knowing which kind
+        # the upstream is.
         return relay(True)
     except (Refused, NotSent) as failure:
         log(WARNING, "cannot initialize", upstream=context.upstream.route.name, reason=failure)

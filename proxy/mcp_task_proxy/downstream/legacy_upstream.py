@@ -45,7 +45,7 @@ _ACCEPTED = 202
 
 
 def with_session(exchange: Exchange) -> Exchange:
-    """Add a legacy upstream's session id to the caller's headers, since polls need it like any other credential."""
+    """Add a legacy upstream's session id to the caller's headers, so that the proxy's polls of a task carry it too."""
     session_id, caller = exchange.protocol.get(SESSION), exchange.caller
     if not session_id or sessions.is_ours(session_id):
         return exchange
@@ -56,9 +56,10 @@ class LegacyUpstream:
     def __init__(self, context: RouteContext) -> None:
         self._context = context
         self._offers_tasks = True
-        """Whether the upstream's last `initialize` result declared tasks. It is the default for an unrecorded session.
+        """Whether the upstream's last `initialize` result declared tasks.
 
-        It starts as True, so that each tool's definition decides whether to ask for a task.
+        The same is assumed for any session that the proxy has no record of. It starts as True, so that until the first
+        `initialize`, each tool's definition decides whether to ask for a task.
         """
         self._deletes: dict[str, Headers] = {}
         """The headers of each session's DELETE that is put off until the session's calls have ended."""
@@ -183,7 +184,7 @@ class LegacyUpstream:
     async def _reply(self, exchange: Exchange, response: jsonrpc.Response, body: bytes) -> Responder:
         """Relay a client's response to an upstream's request, such as an elicitation, into the session that asked.
 
-        That is not the client's present session if the client has since reconnected and retried the tool call.
+        That is not the client's present session if the client has since reconnected and repeated the tool call.
         """
         key, name = canonical(response.id), exchange.caller.session
         calls = self._context.service.repository.of_session(name)
@@ -208,7 +209,7 @@ class LegacyUpstream:
         await LegacySession(self._context.upstream, lambda: headers).delete()
         await self._context.sessions.delete(name)
 
-    # The proxy's records of the server's sessions. They are kept under a digest, never under the session's id.
+    # The proxy's records of the upstream's sessions. Each is keyed by a hash of the id, since the id is a credential.
 
     async def _recorded(self, exchange: Exchange) -> Session | None:
         context, name = self._context, exchange.caller.session

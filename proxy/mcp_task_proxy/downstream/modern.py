@@ -59,8 +59,8 @@ async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> R
     state = text(request.params.get("requestState")) or ""
     if state.startswith(answers.STATE_PREFIX):
         return await _continue(exchange, request, state.removeprefix(answers.STATE_PREFIX), ticket)
-    # Clients continue only so many `input_required` results for one call, so the proxy counts them. This request
-    # continues one that came from the upstream itself, so start the count at 1.
+    # A client gives up after a limited number of `input_required` results for one call, so the proxy counts them in
+    # `round`. This request answers one that came straight from the upstream, so one has been used already.
     if state or "inputResponses" in request.params:
         ticket.round = 1
     client_messages.lend_credentials(exchange.context.service, exchange.context.upstream, exchange.caller, request)

@@ -100,7 +100,7 @@ class Discovery:
         if name != b"www-authenticate":
             return name, value
         challenge = value.decode("latin-1")
-        # The metadata's URL is under `public_url`'s path, since a gateway may send no other path to the proxy.
+        # Keep any path prefix of `public_url` in the metadata's URL, since a gateway may route only that prefix here.
         ours = f'"{self._public_url}{RESOURCE_DOCUMENT}{self._upstream.route.path}"'
         if given := _find(_LOCATION, challenge):
             self._advertised_path = _path_of(given[0]["value"].strip('"'))

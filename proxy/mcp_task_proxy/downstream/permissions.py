@@ -60,7 +60,8 @@ def _tool_calls(body: bytes) -> list[jsonrpc.Request]:
 def _describe(upstream: Upstream, request: jsonrpc.Request) -> Operation:
     """Describe a refused call for the log and the audit file.
 
-    The tool's default arguments are left out, because a refused caller must not cause a request to the upstream.
+    The tool's default arguments are ignored. Learning them takes a `tools/list` request, and a refused caller must not
+    be able to cause any request to the upstream.
     """
     tool, arguments = text(request.params.get("name")) or "", request.params.get("arguments")
     return describe(upstream.id, tool, "", arguments, NO_DEFAULTS, upstream.route.policy(tool))

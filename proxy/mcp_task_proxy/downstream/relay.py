@@ -131,8 +131,8 @@ class Relay(StreamLoop):
     async def _exchange(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
         try:
-            # This client answered an upstream's request from an earlier session, so the answer was sent with that
-            # session's id. Remove the id from the response, since this client must not learn it.
+            # The message was sent under another session's id, because it answers a request that the upstream made in
+            # that earlier session. Remove the id from the response's headers, since this client must not learn it.
             if self._in_other_session:
                 incoming.headers.pop(SESSION, None)
             self._on_status(incoming.status)
@@ -149,8 +149,8 @@ class Relay(StreamLoop):
             async for event in events:
                 data, settled = await self._settle(event.data, incoming.headers)
                 if not self._has_event_id and b"\nid:" in b"\n" + event.fields:
-                    # The client can now resume, so the stream may be ended at an earlier time. Wake the loop to work
-                    # that time out again.
+                    # With this first event id the client can resume, so the proxy may now end the stream early, as at a
+                    # shutdown. Wake `_take_turn` to work out again when the stream ends.
                     self._has_event_id = True
                     reply.waker.wake()
                 if reply.streaming:

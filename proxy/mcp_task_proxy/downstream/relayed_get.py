@@ -62,8 +62,8 @@ class _ClientStream(StreamLoop):
 
     async def run(self) -> None:
         await self._keep_open()
-        # After a hang-up the upstream's stream is normally closed. Keep it open if the session has a running call,
-        # whose answer may yet arrive on it.
+        # After the client hangs up, the upstream's stream is normally closed. Keep it open if the session has a running
+        # call, whose answer may yet arrive on it.
         if self._reply.gone and self._feed.serves_a_call():
             self._keep_feed()
 
@@ -84,10 +84,10 @@ class _ClientStream(StreamLoop):
         return None
 
     async def _begin_like_upstream(self) -> float | None:
-        """Start the response with the upstream's status and headers. If those have not come, return how long to wait.
+        """Start the response with the upstream's status and headers. If those have not come, return when to look again.
 
-        The wait is given as a time on the clock. Some servers send no headers before their first event, so once that
-        time has passed an event stream is begun anyway.
+        Some servers send no headers before their first event, so once that time has passed an event stream is begun
+        anyway.
         """
         reply, feed, stream = self._reply, self._feed, self._stream
         begin_at = min(reply.began_at + stream.deadlines.keepalive, stream.end_at(resumable=False))

@@ -69,12 +69,17 @@ class Reply:
 
     @property
     def ends_with_others(self) -> bool:
-        """Whether the answer is part of a batch's array, which is of no use until the other answers are written."""
+        """Whether this answer goes into a batch's JSON array, which the client cannot read until all answers are in
+        it."""
         return False
 
     @property
     def survived(self) -> float:
-        """The seconds from the request's arrival to the last write after which the connection stayed open a while."""
+        """How long the connection is known to have worked, in seconds from the request's arrival.
+
+        That is up to the last write that was not soon followed by a hang-up. It is used to estimate a gateway's
+        timeout.
+        """
         outlived = self.clock.now() > self._unconfirmed_at + _HANG_UP_SECONDS
         return (self._unconfirmed_at if outlived else self._survived_at) - self.began_at
 

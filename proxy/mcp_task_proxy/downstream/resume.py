@@ -48,8 +48,8 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
     if not found:
         return _give_up(exchange, last, "the proxy has no such call for this caller; it may have expired")
     live, ticket = found[0], found[0].call.ticket(last.ticket) or found[1]
-    # The client has hung up on this resume and already opened a later one. Attaching this one would replace the later
-    # stream, and undo the record of any answer delivered on it.
+    # This request is stale: its client has hung up, and has already resumed the call on a later stream. Attaching it to
+    # the call would displace that stream, and erase the record of any answer delivered there.
     if reply.gone and last.stream < ticket.stream:
         return _come_back(exchange, last)
     after_cut = last.mark != END or last.stream < ticket.stream
@@ -60,7 +60,7 @@ async def resume(exchange: Exchange, last: EventId) -> Responder:
 def forgotten_event_id(exchange: Exchange) -> EventId | None:
     """Rebuild the event id for a GET that is really a resume but has no `Last-Event-ID`. None for any other GET.
 
-    Some clients drop that header when they retry a resume after a 401, with a renewed token.
+    Some clients drop that header when they send a resume again after a 401, with a renewed token.
     """
     for live in exchange.context.service.repository.of_session(exchange.caller.session):
         call = live.call

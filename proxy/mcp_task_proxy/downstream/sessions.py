@@ -1,4 +1,4 @@
-"""Legacy clients' sessions. They are stored to outlive restarts, because the SDKs never initialize a second time."""
+"""Legacy clients' sessions. They are stored to outlive a restart, since the SDKs' clients do not initialize again."""
 
 import asyncio
 from collections.abc import Callable

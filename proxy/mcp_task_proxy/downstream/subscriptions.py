@@ -45,7 +45,7 @@ class SubscriptionId(NamedTuple):
     rotated: bool
     """The proxy ended the stream with nothing unread, so a client that resumes from this id has missed nothing."""
     packed: str
-    """The compressed request. It is empty if that is too large for a header, and then the stream is not resumable."""
+    """The compressed request, or empty if that is too large for a header. The stream then cannot be resumed."""
 
     def __str__(self) -> str:
         return f"subscription.{self.name}.{self.stream}.{self.rotated:d}.{self.packed}"
@@ -91,14 +91,14 @@ class _SubscriptionStream(StreamLoop):
         super().__init__(exchange.reply, exchange.stream(feed.request.meta.get(CLIENT_INFO_META_KEY), MODERN))
         self._feeds, self._feed, self._id = exchange.context.feeds, feed, event_id
         self._resumes = bool(event_id.packed) and exchange.reply.accepts.events and self._stream.client_resumes
-        # On a resume the client already has an event id. On the first stream it gets none before the upstream's
-        # acknowledgement of the subscription, because a resumed stream does not carry that acknowledgement.
+        # Whether the client has an event id to resume from. On the first stream it is given none until the upstream's
+        # acknowledgement of the subscription is passed on, since a resumed stream would never carry that message.
         self._client_has_id = event_id.stream > 1
 
     async def run(self) -> None:
-        # A hang-up cancels a subscription, so by default the upstream's stream closes with the client's. `_end` keeps
-        # it open when the proxy itself ends the client's stream. If a gateway breaks the stream off, the client
-        # resumes, and its event id has all that is needed to subscribe again.
+        # `_feed` is the upstream's stream. `let_go` makes it close when the client's stream does, since a client
+        # cancels a subscription by hanging up. (`_end` undoes this if the proxy itself ends the stream.) If a gateway
+        # caused the hang-up, nothing is harmed: the client resumes, and its event id lets the proxy subscribe again.
         self._feeds.let_go(self._feed)
         with self._feeds.reading(self._feed, self._reply):
             await self._keep_open()

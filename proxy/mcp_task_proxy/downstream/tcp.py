@@ -1,4 +1,7 @@
-"""How much a TCP socket has yet to deliver, and when it last sent. Linux knows even after a reset; others give 0."""
+"""Asks the kernel how many bytes a TCP socket has yet to deliver, and when it last sent any.
+
+Linux can tell even after the connection has been reset. On other systems both functions return 0.
+"""
 
 import fcntl
 import socket

@@ -57,7 +57,7 @@ class _Listing:
         """
         self.size: int = before.size if before else _LEAST_LISTING_BYTES
         self.whole = False
-        """Whether every page has been read, so that a tool that is not in `unusual` is known to be ordinary."""
+        """Whether every page has been read, so that a tool missing from `unusual` needs no special handling."""
         self.challenge: ClientCredentialRefused | None = None
         self.task: asyncio.Task[None] | None = None
         """The task that is reading the pages, or None once that has ended."""

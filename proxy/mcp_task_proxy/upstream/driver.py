@@ -60,7 +60,10 @@ class Link(Protocol):
 
     @property
     def is_trial(self) -> bool:
-        """Whether the requests are sent only to test a returning client's credentials, and so must change nothing."""
+        """Whether the driver is being used only to test if the upstream accepts a returning client's credentials.
+
+        If so, it must send nothing that changes the task or uses up its result.
+        """
 
     @property
     def lacks_session(self) -> bool:
@@ -96,7 +99,7 @@ class Link(Protocol):
         """Record that the upstream has cancelled its request to the client, which `push` passed on under `key`."""
 
     async def polling_ends(self) -> None:
-        """Wait until this replica stops following the task."""
+        """Wait until this proxy process stops polling the call's task."""
 
 
 class Driver(Protocol):

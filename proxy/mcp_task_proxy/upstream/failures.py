@@ -58,7 +58,7 @@ class NotSent(UpstreamFailure):
 class Rejected(UpstreamFailure):
     """The upstream answered with a redirect or a 4xx.
 
-    A prompt one shows that the request did not run. A late one may be from a gateway that blocked the result.
+    If that came promptly, the request did not run. If it came late, it may be from a gateway that blocked the result.
     """
 
     kind, fate = "rejected", Fate.REJECTED
@@ -82,7 +82,7 @@ class Unanswered(UpstreamFailure):
 
 
 class Oversized(Unanswered):
-    """The answer is past a limit, so asking again is no use."""
+    """The upstream's answer is over a limit on size or nesting, so asking for it again is no use."""
 
     fate = Fate.OVERSIZED
 

@@ -32,7 +32,7 @@ class Channel(asyncio.BufferedProtocol):
 
     transport: asyncio.Transport
     forward_proxy: httpx.URL | None = None
-    """The forward proxy that reads this connection's requests. None if the server reads them, as through a tunnel."""
+    """The forward proxy to which requests are addressed. None on a direct connection, or one through a tunnel."""
 
     def __init__(self, on_idle: Callable[["Channel"], None], on_lost: Callable[["Channel"], None]) -> None:
         self._on_idle, self._on_lost = on_idle, on_lost
@@ -67,7 +67,7 @@ class Channel(asyncio.BufferedProtocol):
             self.transport.abort()
 
     def _write(self) -> None:
-        """Write the next piece of a large body. One piece a turn keeps a fast upstream from monopolising the loop."""
+        """Write the next piece of a large body: one for each turn of the event loop, so that other work can run too."""
         if self._unsent and self._writable and not self.transport.is_closing():
             piece, self._unsent = self._unsent[:_WRITE_BYTES], self._unsent[_WRITE_BYTES:] or None
             self.transport.write(piece)
@@ -185,7 +185,7 @@ class Response(httpx.AsyncByteStream):
                 timer.cancel()
 
     def _time_out(self) -> None:
-        if self._arrival and not self._arrival.done():  # Data may have come in the same turn of the loop.
+        if self._arrival and not self._arrival.done():  # Do not time out if data arrived just before this timer ran.
             self._fail(TimeoutError())
 
     def _fail(self, error: Exception) -> None:

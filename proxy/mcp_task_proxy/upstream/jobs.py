@@ -1,4 +1,4 @@
-"""Calls of a job. A server's start, status and result tools are made to look like one task."""
+"""Runs jobs. A job is work that a server offers as start, status and result tools, made to look like one task."""
 
 import asyncio
 import re
@@ -54,7 +54,7 @@ class JobDriver:
         self._starts: set[asyncio.Future[None]] = set()
         """One future for each call of a start tool that has not been answered yet."""
         self._final_statuses: LRUCache[str, Object] = LRUCache(_STATUSES_KEPT)
-        """By call id, a job's final status that was read during a mere test of a client's credentials.
+        """By call id, a job's final status that was read by a poll made only to test a client's credentials.
 
         It is kept for the next real poll, because some servers give a job's output only once.
         """
@@ -140,9 +140,9 @@ class JobDriver:
 
     async def _ending(self, link: Link, job: JobSettings, state: str, message: str, status: Object) -> Task:
         if self._starts:
-            # A server that has restarted may have given this job's id to a new job, whose status this would then be. So
-            # wait for the unanswered calls of start tools. If one returns the same id, the proxy ends this older call,
-            # which then cannot take the new job's result for its own.
+            # A restarted server may have reused this job's id for a new job, and then this final status is the new
+            # job's. So wait briefly for any start tool that is being called. If one returns the same id, the proxy ends
+            # this older call before it can take the new job's result.
             await asyncio.wait(self._starts, timeout=_STARTS_SECONDS)
         if link.call.cancel_sent and job.cancel and not job.has_succeeded(state):
             return Task(link.call.task_id, "cancelled", message)

@@ -150,7 +150,7 @@ class LegacyDriver:
             return task
         stream = self._open_streams.get(call.id)
         body = stream.result() if stream and stream.done() else None
-        if task is None:  # A server may drop a task as soon as it has sent its result.
+        if task is None:  # The server may have deleted the task right after sending its result on the open stream.
             return legacy_tasks.with_outcome(Task(call.task_id, "completed"), body) if body else None
         if task.status not in ("completed", "failed"):
             has_question = task.status == "input_required" and not (body or (stream and not stream.done()))

@@ -241,8 +241,9 @@ async def _first_answer(resuming: Coroutine[Any, Any, Object], on_session_stream
 def _answer_to(id: int | str, method: str, status: int, message: jsonrpc.Request | jsonrpc.Response) -> Object:
     """Return the body of `message` if it answers the request, and otherwise raise `Malformed`.
 
-    Under an HTTP error status, a message counts only if it has the request's id, or is a 400 for `initialize`. Any
-    other, such as "session not found", comes from the server's HTTP layer, so the caller goes by the status.
+    With an HTTP error status, a message counts as the answer only if it has the request's id, or is a 400 for
+    `initialize`. Any other error, such as "session not found", comes from the server's HTTP layer. The caller then
+    classifies the failure by its HTTP status.
     """
     if status == 200 or (status == 400 and method == "initialize") or has_id(message, id):
         return answer_to(id, message)

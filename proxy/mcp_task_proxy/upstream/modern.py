@@ -167,7 +167,7 @@ def _for_job(params: Object, role: str) -> Object:
 
 
 def _asks_nothing(result: Object) -> bool:
-    """Whether an `input_required` result has no question and no state, so that the next round would change nothing."""
+    """Whether an `input_required` result has no question and no state, so the next request would just be the same."""
     return not members(result.get("inputRequests")) and is_null(result.get("requestState"))
 
 

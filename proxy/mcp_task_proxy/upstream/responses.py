@@ -54,7 +54,7 @@ class Answer(NamedTuple):
 def answer_to(request_id: int | str, message: jsonrpc.Request | jsonrpc.Response) -> Object:
     """The body of `message`, if it answers the request. Raises `Malformed` otherwise.
 
-    An error counts whatever its id, because a server that could not read the request does not know that id.
+    An error response is accepted with any id, because a server that could not read the request does not know that id.
     """
     if isinstance(message, jsonrpc.Response) and ("error" in message.body or has_id(message, request_id)):
         return message.body
@@ -98,7 +98,8 @@ async def answer_in_stream(
 async def _read_to_end(events: AsyncGenerator[sse.Event, None], answer: sse.Event) -> None:
     """Wait briefly for the stream to end after its answer, so that the connection can be reused.
 
-    This is skipped after a large answer, because reading on would release the answer's room in the memory budget.
+    This is skipped after a large answer, because reading further would free its share of the memory budget while the
+    answer is still in memory.
     """
     if len(answer.data) <= SMALL_BYTES:
         with suppress(TimeoutError, UpstreamFailure):

@@ -185,19 +185,21 @@ class Upstream:
                     await (await self.http.open("DELETE", of_session)).close()
 
     async def may_be_legacy(self, headers: Headers) -> bool:
-        """Whether the upstream may be legacy, so that a request outside the proxy's own sessions should be relayed.
+        """Whether the upstream may be legacy, in which case a legacy client's request is relayed instead of translated.
 
-        If a `server/discover` probe cannot tell, this returns True, since a modern server would simply refuse the
-        request.
+        If a `server/discover` probe cannot tell, this returns True. That is safe, since a modern server would simply
+        refuse the relayed request.
         """
         if self.era in (Era.UNKNOWN, Era.DOUBTED):
             await self._looks_legacy(headers)
         return self.era is not Era.MODERN
 
     async def has_turned_legacy(self, headers: Headers) -> bool:
-        """Whether the modern server behind the proxy's own sessions has been replaced by a legacy one.
+        """Whether the server, which was modern when the proxy gave its clients sessions, has been replaced by a legacy
+        one.
 
-        A probe has to confirm that, and it is made only once an earlier answer has suggested it.
+        A `server/discover` probe has to confirm that. It is sent only once an earlier answer has looked like a legacy
+        server's.
         """
         return self.era in (Era.LEGACY, Era.DOUBTED) and await self._looks_legacy(headers)
 
@@ -256,7 +258,8 @@ class Upstream:
                 if incoming.may_have_result:
                     answer = HttpAnswer(status, incoming.headers)
                     raise Unanswered(f"{problem}, but {error}", answer, unread=data) from error
-        # Pass no `unread`, which would be stored for the operator: an error page may echo the request's credentials.
+        # The body is not given as the failure's `unread`, which is stored for the operator to see, since an error page
+        # may echo the request's credentials.
         raise self.failure(problem, HttpAnswer(status, incoming.headers, bytes(data[: limits.MIB]), incoming.waited))
 
     def failure(self, problem: str, answer: HttpAnswer) -> UpstreamFailure:
