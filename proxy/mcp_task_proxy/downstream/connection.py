@@ -267,8 +267,7 @@ class Connection(HttpToolsProtocol):
                 self.transport.write_eof()
 
     def eof_received(self) -> None:
-        """The client has closed its side, so resolve `_receipt`, the future that tells whether a large response
-        arrived.
+        """The client has closed its side, so resolve `_receipt`, the future that tells if a response arrived.
 
         None means that it arrived, which a clean close usually shows. But a client that leaves early may close cleanly
         too. So with bytes still in transit the value is 0, which means "lost, 0 seconds after the last byte was sent".

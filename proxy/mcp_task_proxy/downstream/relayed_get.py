@@ -86,8 +86,7 @@ class _ClientStream(StreamLoop):
     async def _begin_like_upstream(self) -> float | None:
         """Start the response with the upstream's status and headers. If those have not come, return when to look again.
 
-        Some servers send no headers before their first event, so once that time has passed an event stream is begun
-        anyway.
+        Some servers send no headers before their first event, so after that time an event stream is begun anyway.
         """
         reply, feed, stream = self._reply, self._feed, self._stream
         begin_at = min(reply.began_at + stream.deadlines.keepalive, stream.end_at(resumable=False))

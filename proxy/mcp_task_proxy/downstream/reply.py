@@ -77,8 +77,7 @@ class Reply:
     def survived(self) -> float:
         """How long the connection is known to have worked, in seconds from the request's arrival.
 
-        That is up to the last write that was not soon followed by a hang-up. It is used to estimate a gateway's
-        timeout.
+        That is up to the last write that was not soon followed by a hang-up. A gateway's timeout is estimated from it.
         """
         outlived = self.clock.now() > self._unconfirmed_at + _HANG_UP_SECONDS
         return (self._unconfirmed_at if outlived else self._survived_at) - self.began_at

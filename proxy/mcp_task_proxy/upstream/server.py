@@ -195,11 +195,9 @@ class Upstream:
         return self.era is not Era.MODERN
 
     async def has_turned_legacy(self, headers: Headers) -> bool:
-        """Whether the server, which was modern when the proxy gave its clients sessions, has been replaced by a legacy
-        one.
+        """Whether the server, modern when the proxy gave its clients sessions, has been replaced by a legacy one.
 
-        A `server/discover` probe has to confirm that. It is sent only once an earlier answer has looked like a legacy
-        server's.
+        A `server/discover` probe has to confirm that. It is sent only after an answer that looked like a legacy one's.
         """
         return self.era in (Era.LEGACY, Era.DOUBTED) and await self._looks_legacy(headers)
 
