@@ -69,8 +69,7 @@ class Reply:
 
     @property
     def ends_with_others(self) -> bool:
-        """Whether this answer goes into a batch's JSON array, which the client cannot read until all answers are in
-        it."""
+        """Whether this answer goes into a batch's JSON array, which the client cannot read until it is complete."""
         return False
 
     @property
