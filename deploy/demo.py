@@ -9,7 +9,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 from gateway import gateway
@@ -35,9 +36,15 @@ def url_at(port: int) -> str:
     return f"http://127.0.0.1:{port}/mcp"
 
 
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def is_serving(port: int) -> bool:
+    """Whether a request gets any answer. An open port is not enough, since `adapt` opens it before its server is up."""
+    try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=START_SECONDS)) as probe:
+            probe.request("GET", "/healthz")
+            probe.getresponse()
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
@@ -57,7 +64,7 @@ def serving(name: str, command: list[str | Path], port: int, folder: Path) -> It
     ):
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not is_listening(port):
+            while not is_serving(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"The {name} did not start:\n{log.read_text()}")
                 time.sleep(0.05)
@@ -67,26 +74,38 @@ def serving(name: str, command: list[str | Path], port: int, folder: Path) -> It
 
 
 async def call(tool: str, board: str, port: int, meanwhile: Callable[[Show], None] = lambda show: None) -> bool:
-    """Call the tool through a gateway as a client without tasks does, print what happens, and say whether it worked."""
-    started = time.monotonic()
+    """Call the tool through a gateway as a client without tasks does, print what happens, and say whether it worked.
+
+    `meanwhile` runs in a thread once `adapt` has made the call a task.
+    """
+    started, is_a_task = time.monotonic(), asyncio.Event()
 
     def show(text: str) -> None:
         print(f"   {time.monotonic() - started:4.1f} s  {text}", flush=True)
 
     async def show_progress(progress: float, total: float | None, message: str | None) -> None:
         show(message or "Working")
+        # A percentage appears only in the status of a task that `adapt` has made.
+        if message and "%" in message:
+            is_a_task.set()
+
+    async def interrupt() -> None:
+        await is_a_task.wait()
+        await asyncio.to_thread(meanwhile, show)
 
     async with (
         gateway(port, WRITE_TIMEOUT, on_cut=lambda: show("The gateway cuts the response")) as gateway_port,
         Client(url_at(gateway_port), mode="legacy") as client,
     ):
+        interruption = asyncio.create_task(interrupt())
         try:
             arguments = {"board": board, "seconds": OPERATION_SECONDS}
-            calling = client.call_tool(tool, arguments, progress_callback=show_progress)
-            result, _ = await asyncio.gather(calling, asyncio.to_thread(meanwhile, show))
+            result = await client.call_tool(tool, arguments, progress_callback=show_progress)
         except MCPError as error:
             show(f"Failed: {error}")
             return False
+        if is_a_task.is_set():
+            await interruption
     show(f"{'Failed' if result.is_error else 'Result'}: {result.content[0].text}")
     return not result.is_error
 
@@ -132,9 +151,7 @@ def show_stdio_server(folder: Path) -> None:
         first_proxy = running.enter_context(serving("proxy", serve_command, proxy, folder))
 
         def kill_and_restart_proxy(show: Show) -> None:
-            while "call held" not in (folder / "adapter.log").read_text() and time.monotonic() < deadline:
-                time.sleep(0.05)
-            time.sleep(2)
+            time.sleep(1)  # The pause lets the proxy store the task's id, which the next proxy needs.
             first_proxy.kill()
             first_proxy.wait()
             show("The proxy is killed with SIGKILL")
@@ -143,7 +160,6 @@ def show_stdio_server(folder: Path) -> None:
 
         print(f"\n4. A stdio server with no tasks: ... -> proxy -> adapt at {url_at(adapter)} -> server")
         print("   Its tool blocks. `adapt` holds the pipe, so the flash outlives the proxy.")
-        deadline = time.monotonic() + START_SECONDS
         if not asyncio.run(call("flash", "board-3", proxy, meanwhile=kill_and_restart_proxy)):
             sys.exit(f"\nThe adapter's log:\n{(folder / 'adapter.log').read_text()}")
 
