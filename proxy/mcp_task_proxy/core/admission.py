@@ -1,6 +1,6 @@
-"""Whether a request that is no retry of an earlier call may become a call, and must be stored before it is sent.
+"""Decides whether a request that repeats no earlier call may become a call, and whether it is stored before it is sent.
 
-The checks raise `Refused`. Whose turn it is to use a locked device is decided in `locks`.
+The checks raise `Refused`. Whose turn it is to use a locked board is decided in `locks`.
 """
 
 from typing import NamedTuple
@@ -45,10 +45,10 @@ def tries_to_record(ticket: Ticket, policy: Policy, *, is_known_slow: bool) -> b
 
 
 def check_joining(earlier: Call, *, client_has_left: bool, is_current: bool) -> None:
-    """Raise `Refused` if a retry whose client has already left should not be attached to the finished call `earlier`.
+    """Raise `Refused` if a retry's client has already left, and the result of `earlier` may have been delivered.
 
-    `is_current` is whether this replica has read all that the others had stored when the retry arrived. If not, another
-    replica may have delivered the result, and attaching the retry would mark it as undelivered again.
+    Attaching the retry would mark that result as undelivered again. Another replica may have delivered it unless
+    `is_current`, which says that this replica has read all that the others had stored when the retry arrived.
     """
     if client_has_left and earlier.outcome and not is_current:
         raise Refused("the client left before it could join an identical call")

@@ -1,4 +1,4 @@
-"""The words of the proxy's own answers to clients. A model decides from them whether to run the tool again."""
+"""The text of the proxy's own answers to clients. An agent's LLM reads it to decide whether to run the tool again."""
 
 from datetime import UTC, datetime
 from enum import Enum
@@ -80,9 +80,9 @@ def _result_for(call: Call, ticket: Ticket, result: Object) -> Object:
 
 
 def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
-    """The answer for a result that is out of date, because a later call has used the same board (locked device).
+    """Build the answer for a result that is out of date, because a later call has used the same board.
 
-    It is an error that quotes the old result, so that a model does not take that for the board's present state.
+    The answer is an error that quotes the old result, so that an agent does not take it for the board's present state.
     """
     words = (
         f"The same call was started at {_facts(call)['startedAt']} and has finished, but what it acts on has been used "
@@ -98,8 +98,8 @@ def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
 def will_join(call: Call, ticket: Ticket) -> bool:
     """Whether a retry of the ticket's request would get this call's result, and not run the tool again.
 
-    A caller with neither a session nor a JWT is known only by its credentials. A parked call is waiting for new
-    credentials, and a retry that brought them would look like another caller's.
+    The proxy must recognize the retry's caller. It cannot if the call is waiting for new credentials (PARKED), and the
+    caller has no session or JWT subject that would link the new credentials to the old.
     """
     recognizable = ticket.session or ticket.subject or call.phase is not Phase.PARKED
     return bool((ticket.keys or (call.awaited and ticket.tags)) and recognizable)
@@ -184,7 +184,8 @@ def problem(
 def _about(call: Call, ticket: Ticket, kind: str, words: str, repeat: Repeat, error: Object | None = None) -> Object:
     if call.task_id:
         words += f". Task id: {call.task_id}"
-        # A task has no status for an unknown outcome, so servers report "failed", which would contradict these words.
+        # MCP has no task status for an unknown outcome, so servers report "failed". That status is left out, since it
+        # would contradict the message that the outcome is unknown.
         if not (call.outcome is Outcome.UNKNOWN and call.status == "failed"):
             words += f". Latest status: {_because(call.status, call.message)}"
     return problem(call.method, REVISIONS[ticket.revision], kind, words, repeat, _facts(call) | (error or {}))

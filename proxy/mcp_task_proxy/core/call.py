@@ -3,17 +3,18 @@
     QUEUED ⇄ SENDING ⇄ ASKING          POLLING ⇄ PARKED, UNREACHABLE          any → FINISHED
                 └──────────────────────────┘
 
-The rules that keep the promises:
+These rules make sure that a tool runs at most once, and that no result is lost:
 
-- The request goes upstream only in SENDING, and once it has gone only an answered ASKING leads back there. A call
-  that is QUEUED in the store has not been sent. Any other whose replica dies before it has a task, or a stream to
-  resume, is finished as "unknown", and never sent again.
+- The request goes upstream only in SENDING. It goes again only to answer the upstream's questions (ASKING), or on
+  proof that the tool did not run.
+- A call that is stored as QUEUED has not been sent. In any later phase, a call whose replica dies before there is a
+  task or a stream to resume is finished as "unknown", and is never sent again.
 - Only the upstream ends a task. A client leaving, a restart or an outage changes who polls and when.
 - A result counts as delivered only when the newest ticket (client request) gets it. An older one may belong to a
   client that timed out without cancelling or hanging up, and is about to call again.
 - A client's cancel counts only if nobody else is waiting.
-- Events race with each other, so one that comes in a phase for which `_TABLE` has no row is late, and is ignored.
-  An event with no row at all is a bug, and raises.
+- Events race with each other, so an event is ignored as late if `_TABLE` has no row for it in the call's phase.
+  An event with no row for any phase is a bug, and raises.
 """
 
 from collections.abc import Callable
@@ -97,8 +98,8 @@ def _attach(call: Call, event: on.Attached, now: float) -> bool:
 def _was_asked_back(ticket: Ticket, now: float) -> bool:
     """Whether the proxy recently answered this ticket (client request) by telling its client to call again.
 
-    The client's next request then continues the same wait, so it is not warned that the result is out of date, even if
-    another call has used the device meanwhile.
+    The client's next request then only continues its wait. So its result gets no warning that it is out of date, even
+    if another call has used the board meanwhile.
     """
     return (
         ticket.closing in (Closing.HANDED_OFF, Closing.RESEND)
@@ -110,9 +111,9 @@ def _was_asked_back(ticket: Ticket, now: float) -> bool:
 def _learn_limit(call: Call, ticket: Ticket, now: float) -> None:
     """Lower the call's `stream_limit` after a gateway broke off a stream, so that the proxy ends later ones in time.
 
-    The stream's age when it broke overstates the gateway's timeout, because a gateway written in Go hangs up only at
-    the next write. So the limit is 90% of the stream's age at the last write that got through or, if that is unknown,
-    half of the time since the stream opened.
+    The stream's age when it broke may be more than the gateway's timeout, because some gateways (those built on Go's
+    HTTP server) hang up only at the next write. So the limit is 90% of the stream's age at the last write that got
+    through or, if that is unknown, half of the time since the stream opened.
     """
     limit = (now - ticket.opened_at) / 2 if ticket.replica or ticket.survived is None else 0.9 * ticket.survived
     call.stream_limit = max(min(limit, call.stream_limit or limit), SHORTEST_STREAM_SECONDS)
@@ -172,8 +173,9 @@ def _close(call: Call, event: on.Closed, now: float) -> bool:
 def _overrules(event: on.Closed, ticket: Ticket) -> bool:
     """Whether this event may change the record of how a ticket (client request) ended.
 
-    Only DELIVERED can be changed: by an event which shows that the client missed the answer, such as its timeout, or by
-    the delivery of the real outcome after a provisional "unknown" (`told_interrupted`). A cancel changes nothing.
+    Only the ending DELIVERED may be changed, and not by a cancel. It is changed if the event shows that the client
+    missed the answer, as its timeout does. It is also changed if the client was first told "unknown"
+    (`told_interrupted`), and has now been given the real outcome.
     """
     if ticket.closing is not Closing.DELIVERED or event.closing in (Closing.WITHDRAWN, Closing.UNANSWERABLE):
         return False
@@ -295,9 +297,9 @@ def _add_questions(call: Call, requests: Object) -> bool:
     new = [key for key in requests if key not in known]
     for key in new:
         call.asked += 1
-        # `ref` is the name by which an answer refers to its question, and all replicas must agree on it. A task never
-        # reuses a key, so a digest of the key serves. Before there is a task, keys may be reused, but only one replica
-        # sees the questions, so `ref` is left empty and defaults to the question's number.
+        # A client's answer names its question by `ref`, so all replicas must give a question the same one. A task never
+        # reuses a question's key, so a digest of the key will do. Before there is a task, keys may be reused, but only
+        # one replica sees the questions. `ref` is then left empty, and defaults to the question's number.
         ref = "k" + digest(b"question", key)[:12] if call.task_id else ""
         call.questions.append(Question(call.asked, key, detached(requests[key]), ref))
     call.rounds += bool(new)
@@ -342,9 +344,9 @@ def _report(call: Call, event: on.Reported, now: float) -> bool:
     call.message = call.message if task.message is None else task.message
     call.poll_seconds = call.poll_seconds if task.poll_seconds is None else task.poll_seconds
     wanted = {} if call.gives_handle else task.input_requests
-    # Questions (requests for input) that this task status does not list are forgotten, and are asked again if a later
-    # one lists them. Answered ones are kept, because a slow poll's status may be older than the question. `pushed` ones
-    # are kept too: a legacy upstream sent those as requests of its own, so no status lists them.
+    # The task no longer wants the input that its status does not list, so those questions are dropped. Answered ones
+    # are kept, because the status may come from a slow poll and be older than the question. `pushed` ones are kept too:
+    # a legacy upstream sent them as requests of its own, so no status lists them.
     withdrawn = [each for each in call.questions if not (each.answered or each.pushed or each.key in wanted)]
     for question in withdrawn:
         call.questions.remove(question)

@@ -41,8 +41,8 @@ class Cancel(NamedTuple):
             and (not ticket.closing or (ticket.closing is Closing.DELIVERED and self._is_timeout(ticket)))
             and canonical(Raw(ticket.request_id)) == self.request_id
         ]
-        # A call that turns out to be a retry (`repeat_of`) passes its ticket to the call that it retries. The ticket is
-        # then in both records, and the earlier call is preferred because it has the result.
+        # A request is in two calls' records if its own call turned out to be a retry (`repeat_of`), and it moved to the
+        # earlier call. The earlier call is preferred, because it has the result.
         return max(
             matches, key=lambda each: (each[1].closing is None, each[1].asked_at, not each[0].repeat_of), default=None
         )
@@ -50,9 +50,9 @@ class Cancel(NamedTuple):
     def closing(self, call: Call, ticket: Ticket, access: Access) -> Closing | None:
         """Return how this cancel ends the ticket (the client's request), or None if it has no effect.
 
-        A cancel that only reports a client's timeout does not stop the operation. So it is accepted even with a renewed
-        token of the same user that the upstream cannot confirm. If it were ignored, the request would seem to be
-        waiting still, and the client's retry would be taken for a deliberate second call and run the tool again.
+        A cancel that only reports the client's timeout does not stop the operation, so it needs less proof of its
+        sender: an unconfirmed token of the same user is enough. If such a cancel were ignored, the client would seem to
+        be waiting still, so its retry would be taken for a deliberate second call and would run the tool again.
         """
         if self._is_timeout(ticket):
             is_renewed = access is Access.UNSURE and self.caller.user == call.user

@@ -26,7 +26,7 @@ class Client(Struct, frozen=True, omit_defaults=True, gc=False):
     default_deadlines: tuple[float, ...] = ()
     """The client's default timeouts for a call, in seconds.
 
-    There are several if frameworks with different timeouts look the same on the wire.
+    There is more than one if the proxy cannot tell apart several frameworks, each with its own timeout.
     """
     gives_up_silently: bool = False
     """At its timeout the client neither cancels nor hangs up, so it seems to be waiting still."""
@@ -50,7 +50,7 @@ class Client(Struct, frozen=True, omit_defaults=True, gc=False):
     def surely_resumes(self, revision: Revision) -> bool:
         """Whether the client can be relied on to resume a stream.
 
-        On the modern revision that is never assumed: `resumes` must be True.
+        A client of the modern MCP revision is relied on only if it is known to resume, that is, if `resumes` is True.
         """
         return bool(self.resumes) if revision.modern else self.can_resume(revision)
 
@@ -105,7 +105,8 @@ _JAVA = Client(resumes=False, default_deadlines=(20, 300), gives_up_silently=Tru
 
 # The first row that matches counts.
 TABLE = (
-    # This row is Python's mcp 1.23 to 1.x. On it, OpenAI Agents gives up at 5 s, CrewAI at 30 s and ADK 2.7 at 300 s.
+    # This row matches Python's mcp 1.x from 1.23 on. Of the frameworks that use it, OpenAI Agents gives up at 5 s,
+    # CrewAI at 30 s and ADK 2.7 at 300 s.
     Row(_PYTHON_1, name="mcp", agent="python-httpx/*", revision="2025-11-25"),
     # ADK releases after 2.7 give their own name, but not their MCP SDK's version. One that speaks a legacy revision may
     # use mcp 1.x, which gives up silently, or 2.x, which refuses large events, so it is assumed to do both.
@@ -113,7 +114,8 @@ TABLE = (
     Row(replace(_ADK, gives_up_silently=True), name="google-adk"),
     Row(Client(redirects=20), agent="python-httpx/*"),
     Row(_PYTHON_2, agent="python-httpx2/*"),
-    # Only early 1.x releases of Vercel's AI SDK follow redirects. Later ones look the same, so none is redirected.
+    # Only early 1.x releases of Vercel's AI SDK follow redirects. The proxy cannot tell those from later releases, so
+    # it redirects none.
     Row(_AI_SDK, name="ai-sdk-mcp-client"),
     Row(_AI_SDK, agent="*ai-sdk/*"),
     # mcp-remote is a bridge with no deadline of its own, and the client behind it is unknown.

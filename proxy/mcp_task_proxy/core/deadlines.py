@@ -5,13 +5,13 @@ from math import inf
 from mcp_task_proxy.settings import Settings
 
 IMMEDIATE_SECONDS = 2
-"""An upstream error within this time of the request counts as a refusal. After a later one, the tool may have run."""
+"""An upstream error within this time of the request counts as a refusal to run the tool. A later error does not."""
 
 
 class Deadlines:
     def __init__(self, settings: Settings) -> None:
         self.draining = False
-        """The proxy has been told to stop, so it starts no call, and ends the streams that can be resumed elsewhere."""
+        """The proxy is shutting down. It starts no calls, and ends the streams that clients can resume elsewhere."""
         self.drain_by = inf
         """The time at which a proxy that is shutting down ends even the responses that cannot be resumed."""
         self.configure(settings)
@@ -20,7 +20,7 @@ class Deadlines:
         self.keepalive = settings.keepalive_seconds
         self.reconnect = settings.reconnect_seconds
         self.stream_life = short_of(settings.max_stream_seconds, by=1)
-        """How long a response may last, to end safely inside the gateway's limit."""
+        """How long the proxy lets a response last. It is a little less than the gateway's limit, to be safe."""
         self.client_deadline = settings.client_deadline_seconds
         self.outage = settings.upstream_outage_seconds
         self.grace = min(IMMEDIATE_SECONDS, self.keepalive, self.stream_life / 2)

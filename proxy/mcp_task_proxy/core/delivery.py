@@ -17,7 +17,7 @@ from mcp_task_proxy.translate.revisions import REVISIONS
 
 _WATCH_SECONDS = 60
 _IDLE_SECONDS = 4
-"""A reset shows that an answer was lost only if the connection had been idle for less than this many seconds.
+"""A TCP reset shows that an answer was lost only if the connection had been idle for less than this many seconds.
 
 HAProxy also resets connections whose answers did arrive, but only after they have been idle for longer.
 """
@@ -25,7 +25,7 @@ _FRESH_SECONDS = 1
 
 
 class Head(NamedTuple):
-    """How much of the upstream's own HTTP answer the client gets."""
+    """The HTTP status to send to the client, and whether the upstream's headers and body are passed on with it."""
 
     status: int = 200
     passes_headers: bool = False
@@ -42,8 +42,9 @@ def head(call: Call, ticket: Ticket, upstream_status: int | None) -> Head:
     """
     if upstream_status is None or ticket.joined:
         return _OWN_HEAD
-    # The upstream's 4xx is kept for a modern client, which uses it to tell a modern server from a legacy one, and when
-    # nothing is translated. A legacy client would crash on a 4xx that only a modern server gives.
+    # The upstream's 4xx status is passed on if the client and the upstream both speak a legacy MCP revision, or if the
+    # client is modern, since it tells a modern server from a legacy one by that status. A legacy client would crash on
+    # the 4xx of a modern server.
     keeps_status = 400 <= upstream_status < 500 and (call.relayed or REVISIONS[ticket.revision].modern)
     if call.outcome is not Outcome.NOT_STARTED:
         return Head(upstream_status if keeps_status and call.outcome is Outcome.ERROR else 200, passes_headers=True)
@@ -53,7 +54,7 @@ def head(call: Call, ticket: Ticket, upstream_status: int | None) -> Head:
 
 
 def has_other_requests(ticket: Ticket, others: Iterable[Call], alive: Container[str], now: float) -> bool:
-    """Whether the client of this ticket (request) also waits on one of `others`, and so must not lose its session."""
+    """Whether the client that sent this request (`ticket`) is also waiting for one of the calls `others`."""
     tickets = (each for call in others for each in call.tickets)
     own = (each for each in tickets if (each.session, each.client) == (ticket.session, ticket.client))
     return any(each.is_waiting(alive, now) for each in own)
@@ -78,8 +79,8 @@ def watch_until(stream: Stream) -> float:
 def reset_shows_cut(stream: Stream, idle_seconds: float, now: float) -> bool:
     """Whether a TCP reset means that the answer was lost. `idle_seconds` have passed since its last byte was sent.
 
-    It does if the gateway resets the connection soon after that byte. It also does if the reset comes when the response
-    is as old as `max_stream_seconds`, since a connection that looks idle may still hold the answer in a socket buffer.
+    The answer was lost if the reset comes soon after that byte, or at the gateway's time limit (`max_stream_seconds`).
+    In the second case the connection may have looked idle while the answer was still in a socket buffer.
     """
     return idle_seconds < _IDLE_SECONDS or (_has_reached_limit(stream, now) and now <= _latest_limit(stream))
 

@@ -13,14 +13,17 @@ ABANDON_SECONDS = 30
 Such a client cancels by disconnecting, but a gateway's timeout looks the same.
 """
 HANDLE_SECONDS = 5
-"""After a cancel, how long the proxy waits for a task id to cancel by, before it hangs up on the upstream."""
+"""If a call is cancelled before it has a task, the proxy waits this long for a task id to cancel, and then hangs up."""
 PARKED_SECONDS = 24 * 3600
 _ANSWER_SECONDS = 2
-"""How long a replica that takes polling over waits for client input held by the previous one, before it asks again."""
+"""After taking over a task, a replica waits this long for the client's answers, which the previous replica had.
+
+If they do not come, it asks the client its questions again.
+"""
 
 
 class Standing(NamedTuple):
-    """What one replica knows, and has, that bears on its duties for a call."""
+    """The facts about one replica that decide what it should do for a call."""
 
     replica: str
     heard: frozenset[str]
@@ -54,7 +57,7 @@ def claims(call: Call, here: Standing) -> bool:
 
 
 def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
-    """The next event that the passing of time brings, and when it is due. The time is infinite if there is none."""
+    """Return when the call's next timed event is due, and that event, or (infinity, None) if it has none."""
     # Only the replica that polls the task tells its clients that the upstream is unreachable. So another replica with a
     # waiting client takes polling over, or that client would never get an answer.
     is_stranded = call.phase is Phase.UNREACHABLE and here.has_client and call.poller != here.replica
@@ -71,8 +74,8 @@ def next_event(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     by_choice = (
         cut and REVISIONS[ticket.revision].modern and not ticket.client.timed_out(ticket.left_at - ticket.asked_at)
     )
-    # A parked call is not cancelled, because the proxy lacks the credentials to send the cancel with. The task would go
-    # on, and the client's retry would start a second one.
+    # A modern client cancels by disconnecting. But a parked call is not cancelled for that, because the proxy has no
+    # valid credentials to send the cancel with. The task would go on, and the client's retry would start a second one.
     if by_choice and not (call.keep_on_cancel or call.gives_handle or call.phase is Phase.PARKED):
         event = on.Closed(ticket.id, Closing.WITHDRAWN, "it disconnected and did not return", here.heard)
         return max(ticket.left_at, here.in_touch_since) + ABANDON_SECONDS, event

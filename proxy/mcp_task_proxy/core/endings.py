@@ -19,14 +19,14 @@ from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, IN_DOUBT_PREFIX, NOT_ST
 from mcp_task_proxy.wire.values import Object, boolean, items, member, size, text
 
 INTERRUPTED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERRUPTED)
-"""The ending of a call whose sending process stopped before the upstream had given a task or an answer."""
+"""The event that ends a call if the process that sent it stops before the upstream has given a task or an answer."""
 CRASHED = on.Ended(Outcome.UNKNOWN, reason=Reason.INTERNAL_ERROR)
 
 _REFUSALS = (METHOD_NOT_FOUND, INVALID_PARAMS, HEADER_MISMATCH, MISSING_REQUIRED_CLIENT_CAPABILITY)
 _TIMEOUT_CODES = (-32001, 408, 504)
 """The error codes that MCP SDKs give to their own timeouts.
 
-Some servers use -32001 for "not found", so these codes count as timeouts only in an error that comes late.
+Some servers use -32001 for "not found", so these codes count as timeouts only if the error was slow to come.
 """
 _SDK_GAVE_UP = re.compile(
     r"(MCP error -?\d+: )*(Request ('\S+' )?timed out|Connection closed|Maximum total timeout exceeded"
@@ -87,7 +87,7 @@ def after_failure(call: Call, failure: Failure, waited: float) -> on.Ended:
 
 
 def after_answer(call: Call, body: Object, waited: float, *, takes_tasks: bool) -> Ending:
-    """The ending of a call that the upstream answered with a `result` or an `error`, and not with a task."""
+    """Return how a call ends when the upstream has answered it with a `result` or an `error`, and not with a task."""
     is_late = waited > IMMEDIATE_SECONDS
     if doubt := _doubt(call, body, is_late=is_late):
         return doubt
@@ -107,7 +107,8 @@ def after_report(call: Call, task: Task, *, polled: bool) -> Ending | None:
     lacks the result or error, this returns None, so that a poll fetches it.
     """
     if task.status == "cancelled":
-        # For a call with no real task, the status means only that a cancel was sent, not that the tool has stopped.
+        # A `taskless` call has no task at the upstream, and the proxy makes up its status. "cancelled" then means only
+        # that a cancel was sent, and not that the tool has stopped.
         reason = Reason.HUNG_UP if call.taskless else Reason.UNCONFIRMED if task.in_doubt else None
         return Ending(on.Ended(Outcome.CANCELLED, reason=reason))
     if task.status not in ("completed", "failed"):

@@ -1,4 +1,4 @@
-"""All that can happen to a call."""
+"""The events that can happen to a call. The module `call` says what each one does to the call's record."""
 
 from msgspec import Raw, Struct
 
@@ -65,7 +65,7 @@ class Answered(Event, frozen=True):
     answer: Raw
 
 
-# These events come from the operator.
+# These events come from an operator, or from the clock.
 
 
 class CancelOrdered(Event, frozen=True):
@@ -80,7 +80,7 @@ class Released(Event, frozen=True):
     """An operator, or `lock_expiry_seconds`, has freed the call's lock, whether or not its operation has stopped."""
 
     board: str = ""
-    """The key of the one board (locked device) to free. If it is empty, all the call's boards are freed."""
+    """The key of the one board to free. If it is empty, all the call's boards are freed."""
     expired: bool = False
 
 
@@ -94,7 +94,7 @@ class InputRequired(Event, frozen=True):
 
 
 class Pushed(Event, frozen=True):
-    """A legacy upstream sent the client a request, such as an elicitation. It stays open until `AnswersSent`."""
+    """A legacy upstream sent the client a question, such as an elicitation, as a JSON-RPC request of its own."""
 
     key: str
     request: Raw
@@ -128,7 +128,7 @@ class AnswersSent(Event, frozen=True):
 
 
 class AnswersLost(Event, frozen=True):
-    """The client's input went to the replica that polled before, and reached neither the upstream nor this replica."""
+    """The client's answers to the upstream's questions were lost when another replica took over polling the task."""
 
 
 class CancelSent(Event, frozen=True):
@@ -178,9 +178,10 @@ class Queued(Event, frozen=True):
 
 
 class TurnTaken(Event, frozen=True):
-    """The call leaves the queue, since this replica knows of no other call that has its locks.
+    """The call leaves the queue, since this replica knows of no other call that has locked its boards.
 
-    Its request is sent only after this change has been stored, and the other replicas' records show no such call.
+    The request is not sent yet. First this change is stored, and the other replicas' records are checked for such a
+    call.
     """
 
     streak: int = 0
@@ -193,7 +194,7 @@ class Locked(Event, frozen=True):
 
 
 class Superseded(Event, frozen=True):
-    """A later call has been given this call's board (locked device), or its place in the queue."""
+    """A later call has used this call's board, or has taken over the place that this call had in the board's queue."""
 
 
 class Held(Event, frozen=True):
@@ -234,7 +235,7 @@ class Merged(Event, frozen=True):
 
 
 class Expired(Event, frozen=True):
-    """The call is forgotten, with its outcome undelivered or still unknown."""
+    """The proxy has stopped keeping the call, although no client got its outcome, or it never had one."""
 
 
 class InternalError(Event, frozen=True):

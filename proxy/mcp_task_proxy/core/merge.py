@@ -1,8 +1,8 @@
-"""Merging two replicas' copies of a call's record into one.
+"""Merges two replicas' copies of a call's record into one.
 
 Each replica changes its own copy, and merges the stored copy into it when they differ. A merge loses nothing that
-either copy knew, and merging again changes nothing. So the same remedy, merge and write again, serves for a refused
-write, a write that may not have been committed, and an emptied store.
+either copy knew, and merging again changes nothing. So it is always safe to merge and write again: after a write was
+refused, after one that may not have been committed, and after the store was emptied.
 """
 
 from msgspec.structs import replace
@@ -11,7 +11,10 @@ from mcp_task_proxy.core.record import WITH_PAYLOAD, Call, Closing, Question, Ti
 
 
 def merge(ours: Call, stored: Call, replica: str) -> Call:
-    """Combine `ours`, the copy at `replica`, with the stored one. Ties go to `stored`, which every replica sees."""
+    """Combine `ours`, this `replica`'s copy of a call, with the stored copy.
+
+    Where neither is further along, the stored copy wins, so that all replicas reach the same result.
+    """
     if stored.interrupted and ours.poller == replica and not ours.outcome and not ours.task_id:
         ours = _revived(ours, stored)
     ahead, behind = (ours, stored) if _progress(ours) > _progress(stored) else (stored, ours)
@@ -49,10 +52,10 @@ def merge(ours: Call, stored: Call, replica: str) -> Call:
 
 
 def _revived(ours: Call, stored: Call) -> Call:
-    """Return our copy, changed to outrank a stored one in which a peer took this replica for dead and ended the call.
+    """Return our copy of a call, changed so that a merge prefers it to the stored one.
 
-    That peer dropped any input that the client gave it. So the unanswered questions get higher numbers, which makes
-    them count as not yet sent to the client.
+    Another replica wrongly took this one for dead, ended the call in the store, and dropped any answers that the client
+    sent it. So the unanswered questions get new, higher numbers, which makes the proxy ask the client again.
     """
     questions = [each if each.answered else replace(each, number=each.number + ours.asked) for each in ours.questions]
     asked = max([ours.asked, *(each.number for each in questions)])
@@ -60,10 +63,11 @@ def _revived(ours: Call, stored: Call) -> Call:
 
 
 def _progress(call: Call) -> tuple[bool, bool, bool, int]:
-    """A sort key for how far a copy of a call has come.
+    """A sort key that tells which of two replicas' copies of a call is further along.
 
-    An outcome with a result or error ranks highest, then any other outcome except the provisional one given when the
-    sending replica seemed dead (`interrupted`), then having a task. The number of changes breaks ties.
+    A copy with the upstream's result or error ranks highest. Next is one with any other outcome, except the provisional
+    "unknown" of a call whose replica seemed dead (`interrupted`). Next is one with a task. The count of changes breaks
+    ties.
     """
     return call.outcome in WITH_PAYLOAD, bool(call.outcome) and not call.interrupted, bool(call.task_id), call.edition
 
@@ -73,8 +77,8 @@ def _tickets(ours: list[Ticket], stored: list[Ticket]) -> list[Ticket]:
     for ticket in ours:
         other = merged.get(ticket.id, ticket)
         latest, closed = max(other, ticket, key=_stream_progress), max(other, ticket, key=_finality)
-        # A ticket does not stay DELIVERED if either copy shows that the answer was broken off, or that the client has
-        # since opened a later stream.
+        # A request (ticket) stops counting as DELIVERED if either copy shows that its client missed the answer: the
+        # answer was broken off, or the client has resumed since.
         if closed.closing is Closing.DELIVERED and (latest.answer_cut or closed.stream < latest.stream):
             closed = latest
         merged[ticket.id] = replace(
@@ -107,8 +111,8 @@ def _merge_questions(merged: Call, behind: Call) -> None:
             if question.ref in behind.answers:
                 merged.answers.setdefault(question.ref, behind.answers[question.ref])
         elif not question.answered and question.number <= behind.asked and not behind.outcome:
-            # The other copy may have used this number for another question. A resuming client's event id holds the last
-            # number it saw, so this question could be skipped as seen. A new number makes sure that it is sent.
+            # The other copy may have sent the client a different question under this number. A client that resumes is
+            # sent only questions with a higher number than it has seen, so this question gets a new one.
             merged.asked, merged.edition = merged.asked + 1, merged.edition + 1
             question = replace(question, number=merged.asked)
         if question.settled:

@@ -16,9 +16,10 @@ _LONGEST_SHOWN = 256
 
 class Operation(NamedTuple):
     signatures: tuple[str, ...] = ()
-    """Digests of the tool and its arguments. The first leaves out arguments that are at their defaults.
+    """Digests of the tool and its arguments, by which a repeat of the call is recognized.
 
-    A second digests the arguments as the client spelled them. It matches a call made while the schema was not known.
+    The first leaves out arguments that equal their defaults. A second, if any, covers the arguments exactly as sent, so
+    that it matches an earlier call that was made before the tool's defaults were known.
     """
     lock: str = ""
     shown: dict[str, Raw] = {}  # noqa: RUF012
@@ -55,7 +56,7 @@ def format_1_signatures(secret: bytes, upstream_id: str, tool: str, arguments: J
 
 
 def effective_query(query: str, upstream_url: str) -> str:
-    """The parameters of a client's query that reach the upstream, sorted and decoded, so that spelling is ignored."""
+    """The parameters of a client's URL query that reach the upstream, sorted and decoded so that they compare equal."""
     configured = {key.lower() for key, _ in parse_qsl(urlsplit(upstream_url).query, keep_blank_values=True)}
     pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
     kept = sorted((pair for pair in pairs if pair[0].lower() not in configured), key=lambda pair: pair[0])

@@ -9,7 +9,7 @@ from mcp_task_proxy.core.record import Call, Outcome, Reason
 VANISH_SECONDS = 5
 """How long the upstream must keep answering "no such task" before the task counts as gone.
 
-Another of its workers, or a lagging database, may deny a task for a moment.
+One such answer is not enough, since it may come from a worker or a database that does not know of the task yet.
 """
 
 _DEFAULT_SECONDS = 1.0
@@ -103,8 +103,8 @@ class Polling:
         If it did not know the task, the cancel is sent again a few times, since another of its workers may know it.
         """
         self.cancel_misses += not knew_task
-        # While polls do not find the task either, a "no such task" does not count towards `_CANCEL_MISSES`, so the
-        # cancel is still being sent if the task reappears.
+        # While polls cannot find the task either, failed cancels do not count towards the limit `_CANCEL_MISSES`. So
+        # the proxy keeps sending the cancel, in case the task reappears.
         if call.missing_since:
             self.cancel_misses = min(self.cancel_misses, 1)
         return [on.CancelSent()] if knew_task or self.cancel_misses >= _CANCEL_MISSES else []
@@ -114,15 +114,15 @@ class Polling:
 
 
 def cancel_reached_server(failure: Failure) -> bool:
-    """Whether a cancel that got an error counts as sent: yes if the MCP server gave it, no if a gateway did (a 503)."""
+    """Whether a cancel that got a bad answer still reached the MCP server, and so need not be sent again.
+
+    The HTTP status tells: one such as 503 comes from a gateway in front of the server.
+    """
     return failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED) and failure.status in _SERVERS_OWN_STATUSES
 
 
 def _cause_of_vanishing(call: Call) -> str:
-    """Return a sentence that blames the task's `ttl`, if that had run out when the upstream began to deny the task.
-
-    Otherwise return the empty string, since the proxy can see no other cause.
-    """
+    """Explain why the upstream no longer knows the task, if its `ttl` had run out. Otherwise return an empty string."""
     if call.ttl_seconds is None or call.missing_since < call.started_at + call.ttl_seconds:
         return ""
     return (

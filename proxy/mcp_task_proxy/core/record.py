@@ -1,6 +1,7 @@
-"""A call's record. Its JSON form is the store's format: add fields with defaults, and rename none.
+"""A call's record. It is stored as JSON, so give each new field a default, and never rename a field.
 
-A field that can change also needs a rule in `merge`, unless it is in the group that `Call` labels the upstream's side.
+A field that can change also needs a rule in `merge`, which combines two replicas' copies of a record. The exception is
+the fields that `Call` groups as "the upstream's side", which are merged as one.
 """
 
 from collections.abc import Container
@@ -22,7 +23,7 @@ The part before it, as in "modern-job", names the code that talks to that kind o
 CUTS_BEFORE_SHORTENING = 2
 """After a large result has been broken off on its way this many times, clients get a shortened one instead.
 
-Once is not enough: that may be an accident, or the result may have been sent shortly before a gateway's timeout.
+A single failure does not show that the result is too large: it may have been sent just before a gateway's timeout.
 """
 
 _TICKETS_KEPT = 16
@@ -38,7 +39,7 @@ class Phase(StrEnum):
     """The upstream wants input before it starts."""
     POLLING = auto()
     PARKED = auto()
-    """Polling waits for the client to return with credentials."""
+    """The task is not being polled, because polls need the client's credentials and the proxy has no valid ones."""
     UNREACHABLE = auto()
     """Polls failed for `upstream_outage_seconds`, and have stopped. A client's retry of the call starts them again."""
     FINISHED = auto()
@@ -59,13 +60,13 @@ WITH_PAYLOAD = (Outcome.COMPLETED, Outcome.ERROR, Outcome.FAILED)
 
 
 class Reason(StrEnum):
-    """Why a call ended, where the proxy's later decisions depend on that. People read `Call.detail` instead."""
+    """The causes of a call's end that affect the proxy's later decisions. `Call.detail` has the text for people."""
 
     INTERRUPTED = auto()
     """The replica that sent the call stopped, or seemed dead, before the upstream had given a task or an answer."""
     INTERNAL_ERROR = auto()
     HUNG_UP = auto()
-    """A call with no task was cancelled by hanging up, which the tool may ignore."""
+    """The proxy cancelled a call that had no task by hanging up on the upstream. The tool may have run on."""
     FORGOTTEN = auto()
     """After a cancel the upstream no longer knew the task."""
     UNCONFIRMED = auto()
@@ -98,13 +99,13 @@ class Closing(StrEnum):
     WITHDRAWN = auto()
     """The client cancelled."""
     LEFT = auto()
-    """The client cancelled, but another still waits for the call."""
+    """The client cancelled its request, but the call goes on, because another client is still waiting for it."""
     UNANSWERABLE = auto()
     """The upstream asked for input that this client cannot give."""
     ASKED = auto()
     """A modern client was sent the upstream's questions in `input_required`, and answers them with a new request."""
     ROUND = auto()
-    """A modern client was sent `input_required` with no questions, only so that it comes back with a new request."""
+    """The client was sent `input_required` with no questions, which makes it go on waiting with a new request."""
     RESEND = auto()
     """The client was sent the JSON-RPC error code that makes its SDK retry the call by itself."""
     OUT_OF_CONTACT = auto()
@@ -120,7 +121,7 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     revision: str
     asked_at: float
     order: int = 0
-    """The ticket's place among those of its call. `asked_at` cannot tell, since replicas' clocks may disagree."""
+    """This request's position among the call's requests. `asked_at` cannot give that, as replicas' clocks differ."""
     client: Client = Client()
     session: str = ""
     """A digest of the client's session id. `identity` and `subject` are digests too."""
@@ -129,7 +130,7 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     tags: tuple[str, ...] = ()
     """Digests of the tool, its arguments and the caller. A retry has the same ones, and finds the call by them."""
     keys: dict[str, float] = {}
-    """The request's idempotency keys, as digests, each with the seconds for which it lasts after delivery."""
+    """The digests of the request's idempotency keys, each with the seconds for which it stays valid after delivery."""
     takes_tasks: bool = False
     """The client supports tasks: it is answered with the task's id, and polls by itself."""
     progress_token: str = ""
@@ -141,12 +142,12 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     Answering it does not extend the life of the call's idempotency keys.
     """
     round: int = 0
-    """How many `input_required` results led to this request."""
+    """How many times the client has been answered `input_required` in this call, before it sent this request."""
     stale: bool = False
-    """This request is a retry that came after another call got the device, so the result may be out of date."""
+    """This request is a retry, and another call has used the board since the first try, so the result may be stale."""
 
     stream: int = 0
-    """How many HTTP responses have served this request. The fields from here to `challenged` describe the latest."""
+    """How many streams (HTTP responses) this request has had. The fields down to `challenged` are about the latest."""
     replica: str = ""
     """The replica at which the stream is open, or was open when that replica died. Empty once the stream has ended."""
     opened_at: float = 0
@@ -159,13 +160,13 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     retry_seconds: float = 0
     """How long the client was told to wait before it resumes."""
     answer_cut: bool = False
-    """The stream's answer did not arrive whole, even if a copy of the record says that it was delivered."""
+    """The answer on this stream was broken off. This overrides another replica's record that it was delivered."""
     challenged: bool = False
-    """Since the stream ended, a resume has been answered 401, so that the client renews its token."""
+    """The client has tried to resume this stream and was answered 401, to make it renew its token."""
 
     closing: Closing | None = None
     reason: str = ""
-    """Why the ticket was closed, in words for people."""
+    """Why the request ended, as text for people to read."""
     told_interrupted: bool = False
     """The client was told `unknown` because the replica that sent the call seemed dead. The real outcome may follow."""
 
@@ -183,19 +184,18 @@ class Ticket(Struct, omit_defaults=True, gc=False):
 
 class Question(Struct, omit_defaults=True):
     number: int
-    """Numbers rise through a call, so that an SSE event id can name the last question that the client was sent."""
+    """The question's serial number in its call. An SSE event id has the last one sent, so a resume skips those seen."""
     key: str
     request: Raw
     ref: str = ""
     """The name by which an answer refers to this question. All replicas agree on it, even if `number` changes."""
     pushed: bool = False
-    """A legacy upstream sent this question as a JSON-RPC request. That and the client's reply are relayed unchanged."""
+    """A legacy upstream sent this question as a JSON-RPC request, which is relayed unchanged, as is the reply."""
     relayed: bool = False
-    """The session that made the call already got this question on its GET stream, so only other sessions are sent it.
-    """
+    """The session that made the call has had this question on its GET stream, so it is not sent the question again."""
     answered: bool = False
     settled: bool = False
-    """The upstream has the answer, or no longer wants one."""
+    """The upstream has received the client's answer to this question, or has withdrawn the question."""
 
     def __post_init__(self) -> None:
         self.ref = self.ref or str(self.number)
@@ -205,18 +205,21 @@ class Board(Struct, frozen=True, omit_defaults=True, gc=False):
     """One thing to lock, such as a device or a port, as named by a tool call's arguments."""
 
     key: str
-    """A digest of the argument values that name the board, which is the same however they are spelled."""
+    """A digest of the argument values that name the board. Case, spaces and the form of numbers do not affect it."""
     values: tuple[str, ...] = ()
     """The values that name the board, as the client spelled them, if `show_arguments` allows them to be stored."""
 
 
 class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Which boards (devices) a call locks, and on what terms. `queued_at` is set whenever the tool takes locks."""
+    """The boards that a call locks, and how long it may wait for them and keep them.
+
+    `queued_at` is 0 only if the tool has no lock configured.
+    """
 
     boards: tuple[Board, ...] = ()
     group: str = ""
     owner: str = ""
-    """A digest of the caller, for whom the locked devices stay reserved for `reserve_seconds` after the call."""
+    """A digest of the caller, for whom the locked boards stay reserved for `reserve_seconds` after the call."""
     queued_at: float = 0
     """The time by which the queue is ordered: the call's arrival, or that of an earlier call whose place it took over.
     """
@@ -224,11 +227,11 @@ class Locking(Struct, frozen=True, omit_defaults=True, gc=False):
     reserve_seconds: float = 0
     holds_after_cancel: bool = False
     behind: tuple[str, ...] = ()
-    """The ids of calls stored by an older release (format 2) that had one of these locks when this call arrived."""
+    """The ids of the calls that this one must wait for, because an older release had locked its boards for them."""
 
 
 class Call(Struct, omit_defaults=True):
-    """One request to the upstream, and all that follows from it."""
+    """The record of one request to the upstream: its task, its outcome, and the clients that wait for it."""
 
     # These fields are fixed when the call is made.
     id: str
@@ -259,7 +262,7 @@ class Call(Struct, omit_defaults=True):
     principal: str = ""
     """A digest of only those headers that name a user."""
     needs_client: bool = False
-    """Polls need credentials that only the client has."""
+    """The call's task can be polled only with the client's credentials, which are never stored."""
     envelope: Raw = field(default_factory=lambda: Raw(b"{}"))
     trace: dict[str, str] = {}
     keep_on_cancel: bool = False
@@ -267,19 +270,19 @@ class Call(Struct, omit_defaults=True):
     # These fields are the upstream's side of the call: they follow the request and its task. When two replicas' copies
     # are merged, they are all taken from the copy that is further along.
     edition: int = 0
-    """How many times this group of fields has changed. A merge uses it to tell which copy is further along."""
+    """How often the upstream's side of the call has changed. A merge uses it to tell which copy is further along."""
     phase: Phase = Phase.SENDING
     since: float = 0
     """When the phase began."""
     turn_at: float = 0
     """When the call left the queue."""
     streak: int = 0
-    """How many calls in a row, with this one, the caller has run on its reserved device while another caller waited."""
+    """How many calls in a row, counting this one, the caller has run on its reserved board while others waited."""
     wraps_output: bool = False
     taskless: bool = False
-    """The request was sent in a form that cannot be answered with a task."""
+    """The request did not ask the upstream for a task, so its result can come only on the request's own response."""
     request_number: int = 0
-    """The JSON-RPC id of the request sent to a legacy upstream. It is 0 in store format 2, which used string ids."""
+    """The JSON-RPC id of the request sent to a legacy upstream, or 0 if an older release sent it with a string id."""
     resume_from: str = ""
     """The last event id of the upstream's stream. If the replica reading the stream dies, another resumes from it."""
     task_id: str = ""
@@ -296,7 +299,7 @@ class Call(Struct, omit_defaults=True):
     message: str = ""
     poll_seconds: float | None = None
     ttl_seconds: float | None = None
-    """How long the upstream said it would keep the task when it made it, if it set a limit."""
+    """The task's time to live, as the upstream stated it on creating the task, or None if it set no limit."""
     refused_at: float = 0
     """When the upstream began to refuse the credentials."""
     missing_since: float = 0
@@ -312,7 +315,7 @@ class Call(Struct, omit_defaults=True):
     unread_answer: str = ""
     """The beginning of an answer that arrived but could not be read. Only the operator is shown it."""
     repeat_of: str = ""
-    """If this call proved to be a retry before it was sent: the id of the earlier call, where its clients now wait."""
+    """The id of the earlier call that this one turned out to retry, if any. This call is then never sent."""
     is_error: bool = False
     """The call completed, and its result has the tool's own `isError`."""
     result_bytes: int = 0
@@ -326,13 +329,15 @@ class Call(Struct, omit_defaults=True):
     poller: str = ""
     term: int = 0
 
-    # These fields are the clients' and the operator's side of the call. Merging two replicas' copies keeps what either
-    # has.
+    # Clients and operators change the fields below. When two replicas' copies are merged, the changes of both are kept.
     held: bool = False
     """The call is kept in the store, and can outlive its response. A call that is answered quickly is never stored."""
     tickets: list[Ticket] = []
     answers: dict[str, Raw] = {}
-    """Client input that has yet to go upstream, by `Question.ref`. It is stored only to reach the polling replica."""
+    """The client's answers that have yet to go upstream, by `Question.ref`.
+
+    They are stored only if another replica polls the task, and so has to send them.
+    """
     stream_limit: float | None = None
     """How many seconds the call's streams may last, as estimated after a gateway broke one off."""
     delivered_at: float = 0
@@ -351,18 +356,18 @@ class Call(Struct, omit_defaults=True):
     The call's retention starts again from then, since no client could fetch it during the skipped time.
     """
     freed: tuple[str, ...] = ()
-    """The keys of the boards (locked devices) that an operator has released one by one."""
+    """The keys of the boards that an operator has released one by one."""
     superseded: bool = False
-    """A later call has been given this call's board (locked device), or its place in the queue."""
+    """A later call has used this call's board, or has taken over the place that this call had in the board's queue."""
     sender_lost: bool = False
-    """The replica that was to send this queued call seemed dead. If it lives and finds this flag, it does not send."""
+    """The replica that was to send this queued call seemed dead. If it only paused, this flag stops it from sending."""
 
     @property
     def newest(self) -> Ticket:
-        """The ticket (client request) by which decisions about the call are made.
+        """The ticket (client request) that decides whether the call counts as delivered, cancelled or abandoned.
 
-        That is the latest one, since a client that retries has given up on its earlier request. The exception is a
-        client that joined the call and then left it to another waiting client: its ticket is skipped.
+        That is the latest one, since a client that retries has given up on its earlier request. A ticket is skipped if
+        its client cancelled it while another client went on waiting (`LEFT`).
         """
         for ticket in reversed(self.tickets):
             if ticket.closing is not Closing.LEFT:
@@ -395,7 +400,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def undelivered(self) -> bool:
-        """Whether the call ran, or may have run, to an outcome that its client has not been given."""
+        """Whether the call has ended, its tool ran or may have run, and its client has not been told the outcome."""
         return self.outcome not in (None, Outcome.CANCELLED, Outcome.NOT_STARTED) and not self.delivered
 
     @property
@@ -428,7 +433,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def may_go_stale(self) -> bool:
-        """Whether a retry could still fetch the call's result, and take it for the locked device's present state."""
+        """Whether a retry could still fetch this call's result, which a later call on its board would make outdated."""
         if not self.lock or self.superseded or self.outcome is not Outcome.COMPLETED:
             return False
         # A large result that counts as delivered may still turn out to have been cut off on its way.
@@ -436,7 +441,7 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def reserved_until(self) -> float:
-        """Until when the devices that an ended call had locked stay reserved for its caller, or 0 if they do not."""
+        """Until when the boards that an ended call had locked stay reserved for its caller, or 0 if they do not."""
         is_reserved = self.outcome not in (None, Outcome.NOT_STARTED) and not (self.released or self.freed)
         return self.since + self.locking.reserve_seconds if is_reserved and self.locking.reserve_seconds else 0
 
@@ -454,8 +459,8 @@ class Call(Struct, omit_defaults=True):
     def counts_for_quota(self) -> bool:
         """Whether the call counts towards its caller's `max_held_calls`.
 
-        A call that an operator has released does not. Otherwise one whose client never returns with credentials to poll
-        it would use up the quota until it expired.
+        A call stops counting when an operator releases it. That is the way to free the quota of a call that cannot be
+        polled, because its client never came back with credentials.
         """
         return self.method == TOOL_CALL and not (self.outcome or self.released)
 
@@ -511,7 +516,7 @@ class Call(Struct, omit_defaults=True):
         return max(self.since, self.delivered_at) + max(lasting) if self.outcome else inf
 
     def questions_for(self, ticket: Ticket) -> list[Question]:
-        """The unanswered questions to send on the ticket's response: those its session has not had on a GET stream."""
+        """The upstream's unanswered questions to send to this client, less any that it has had on its GET stream."""
         has_relayed_ones = ticket.session == self.tickets[0].session
         return [each for each in self.open_questions if not (each.relayed and has_relayed_ones)]
 

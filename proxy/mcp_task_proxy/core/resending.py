@@ -1,8 +1,8 @@
-"""Whether a call's request may go out, and the only answers after which it may go out again.
+"""Decides whether a call's request may be sent upstream, and after which answers it may be sent again.
 
 Apart from the next round of an `input_required` exchange, a request is sent again only on proof that the tool did not
-run. An error alone is no such proof where it could be the tool's own, raised after its work. The upstream's current
-list of tools must then confirm that the request, as it was sent, could not have been accepted.
+run. An error alone is no proof if the tool itself could have raised it after doing its work. The upstream's current
+list of tools must then also show that the upstream could not have accepted the request.
 """
 
 import re
@@ -34,7 +34,7 @@ def blames_headers(status: int, body: Object) -> bool:
 
 
 def confirms_other_headers(listed: Traits, used: Traits, arguments: Json) -> bool:
-    """Whether the tool, as it is listed now, calls for other headers than those that were sent."""
+    """Whether the tool's current definition (`listed`) requires other headers than the one `used` for the request."""
     return listed.headers_for(arguments) != used.headers_for(arguments)
 
 
@@ -51,7 +51,10 @@ def confirms_task_required(listed: Traits | None) -> bool:
 
 
 def demands_tasks_extension(status: int, body: Object) -> bool:
-    """Whether a modern upstream refused the call for want of the Tasks extension. It checks that before a tool runs."""
+    """Whether a modern upstream refused the request because it did not declare the Tasks extension.
+
+    An upstream checks that before it runs the tool, so the request can safely be sent again.
+    """
     required = member(member(body.get("error"), "data"), "requiredCapabilities")
     is_refusal = (status, jsonrpc.error_code(body)) == (400, MISSING_REQUIRED_CLIENT_CAPABILITY)
     return is_refusal and tasks.declares_tasks(required)

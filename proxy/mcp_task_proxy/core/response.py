@@ -26,9 +26,9 @@ from mcp_task_proxy.translate import questions
 TOO_LARGE = "it is too large for this client to take on a stream"
 
 PROBE_SECONDS = 0.1
-"""How long to wait after a probe, a test write, to see whether the gateway hangs up.
+"""How long to wait after a test write (a probe), to see whether the gateway hangs up.
 
-A gateway written in Go that is past its write timeout discards one write, and hangs up within milliseconds.
+A gateway built on Go's HTTP server discards the first write after its timeout, and hangs up within milliseconds.
 """
 _PROBE_FROM_SECONDS = 1
 _REFETCH_SECONDS = 1
@@ -43,13 +43,13 @@ class State(Enum):
     """How far a response has come with its answer."""
 
     WAITING = auto()
-    """The call has no outcome yet, or this is no safe moment to send it."""
+    """The call has no outcome yet, or the outcome is being delayed because it might not reach the client just now."""
     FETCHING = auto()
     """The result is being read back from the store or the upstream, and put into this client's form."""
     READY = auto()
     """The answer is in memory, and its size is known."""
     HELD_BACK = auto()
-    """This response cannot carry so large an answer, so it ends in a way that makes the client send another request."""
+    """The answer is too large for this response. The response ends without it, and makes the client ask again."""
     WRITTEN = auto()
     """The answer has gone to the socket, which does not show that it has arrived."""
 
@@ -65,7 +65,10 @@ _NEXT_STATES = {
 
 @dataclass(slots=True)
 class Response(Stream):
-    """The state of one HTTP response to a call's client. Its methods record how each step from `next_steps` went."""
+    """The state of one HTTP response to a call's client.
+
+    The function `next_steps` says what to do next. The code that does it reports back through these methods.
+    """
 
     policy: Policy
     replica: str
@@ -85,15 +88,15 @@ class Response(Stream):
     """When the response's first bytes were written."""
     probed_at: float = -inf
     findable: bool = False
-    """After the last wait for the store: whether a retry will find the call, whichever replica the retry reaches."""
+    """Whether a client's retry is sure to find the call, whichever replica the retry reaches. `committed` sets it."""
     cannot_move: bool = False
-    """This call proved to be a retry, but the earlier call was not found. The client is told that nothing started."""
+    """The request retries an earlier call, but could not be moved to it. The client is told that nothing started."""
     fetch_began_at: float = 0
     refetch_at: float = 0
     """After a failure to read the result back from the store or the upstream: the earliest time to try again."""
     answer_bytes: int = 0
     has_other_requests: bool = False
-    """When the answer proved too large for this response, the client's session was waiting on other calls too."""
+    """Whether the client's session had other calls waiting when this response's answer turned out to be too large."""
 
     def committed(self, *, stored: bool, has_peers: bool) -> None:
         """Set `findable` from whether the call was stored.
@@ -132,17 +135,17 @@ class Do(Enum):
     HOLD = auto()
     """Mark the call as one that is stored, and outlives this response."""
     COMMIT = auto()
-    """Wait until the store has the record or has failed, and tell `Response.committed` which."""
+    """Wait for the call's record to be stored, and tell `Response.committed` whether that succeeded."""
     MOVE = auto()
     """The call has turned out to be a retry of an earlier one, so make this response wait on the earlier call."""
     BEGIN_EVENTS = auto()
     BEGIN_JSON = auto()
     PROBE = auto()
-    """Write a keepalive, to which a gateway that is past its limit responds by hanging up."""
+    """Write a keepalive as a test: a gateway whose timeout has passed hangs up on it, and no answer is lost."""
     NOTIFY = auto()
     SHOW_PROGRESS = auto()
     ROTATE = auto()
-    """End the stream, for the client to resume."""
+    """End the stream without an answer, so that the client resumes it with a new request."""
     REDIRECT = auto()
     FETCH = auto()
     HOLD_BACK = auto()
@@ -153,7 +156,7 @@ class Do(Enum):
 
 
 class Sleep(NamedTuple):
-    """Nothing but keepalives is due before this time, unless the call changes."""
+    """The response has nothing to send but keepalives before the time `until`, unless the call changes."""
 
     until: float
 
@@ -168,9 +171,9 @@ def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tu
         return Sleep(inf)
     if call.repeat_of and not (ticket.closing or response.cannot_move):
         return (Do.MOVE,)
-    # An answer that was fetched quickly goes straight on to delivery. After a slow fetch, a gateway's limit or the
-    # client's deadline may have passed, so the checks below are made again. A resumed stream skips those checks: its
-    # client will resume again if need be, and if every stream were shorter than the fetch, none would ever deliver.
+    # An answer that was loaded quickly is sent at once. During a slow load the gateway's or the client's timeout may
+    # have passed, so the checks below are made again. A resumed stream skips them: its client can resume once more, and
+    # if the load took longer than any stream may last, the checks would never let the answer out.
     if response.state is State.READY and (response.resumed or now <= response.fetch_began_at + PROBE_SECONDS):
         return (_answer_step(call, ticket, response, now),)
     if http.streaming and (steps := _catch_up(call, ticket, response)):
@@ -193,7 +196,8 @@ def next_steps(call: Call, ticket: Ticket, response: Response, now: float) -> tu
     if closed := _closing(call, ticket, response, is_due=now >= close_at, now=now):
         return closed, Do.COMMIT, Do.DISMISS
     if now >= end_at or (response.state is State.HELD_BACK and (redirects or is_resumable(response))):
-        # A call is normally marked for storing (`held`) long before now, but may not be if this process has stalled.
+        # The client will come back for the call, so the call must be stored. It has normally been marked for that
+        # (`held`) long before, but not if this process has stalled.
         hold = () if call.held else (Do.HOLD,)
         return *hold, Do.COMMIT, Do.REDIRECT if redirects else Do.ROTATE
     return Sleep(min(ready_at, begin_at, end_at, close_at))
@@ -207,7 +211,7 @@ def is_resumable(response: Response) -> bool:
 
 
 def _begin_at(call: Call, ticket: Ticket, response: Response) -> float:
-    """When to stop waiting in silence for an answer that could go out as a plain JSON response."""
+    """When to send the response's headers. Until then the proxy stays silent, so a quick answer can be plain JSON."""
     if response.resumed or not response.http.accepts.json:
         return 0
     if (call.task_id or call.questions or response.place) and not (call.outcome or ticket.closing):
@@ -222,10 +226,12 @@ def _begin(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
     begin = Do.BEGIN_EVENTS if _begins_as_events(call, ticket, response) else Do.BEGIN_JSON
     if call.outcome:
         return (begin,)
-    # This does not wait for the store (`COMMIT`), because the upstream's notifications would pile up meanwhile.
+    # The response begins without waiting until the call is stored (`COMMIT`), because the upstream's notifications
+    # would pile up meanwhile.
     if response.has_notifications and not call.task_id:
         return Do.HOLD, begin
-    # The client resumes by the first event's id, even after a crash, so the call is stored before the first byte.
+    # Once the client has the first event's id, it may resume with it, even after this process has crashed. So the call
+    # is stored before the first byte is sent.
     return Do.HOLD, Do.COMMIT, begin
 
 
@@ -240,7 +246,7 @@ def _begins_as_events(call: Call, ticket: Ticket, response: Response) -> bool:
 
 
 def _is_plain_read(call: Call, ticket: Ticket, response: Response) -> bool:
-    """Whether the call reads a resource, and SSE is of no use: no progress, questions or gateway time limit apply."""
+    """Whether the call reads a resource, and needs no SSE: it has no progress, no questions and no gateway timeout."""
     has_use_for_events = ticket.progress_token or ticket.abilities or response.deadlines.stream_life < inf
     return call.method == "resources/read" and not has_use_for_events
 
@@ -369,8 +375,8 @@ def _should_probe(call: Call, ticket: Ticket, response: Response, now: float) ->
     if not http.started or now < max(http.began_at + _PROBE_FROM_SECONDS, response.probed_at + 1):
         return False
     end_at = _end_at(call, response)
-    # The client can resume only if it got the first write, which has the event id. A gateway that discards a write
-    # hangs up within `PROBE_SECONDS`, so once that long has passed since the first write, the client has the id.
+    # The client can resume only if it got the first write, which has the event id. A gateway that had discarded that
+    # write would have hung up within `PROBE_SECONDS`. So once that time has passed, the client has the id.
     has_event_id = now >= response.primed_at + PROBE_SECONDS
     comes_back = http.streaming and (response.resumed or (ticket.client.resumes and has_event_id))
     is_safe = comes_back and now < end_at < inf
@@ -391,7 +397,10 @@ def _refuses_answer(response: Response) -> bool:
 
 
 def _waits_for_fresh_response(call: Call, ticket: Ticket, response: Response, now: float) -> bool:
-    """Whether a large answer should wait for the client's next response, where it has the gateway's full time limit."""
+    """Whether to end this response and send a large answer on the client's next one.
+
+    The answer then has the whole of the gateway's time limit to get through, and not just what is left of it.
+    """
     if response.answer_bytes <= limits.MIB:
         return False
     if _redirects(call, ticket, response):
@@ -418,10 +427,11 @@ def _due_at(ticket: Ticket, response: Response) -> float:
 def _end_at(call: Call, response: Response) -> float:
     http, resumable = response.http, is_resumable(response)
     # A resumable stream normally ends as soon as the proxy begins to shut down, so that its client moves to another
-    # replica. That would not help a call with no task, which no other process can take over.
+    # replica. It stays open if this replica runs the call without a task, since no other could take that call over.
     is_tied_here = call.poller == response.replica and not (call.task_id or call.resume_from)
     end_at = response.end_at(resumable=resumable and not is_tied_here, learned=call.stream_limit)
-    # A parked call cannot be polled without the client's current token. Each resume brings that, so streams end soon.
+    # A parked call's task cannot be polled until the client brings a valid token. Every request to resume carries the
+    # client's current token, so the stream is ended early to make the client send one.
     if resumable and call.phase is Phase.PARKED:
         since = http.began_at if call.poller == response.replica else max(http.began_at, call.since)
         return min(end_at, since + _PARKED_STREAM_SECONDS)
@@ -467,8 +477,8 @@ def _closing(call: Call, ticket: Ticket, response: Response, *, is_due: bool, no
 def _may_resend(call: Call, ticket: Ticket, response: Response) -> bool:
     """Whether to answer with the error code that makes this client retry the call by itself.
 
-    The client does that only once, and on a new session. So the retry must be sure to get this call's result without a
-    second run, and no other request may be waiting on the old session.
+    The client retries only once, and drops its session to do so. So the retry must be sure to get this call's result
+    without a second run, and no other request may be waiting on the old session.
     """
     has_resent = any(each.closing is Closing.RESEND for each in call.tickets)
     is_harmless = answers.will_join(call, ticket) and not response.has_other_requests

@@ -29,7 +29,7 @@ _OMISSION = " [the rest is left out]"
 def shortened(call: Call, ticket: Ticket, payload: Object) -> Object:
     """Return a small payload that says that the call finished, how its result begins, and where the rest is.
 
-    It is an error only if the original was, because callers repeat a call that returns an error.
+    The payload is an error only if the original was, because an agent that gets an error tends to run the tool again.
     """
     words = (
         f"The operation has finished, but its result ({call.result_bytes / 1e6:.1f} MB) was cut off on its way and "

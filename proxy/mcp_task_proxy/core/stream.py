@@ -11,7 +11,7 @@ from mcp_task_proxy.wire.headers import Accepts
 
 
 class Http(Protocol):
-    """How far an HTTP response has come."""
+    """The state of an HTTP response: what its client accepts, and whether and when anything has been written."""
 
     accepts: Accepts
     began_at: float
@@ -27,7 +27,7 @@ class Http(Protocol):
 
 @dataclass(slots=True)
 class Stream:
-    """One HTTP response, with the client that reads it and the limits that it runs against."""
+    """One HTTP response, with the client that reads it and the time limits that apply to it."""
 
     http: Http
     deadlines: Deadlines

@@ -1,7 +1,7 @@
 """What the proxy reports about its calls: log lines, metrics, the audit file and spans.
 
-Each is an observer of the events that are applied to a call. None changes a call, waits, or sees a credential.
-From a request they show only the tool's name and `show_arguments`, and from a result only its `isError`.
+Each is an observer of the events that are applied to a call. None changes a call, waits, or sees a credential. Of a
+request they show only the tool's name and the arguments in `show_arguments`, and of a result only its `isError`.
 """
 
 import asyncio

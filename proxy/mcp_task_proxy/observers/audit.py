@@ -1,7 +1,7 @@
-"""Who did what: the lines of `audit_file`.
+"""Builds the lines of `audit_file`, which records who did what.
 
-The process in which something happens writes the line for it. A call's lines may so come from several replicas,
-and each line repeats the facts that identify the call.
+The process in which something happens writes the line for it. One call's lines may therefore come from several
+replicas, so each line repeats the facts that identify the call.
 """
 
 import os
@@ -116,7 +116,7 @@ def _ending(live: LiveCall) -> Object:
 
 
 def _line(call: Call | None, upstream: str, facts: Object) -> bytes:
-    """One line of the audit file, as JSON. `call` is None when an operator takes a device out of or into service."""
+    """One line of the audit file, as JSON. `call` is None when an operator takes a board out of or into service."""
     common = {
         "time": datetime.fromtimestamp(time(), UTC).isoformat(timespec="milliseconds"),
         "event": None,

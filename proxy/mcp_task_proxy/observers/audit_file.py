@@ -18,7 +18,7 @@ QUEUE_BYTES = 16 * MIB
 STALL_SECONDS = 5
 CLOSE_SECONDS = 2
 _RETRY_SECONDS = 0.5
-_GATHER_SECONDS = 0.02  # Lines gather this long, so that a burst of calls does not wake the thread for each.
+_GATHER_SECONDS = 0.02  # The writing thread pauses this long after a write, so that it writes a burst of lines at once.
 
 
 def open_for_append(path: Path) -> int:
@@ -118,7 +118,7 @@ class AuditFile:
         self._writing_since = inf
 
     def _write_some(self) -> None:
-        """Write as many whole lines as fit in `PIPE_BUF`, the most that a pipe does not mix with others' writes."""
+        """Write as many whole lines as fit in `PIPE_BUF` bytes, since a pipe may interleave longer writes."""
         lines, batch, index = self._lines, self._lines[0][self._torn :], 1
         while index < len(lines) and len(batch) + len(lines[index]) <= PIPE_BUF:
             batch, index = batch + lines[index], index + 1

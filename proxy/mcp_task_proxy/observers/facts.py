@@ -21,7 +21,7 @@ def is_ending(live: LiveCall, event: on.Event) -> bool:
 def refusal(live: LiveCall, event: on.Event) -> str:
     """The reason why the proxy refused to send the request, or "" if the event is not a refusal.
 
-    A call that is refused after it was stored, as while it waits for a lock, shows as an ending with `not_started`.
+    If the call is refused after it was created, as while it waits for a lock, the event is `Ended` with `not_started`.
     """
     if type(event) is on.Refused:
         return event.reason
@@ -31,9 +31,9 @@ def refusal(live: LiveCall, event: on.Event) -> str:
 
 
 def passed_task(live: LiveCall) -> str:
-    """The id of the task that was handed to the client to follow by itself, or "" if there is none.
+    """The id of the task that the upstream's answer gives the client to poll by itself, or "" if there is none.
 
-    The result of such a call only announces the task, so the proxy never sees that task end.
+    For the proxy, such a call ends with that answer, so it never sees the task end.
     """
     result = live.payload.get("result") if live.payload and not live.call.task_id else None
     if result is None or size(result) > _LARGEST_HANDLE_BYTES:

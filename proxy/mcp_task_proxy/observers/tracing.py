@@ -1,4 +1,4 @@
-"""Whether the standard `OTEL_*` variables ask for spans. Without them, nothing of OpenTelemetry is imported."""
+"""Starts tracing if the standard `OTEL_*` variables ask for it. Otherwise OpenTelemetry is not even imported."""
 
 import os
 from logging import WARNING

@@ -55,7 +55,7 @@ async def _inquire(live: LiveCall, caller: Caller, inquiry: Inquiry) -> Finding:
 
 
 async def challenge_if_refused(live: LiveCall, caller: Caller) -> None:
-    """If the call is parked (its polls wait for valid credentials), poll it with the caller's, and raise any 401.
+    """If the call is waiting for valid credentials (PARKED), poll its task with the caller's, and raise any 401.
 
     The client needs to see that 401, because some clients renew their token only when they get one.
     """

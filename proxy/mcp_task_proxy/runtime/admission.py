@@ -100,8 +100,8 @@ class Admission:
             raise unless_joined or Refused(NO_STORE)
         call, twin_check = self._new_call(submission, asked, ticket), earlier
         if not (is_required or twin_check):
-            # A call of a tool that is known to be slow may be stored before it is sent. The tool is looked up only now,
-            # after the store was read above, since another replica may just have marked it as slow.
+            # A call may be stored before it is sent if its tool is known to be slow. That is looked up only now, after
+            # the store has been read, since another replica may just have marked the tool as slow.
             is_known_slow = self._slow_tools.has(submission.driver.upstream.id, submission.name)
             tries = admission.tries_to_record(ticket, submission.policy, is_known_slow=is_known_slow)
             return self._start(call, submission, partial(try_to_record, self._repository) if tries else None)
@@ -168,9 +168,9 @@ class Admission:
     ) -> None:
         """Store the call, and wait until it may be sent. Raises `Refused` if it must not be.
 
-        The call must win any race for its idempotency key, prove not to be a retry of an earlier call, and get its
-        device locks. `other_callers` are left out of the race: they are the calls that already had the key when the
-        request was found not to be a retry of them.
+        The call must win any race with another new call for its idempotency key, prove not to be a retry of an earlier
+        call, and lock its boards. `other_callers` are older calls with the same key, which the request has already been
+        found not to retry. They do not count as rivals in the race.
         """
         if ticket.keys:
             await self._take_key(live, ticket, {live.call.id, *(each.call.id for each in other_callers)})

@@ -20,7 +20,7 @@ from mcp_task_proxy.wire.values import Object, detached, text
 _RETRY_SECONDS = (0.5, 0.5, 0.5, 0.5, 0.5, 4, 8, 16)
 """The pauses between searches for the request that a cancel names.
 
-They are short at first, to cover the seconds within which another replica would store a slow call.
+The request may be at another replica, which stores it only after a few seconds, so the first pauses are short.
 """
 _SEND_SECONDS = 2
 _UNKNOWN_SECONDS = 60
@@ -119,8 +119,8 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
             return True
         live = found[0]
         question = next((each for each in live.call.questions if each.ref == ref), None)
-        # An error reply cancels the task, which would be wrong if the upstream has withdrawn the question. Only the
-        # replica that polls the task knows that while the store is unreachable, so any other tries again later.
+        # A client's error reply cancels the task, which would be wrong if the upstream has withdrawn the question.
+        # While the store is down, only the replica that polls the task can know that, so any other tries again later.
         if type(event) is on.Closed and live.call.poller != service.replica and not service.feed.reachable:
             return False
         if question and not question.settled:

@@ -1,4 +1,4 @@
-"""The time that calls are measured by. It reads like Unix time, but never goes back while anything is being timed."""
+"""The proxy's clock. It gives Unix time, but never goes back while a call is being timed."""
 
 from time import monotonic, time
 
@@ -6,7 +6,7 @@ _SLEW = 0.05
 _CLOSE_ENOUGH_SECONDS = 0.05
 """A difference from the store's clock is corrected only if it is larger than this.
 
-It must be small, since replicas share timings as short as the 0.75 s for which a result waits for a client's retry.
+It must be small, since replicas have to agree on short delays, such as a result's 0.75 s wait for a client's retry.
 """
 _FAR_BEHIND_SECONDS = 30
 

@@ -1,4 +1,4 @@
-"""Works out a tool call's `Operation`: digests by which to recognize a retry, and the devices to lock.
+"""Works out a tool call's `Operation`: digests by which to recognize a retry, and the boards to lock.
 
 Both depend on the default values in the tool's input schema, since a client may leave those arguments out.
 """
@@ -31,7 +31,7 @@ class Describer:
         """
 
     async def describe(self, submission: Submission, *, has_key: bool = False) -> tuple[Operation, Refused | None]:
-        """Return the call's `Operation` (the digests of its arguments, and the devices to lock), and any refusal.
+        """Return the call's `Operation` (the digests of its arguments, and the boards to lock), and any refusal.
 
         The call is refused if its lock or idempotency key depends on argument defaults that are not known. The refusal
         is returned and not raised, because the request may still be a retry of a call with the very same arguments, and
@@ -50,7 +50,7 @@ class Describer:
         return await offload(size, operation.describe, upstream.id, name, query, arguments, known, policy), refusal
 
     async def format_1_tags(self, submission: Submission, secret: bytes) -> tuple[str, ...]:
-        """The index tags that a release with store format 1 gave such a request, by which a retry finds its calls."""
+        """The digests under which an older release (store format 1) would have indexed this request's call."""
         driver, outgoing, caller, name, _ = submission
         known = self._defaults.get((driver.upstream.id, name), NO_DEFAULTS)
         size, arguments = outgoing.request.size, outgoing.request.params.get("arguments")

@@ -7,7 +7,7 @@ from mcp_task_proxy.runtime.repository import Repository
 
 
 def end_calls_with_reused_id(repository: Repository, live: LiveCall, event: on.Event) -> None:
-    """When a job starts, end any unfinished call that follows an older job with the same id.
+    """When a job starts, end any unfinished call that is still polling an older job with the same id.
 
     A job is an operation that a server starts with one tool and reports on with another. The older call would otherwise
     take the new job's result for its own, or cancel the new job.

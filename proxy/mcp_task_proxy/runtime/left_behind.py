@@ -13,9 +13,9 @@ from mcp_task_proxy.settings import Route
 from mcp_task_proxy.store import Store
 
 _MOST_READ = 2000
-"""How many stored calls are examined, on top of those that the configured upstreams still have work to do for.
+"""How many stored calls are searched for ones whose upstream is no longer configured.
 
-The store lists calls by latest expiry, so those that are unfinished or hold a lock come first.
+The unfinished or undelivered calls of the configured upstreams do not count towards this limit.
 """
 
 
@@ -61,8 +61,8 @@ async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: 
         in_group = (route for route in routes if route.lock_group and route.lock_group == calls[0].locking.group)
         successor = scopes.route(upstream_id, name, url) or next(in_group, None)
         locks = sum(call.holds_lock for call in calls)
-        # The successor is the configured upstream that takes over these calls' locks. It finds them by the `LOCKS` tag,
-        # which a lock stored in the older format 2 lacks. With such a lock, report no successor.
+        # The successor is the configured upstream that would respect these calls' locks. It finds them by the `LOCKS`
+        # tag, which an older release did not set. So if any lock lacks the tag, no successor is reported.
         if any(call.holds_lock and call.id not in findable for call in calls):
             successor = None
         left.append(LeftBehind(name, url, len(calls), locks, successor.name if successor else ""))

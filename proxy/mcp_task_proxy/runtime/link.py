@@ -20,9 +20,11 @@ _NOBODY = Caller({})
 class CallLink:
     """The connection between one call and its driver, which is the code that talks to the call's upstream.
 
-    The driver gets the call's headers from it, and reports the sending, and the upstream's notifications and questions.
-    A `newcomer` is a caller who asks for access to the call. The link then serves only to see whether the upstream
-    accepts that caller's credentials: requests carry those, and cookies in the answers are not kept.
+    Through the link, the driver gets the headers to send, and reports that it is sending and what the upstream notifies
+    or asks.
+
+    If a `newcomer` is given, the link only tests whether the upstream accepts the credentials of that caller, who wants
+    access to the call. Requests then carry those credentials, and cookies in the answers are not kept.
     """
 
     __slots__ = ("_live", "_newcomer", "sent_at")

@@ -50,7 +50,7 @@ class LiveCall:
     driver: Driver
     on_event: Callable[["LiveCall", on.Event], None]
     version: str = ""
-    """The version of the stored record that this copy last took in or wrote."""
+    """The version of the store's entry that this replica last read or wrote. The next write must replace that one."""
 
     phase_before: Phase = Phase.SENDING
     """The call's phase before the latest event was applied, so that logs and metrics can tell what changed."""
@@ -64,9 +64,9 @@ class LiveCall:
     refused: bool = False
     """The upstream no longer accepts the credentials of `caller`."""
     challenged: float = 0
-    """The value of `call.refused_at` (when the upstream began refusing the credentials) at the last 401 to the client.
+    """The value that `call.refused_at` had when the proxy last answered the client's resume with a 401.
 
-    It is kept so that a client that resumes its stream gets only one 401 for each such refusal.
+    `refused_at` is when the upstream began to refuse the credentials. Comparing the two gives one 401 for each refusal.
     """
     cookies: Headers | None = None
     """The cookies that the upstream set during this call. A sticky load balancer needs them on each poll."""
@@ -75,7 +75,7 @@ class LiveCall:
     missed: bool = False
     """A poll has been told that there is no such task."""
     has_queue: bool = False
-    """Another call is waiting for a board (a device) that this call has locked."""
+    """Another call is waiting for a board that this call has locked."""
 
     payload: Object | None = None
     """The JSON-RPC `result` or `error` that the call ended with."""

@@ -48,17 +48,17 @@ class LockKeeper:
         self._deadlines, self._clock = deadlines, clock
         self._table, self._scopes, self._alive = LockTable(), Scopes(()), membership.alive
         self._others: dict[str, Entry] = {}
-        """The store entries, by record id, that claim a board (a device) but are not among the repository's calls.
+        """The store entries, by record id, that claim a board but are not among the repository's calls.
 
         An example is a hold, by which an operator takes a board out of service.
         """
         self._warned: set[str] = set()
         repository.on_lock_change = self._note_own
 
-    # Queueing a call until it can lock its boards (the devices that it uses)
+    # These methods queue a call until it can lock its boards.
 
     def admit(self, call: Call, boards: Named, ticket: Ticket) -> None:
-        """Set a new call's place in the queue for its boards (the devices that it locks).
+        """Set a new call's place in the queue for its boards.
 
         A retry inherits any place that was kept for its earlier try. Raises `Refused` if it is already certain that the
         call cannot get its boards in time.
@@ -75,7 +75,7 @@ class LockKeeper:
             raise Refused(why)
 
     async def take_turn(self, live: LiveCall) -> None:
-        """Wait until the call has locked its boards (the devices that it uses), and is stored as SENDING.
+        """Wait until the call has locked its boards, and is stored as SENDING.
 
         Raises `Refused` if the call ends in the queue instead.
         """
@@ -94,10 +94,10 @@ class LockKeeper:
         raise Refused(live.call.detail)
 
     async def _confirm(self, live: LiveCall) -> bool:
-        """Check that no other replica locked the call's devices at the same moment. Returns whether to send the call.
+        """Check that no other replica locked the call's boards at the same moment. Returns whether to send the call.
 
         The call has just left the queue. It is stored as SENDING, and then the other replicas' records are read. If
-        another call wins one of the devices, or the store fails, this call goes back to the queue or ends.
+        another call wins one of the boards, or the store fails, this call goes back to the queue or ends.
         """
         is_stored = await self._repository.committed(live)
         while is_stored and (not live.call.lock or await self._feed.sync(self._clock.now())):
@@ -125,12 +125,12 @@ class LockKeeper:
             await self._supersede([kept.call])
 
     async def _supersede(self, calls: Sequence[Call]) -> None:
-        """Mark these calls, in the store, as superseded: a later call has taken their device or place in the queue."""
+        """Record in the store that a later call has used these calls' boards, or has taken their places in a queue."""
         for call in calls:
             try:
                 live = await self._repository.get(call.id)
-            # The store is read only for a call that is not in memory: one that ended in the queue, and whose place was
-            # kept for a retry. It is safe to skip, since that place soon expires by itself.
+            # Only a call that is not in memory needs the store. Such a call ended in the queue, and its place was kept
+            # for a retry. It is safe to leave it unmarked, since that place soon expires by itself.
             except StoreUnavailable:
                 continue
             if live:
@@ -156,7 +156,7 @@ class LockKeeper:
     def wake_all(self) -> None:
         self._wake(claim for claim in self._table.claims.values() if claim.kind is Kind.WAITING)
 
-    # Keeping the table of locks up to date
+    # These methods keep the table of locks up to date.
 
     def configure(self, routes: Sequence[Route]) -> None:
         self._scopes = Scopes(routes)
@@ -166,7 +166,8 @@ class LockKeeper:
     async def take_in(self, changes: Changes) -> None:
         """Update the lock table from the store's changes to operators' holds, and to calls that are not in memory.
 
-        A hold takes a device out of service. The repository must have been given the same changes first.
+        A hold takes a board out of service. Call `Repository.take_in` with the same changes first, since this method
+        relies on it for the calls that are in memory.
         """
         entries, calls = changes.entries, self._repository.calls
         if changes.missed:
@@ -229,7 +230,7 @@ class LockKeeper:
                 self._tell_of_queue(each, board)
 
     def _tell_of_queue(self, changed: Claim, board: Board) -> None:
-        """After a change to the queue for a board (a device), wake the calls that the change affects.
+        """After a change to the queue for a board, wake the calls that the change affects.
 
         The call that has locked the board polls faster while another waits. The first few waiting calls tell their
         clients their new places.
@@ -258,7 +259,7 @@ class LockKeeper:
         self._put(record_id, None)
 
     def _write_back(self, record_id: str, entry: Entry) -> None:
-        """Restore an entry that the store seems to have lost. If the store has a later one with no lock, drop ours."""
+        """Restore a lock's entry that the store seems to have lost, or forget it if the store shows it was released."""
 
         def done(_: Entry, stored: Entry | None) -> None:
             if stored and records.LOCKS not in stored.tags and self._others.get(record_id) is entry:
@@ -267,7 +268,7 @@ class LockKeeper:
         self._buffer.put(entry.key, lambda: entry._replace(replaces=""), done)
 
     def _lock_calls_in_flight(self, calls: Iterable[LiveCall]) -> None:
-        """Lock the boards (devices) of running calls that began before their tool was configured with a lock.
+        """Lock the boards of running calls that began before their tool was configured with a lock.
 
         That is possible only if a call's record has the arguments that name its boards. Otherwise a warning is logged.
         """

@@ -1,4 +1,4 @@
-"""Reads and writes the store entries that claim a device: calls, and holds by which operators take it out of use."""
+"""Reads and writes the store entries that claim a board: calls, and holds by which operators take it out of use."""
 
 from logging import ERROR
 from secrets import token_hex
@@ -17,7 +17,7 @@ _LIFTED_SECONDS = 7 * 24 * 3600
 
 
 def hold_entry(hold: Hold, *, lifted: bool = False) -> Entry:
-    """The store entry for a hold, by which an operator takes a device out of service.
+    """The store entry for a hold, by which an operator takes a board out of service.
 
     A lifted hold leaves an empty entry, so that a replica which missed the lifting cannot write the hold back.
     """

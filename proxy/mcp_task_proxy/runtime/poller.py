@@ -22,10 +22,9 @@ _JITTER = 1.1
 The factor is never below 1, since the poll interval that the upstream suggests is a minimum.
 """
 _SLOT_SECONDS = 0.5
-"""An upstream has a limited number of slots for polls.
+"""How long an unanswered poll counts towards the limit on an upstream's concurrent polls.
 
-A poll gives up its slot after this long, even if it is unanswered, so that polls which hang cannot hold up those of
-other calls.
+After that it gives up its slot, so that polls which hang cannot hold up those of other calls.
 """
 
 
@@ -54,7 +53,7 @@ class Poller:
         return self._live.upstream.route.policy(self._live.call.name).early_polls
 
     async def _visit(self) -> None:
-        """Send upstream any cancel or answers to questions from the client, and then poll, even if those failed."""
+        """Send the client's pending cancel or answers upstream, if any. Then poll, even if sending them failed."""
         live, caller = self._live, self._live.caller
         failure = None
         has_news = live.call.owes_cancel or live.call.answers
@@ -108,8 +107,9 @@ class Poller:
 
         timer = None
         try:
-            # Wait while too many results have yet to be written to the store. Do so while holding one of the upstream's
-            # few poll slots. Otherwise every due poll would pass this check before any added its result.
+            # Wait while too many results have yet to be written to the store. The wait comes after taking one of the
+            # few poll slots, or else all due polls would pass this check together, before any of them had added its
+            # result.
             await live.upstream.budget.results.wait_for_backlog()
             timer = asyncio.get_running_loop().call_later(_SLOT_SECONDS, release)
             live.upstream.metrics.polls.inc()

@@ -1,4 +1,4 @@
-"""`record_first = "auto"`: the calls of tools that are known to be slow are stored before they are sent."""
+"""Implements `record_first = "auto"`: a call is stored before it is sent if its tool is known to be slow."""
 
 from cachetools import LRUCache
 

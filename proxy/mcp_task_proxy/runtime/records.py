@@ -1,4 +1,4 @@
-"""Calls and their results, as store entries."""
+"""Converts calls and their results to and from store entries."""
 
 from collections.abc import Iterator
 from logging import ERROR
@@ -22,7 +22,7 @@ ALL_CALLS = "calls"
 OPEN_CALLS = "calls:open"
 """The tag of each tool call that is unfinished, whose result no client got, or whose operation may still be running."""
 LOCKS = "locks"
-"""The tag of each record that has locked a board (a device), waits for one, or may have one reserved for its caller."""
+"""The tag of each record that has locked a board, waits for one, or may have one reserved for its caller."""
 CALL_PREFIX = "call:"
 FORMAT_1_MAIL = "mail"
 """Older releases (store format 1) passed events between replicas as entries with this tag."""
@@ -81,8 +81,8 @@ def is_kept(call: Call) -> bool:
 
 def stored_until(call: Call, settings: Settings) -> float:
     expiry = duties.expiry(call, settings.retention_seconds)
-    # Some records are kept for operators after they expire. Not so a call that expires while waiting for its client's
-    # input (ASKING): it never ran, but the next process would read its record as still holding a lock.
+    # Some records are kept for operators after they expire. A call that expires while waiting for its client's input
+    # (ASKING) is not kept: it never ran, but the next process would read its record as still holding a lock.
     outlives_expiry = is_kept(call) and call.phase is not Phase.ASKING
     return max(expiry, call.since + settings.keep_undelivered_seconds) if outlives_expiry else expiry
 
@@ -149,7 +149,7 @@ async def apply_in_store(store: Store, call_id: str, event: on.Event, settings: 
             return None
         changed = call_entry(call, entry.version, now, settings)
         # Do not shorten the entry's life, since this process may have shorter retention settings than the proxy. The
-        # exception is an entry that had the endless life of a lock.
+        # exception is an entry that held a lock, and so never expired: it must expire once the lock is released.
         if entry.ttl < LOCKED_SECONDS / 2:
             changed = changed._replace(ttl=max(changed.ttl, entry.ttl))
         if not (entry := (await store.write([changed])).get(entry.key)):
@@ -166,7 +166,7 @@ _read_mail = msgspec.json.Decoder(tuple[on.Attached | on.Detached | on.Closed | 
 
 
 def read_mail(entries: list[Entry]) -> Iterator[tuple[str, on.Event]]:
-    """The events, each with its call's id, that replicas of format 1 posted to each other and left unread."""
+    """Yield (call id, event) for each unread message that replicas of an older release left each other in the store."""
     for entry in sorted(entries):
         event, _ = _read_mail.decode(entry.value)
         yield (

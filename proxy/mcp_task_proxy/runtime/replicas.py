@@ -1,4 +1,4 @@
-"""Tracks the other replicas that use the store, and how many of their changes this replica has read."""
+"""Tracks the other replicas that use the store, and how far this replica has read their changes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -30,10 +30,10 @@ class _Peer(NamedTuple):
 
 
 class Membership:
-    """Knows the other replicas, by the heartbeats that each sends to the store.
+    """Tracks which other replicas are alive, by the heartbeats that each sends to the store.
 
-    A heartbeat carries a count, the beat. A replica raises its beat only once the store has all that it knew at its
-    previous beat. So a rising beat shows both that the replica lives and that its changes are getting through.
+    A heartbeat carries a count, the beat. A replica raises its beat only when all the writes that it had queued at the
+    previous rise have been stored. So a rising beat shows that the replica lives, and that its writes get through.
     """
 
     def __init__(self, buffer: WriteBuffer, clock: Clock) -> None:
@@ -184,9 +184,9 @@ class ChangeFeed:
 
 
 class RollCall:
-    """Finds out which peers have stored all the changes that they had made when this object was created.
+    """Finds out which other replicas have stored all the changes that they had made when this object was created.
 
-    Being listed as alive does not show that, since a dead replica's lease lasts for some seconds more.
+    It is not enough that the store lists a replica as alive, since a dead one stays listed for some seconds.
     """
 
     def __init__(self, membership: Membership, feed: ChangeFeed, clock: Clock) -> None:
@@ -198,8 +198,9 @@ class RollCall:
     async def view(self) -> View:
         membership, now = self._membership, self._clock.now()
         if membership.asked_at >= self._since:
-            # A peer raises its beat (its heartbeat count) once it has stored what it knew at its previous beat. The
-            # first rise may so cover only a time before `_since`. The second proves that all up to then is stored.
+            # A peer raises its beat (its heartbeat count) once it has stored the changes that it had made at the
+            # previous rise. So the first rise after `_since` may cover only earlier changes, and it takes a second rise
+            # to prove that all its changes up to `_since` are stored.
             beats = {name: peer.beat for name, peer in membership.peers.items() if name not in self._heard}
             news = {name for name, beat in beats.items() if beat >= self._first_beats.setdefault(name, beat) + 2}
             if news:

@@ -23,9 +23,9 @@ from mcp_task_proxy.upstream.driver import Driver
 Observer = Callable[[LiveCall, on.Event], None]
 
 _ATTACHED_CANDIDATES = 8
-"""A request may be a retry of an identical call whose client is still connected. It checks this many, oldest first.
+"""At most this many identical calls with a connected client are checked to see whether a new request retries one.
 
-The limit keeps a request cheap when a caller runs many identical calls on purpose.
+The oldest are checked. The limit keeps a request cheap when a caller runs many identical calls on purpose.
 """
 _MOST_LOADED_BY_TAG = 100
 
@@ -96,7 +96,7 @@ class Repository:
         self._buffer.discard(records.result_key(live.call.id))
         self.drop(live)
 
-    # Finding calls
+    # These methods find calls.
 
     def of_session(self, session: str) -> Iterable[LiveCall]:
         return self._index.get(session)
@@ -121,7 +121,7 @@ class Repository:
         return list(found)
 
     def keyed(self, ticket: Ticket) -> list[LiveCall]:
-        """The calls in memory that share an idempotency key with the request, unless it expired before the request."""
+        """The calls in memory that have one of the request's idempotency keys, if the key was valid when it arrived."""
         if not ticket.keys:
             return []
         found = dict.fromkeys(live for key in ticket.keys for live in self._index.get(key))
@@ -134,7 +134,7 @@ class Repository:
         return self.calls.get(call_id)
 
     async def load_request(self, session: str, request_id: str) -> None:
-        """Load from the store the calls that a session's request with this id may have made, if they left memory."""
+        """Load from the store any call that was made by this session's request with this id, and is not in memory."""
         await self._load_latest(records.request_tag(session, request_id))
         await self._load_latest(session)  # Store formats 1 and 2 tagged a call only with its session.
 
@@ -152,7 +152,7 @@ class Repository:
         for entry in await self._store.read(await self._store.find(records.unsettled_tag(upstream_id))):
             self._absorb(entry)
 
-    # Applying events to calls
+    # These methods apply events to calls.
 
     def _apply(self, live: LiveCall, event: on.Event) -> None:
         live.phase_before, live.delivered_before = live.call.phase, bool(live.call.outcome) and live.call.delivered
@@ -198,7 +198,7 @@ class Repository:
             tags += () if is_attached else repeats
         self._index.set(live, tuple(dict.fromkeys(filter(None, tags))))
 
-    # Writing calls to the store
+    # These methods write calls to the store, and merge in what other replicas wrote.
 
     def save(self, live: LiveCall) -> None:
         def entry() -> Entry:
@@ -218,7 +218,7 @@ class Repository:
         self._buffer.put(records.call_key(live.call.id), entry, done)
 
     def committed(self, live: LiveCall) -> Awaitable[bool]:
-        """Wait until the store has the call's present record, and all small entries that were queued before it.
+        """Wait until the store has the call's present record, and all earlier writes except those of large results.
 
         The result is False if the store failed to take them.
         """
@@ -274,7 +274,8 @@ class Repository:
             if live.call.cancelled_by_operator > before.cancelled_by_operator and live.call.poller == self.replica:
                 self._observe(live, on.CancelOrdered())
             self._observe(live, on.Merged())
-        # An entry of store format 1 or 2 lacks the `OPEN_CALLS` tag, and expires too early. Saving it again mends both.
+        # Operators need this call to stay listed, but an older release stored it without the `OPEN_CALLS` tag and with
+        # too early an expiry. Saving it again corrects both.
         if records.is_kept(stored) and records.OPEN_CALLS not in entry.tags:
             self.save(live)
         live.notify()

@@ -27,7 +27,7 @@ _ON_ITS_WAY_SECONDS = 30
 """For this long after a call ends, a result that is missing from the store may still be being written by a peer."""
 _FETCH_SECONDS = 5
 _TURN_SECONDS = 3
-"""A response waits at most this long at a time for memory to load a result, so that it can send keepalives between."""
+"""A response waits at most this long for memory to load a result into. Then it sends any keepalive, and tries again."""
 
 
 class _Tally:
@@ -62,7 +62,7 @@ class Results:
         self._buffer, self._membership, self._clock = buffer, membership, clock
         self._shares: dict[LiveCall, Share] = {}
         self._unstored, self._spares = _Tally(), _Tally()
-        """Both count small results in memory.
+        """These two tallies count the small results that are in memory.
 
         `_unstored` has those not yet written to the store. `_spares` has those that were written, and are kept only in
         case the store loses them.
@@ -132,8 +132,8 @@ class Results:
     def _should_keep(self, live: LiveCall) -> bool:
         """Whether the stored result should get the longer expiry that is meant for results which no client has got.
 
-        It should not while its client is connected. The result is then about to be delivered, and a second write would
-        be needed to shorten the expiry again.
+        A result whose client is connected does not get it. That result is about to be delivered, and a second write
+        would then be needed to shorten the expiry again.
         """
         call = live.call
         is_being_delivered = not (live.payload_kept or call.in_doubt) and call.is_attached_at(self._membership.alive)
@@ -170,10 +170,10 @@ class Results:
             share.release()
 
     def _make_room(self) -> None:
-        """If others are waiting for memory, drop the unstored large results that can be done without.
+        """If memory is short, drop the large results that have yet to be stored, where that loses nothing.
 
-        Those are the ones that were delivered, or can be fetched from the upstream again. This is called while the
-        store refuses large writes, when they would otherwise stay in memory.
+        Nothing is lost if a result was delivered, or can be fetched from the upstream again. This is called when the
+        store refuses a large write, since such results would otherwise stay in memory until it recovers.
         """
         for live in list(self._shares) if self._allowance.is_contended else ():
             if (not live.watchers or live in self._spooled) and (_upstream_keeps(live.call) or live.call.delivered):
@@ -213,9 +213,9 @@ class Results:
         except (UpstreamFailure, TimeoutError) as error:
             trouble = trouble or error
         call = live.call
-        # The result was not found, but the replica that polled the call may have yet to store it. That is assumed
-        # shortly after the call's end. It is assumed for as long as that replica lives if the upstream keeps no copy,
-        # and either the result is large or that replica's writes are failing.
+        # The result was not found, but the replica that polled the call may still be about to store it. If that replica
+        # is alive, try again later: either the call has only just ended, or that replica has the only copy and may be
+        # slow to store it, because the result is large or its writes are failing.
         is_held_up = not _upstream_keeps(call) and (call.result_bytes or call.poller not in self._membership.heard)
         may_be_written = is_held_up or self._clock.now() < call.since + _ON_ITS_WAY_SECONDS
         if trouble or (call.poller in self._membership.peers and may_be_written):

@@ -71,7 +71,7 @@ class CallService:
         repository.observers.append(self._slow_tools.observe)
         feed.readers += [repository.take_in, self.locks.take_in, self._slow_tools.take_in]
 
-    # Handling a new request
+    # These methods handle a new request.
 
     async def submit(
         self, driver: Driver, outgoing: Outgoing, caller: Caller, ticket: Ticket, reply: PendingReply
@@ -90,7 +90,7 @@ class CallService:
         """Record in the log, the metrics, the audit file and the spans that a request was refused."""
         self._admission.report_refusal(Submission.of(driver, outgoing, caller), reason, asked)
 
-    # Handling a request that continues an existing call, such as the resume of a stream
+    # These methods handle a request that continues an existing call, such as the resume of a stream.
 
     async def find(self, upstream: Upstream, call_id: str, arrived_at: float) -> LiveCall | None:
         """The upstream's call with this id, if any. Raises `Undecided` if the store cannot say whether it exists."""
@@ -107,8 +107,8 @@ class CallService:
         """Return the call and its ticket (one client request), or None if either is unknown or the caller is denied."""
         live = await self.find(upstream, call_id, arrived_at)
         ticket = live.call.ticket(ticket_id) if live else None
-        # A ticket records one client request. Another replica whose writes were failing may have given its client the
-        # ticket's id before storing the ticket. So wait for the other replicas' changes, and look again.
+        # The client's request (ticket) may be missing only because the replica that gave the client its id has not been
+        # able to store it yet. So wait for the other replicas' changes, and look again.
         if not ticket and self.membership.peers:
             await self._hear_from_peers()
             live = await self.find(upstream, call_id, arrived_at)
@@ -147,7 +147,10 @@ class CallService:
         return None
 
     async def admits(self, live: LiveCall, caller: Caller, proof: Ticket | None) -> bool:
-        """Whether the caller may reach the call. Raises `Undecided` if only the upstream can tell, and not just now."""
+        """Whether the caller may access the call.
+
+        Raises `Undecided` if only the upstream can confirm that, and it cannot just now.
+        """
         verdict = await admit(live, caller, proof, last_try=access.is_last_try(live.call, self.clock.now()))
         if verdict is Access.UNSURE and access.may_be_confirmed_later(live.call):
             raise Undecided("the upstream cannot confirm these credentials now")
@@ -155,10 +158,10 @@ class CallService:
             live.apply(on.AccessDenied())
         return verdict is Access.GRANTED
 
-    # Attaching clients' response streams to calls
+    # These methods attach clients' response streams to calls.
 
     def attach(self, live: LiveCall, ticket: Ticket, caller: Caller, waker: Waker) -> Attachment:
-        """Open the first response stream for a new ticket (a client request), whose caller may reach the call."""
+        """Open the first response stream for a new ticket (a client request), once its caller's access is checked."""
         call = live.call
         ticket.session = caller.session
         ticket.identity, ticket.subject = fingerprint(call, caller.identity), fingerprint(call, caller.subject)

@@ -1,4 +1,4 @@
-"""A client's request on its way to becoming a call."""
+"""Bundles a new request with its caller and its tool's settings, and builds a call's record from them."""
 
 from secrets import token_hex
 from typing import NamedTuple

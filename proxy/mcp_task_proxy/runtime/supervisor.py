@@ -21,7 +21,10 @@ from mcp_task_proxy.runtime.sender import send
 from mcp_task_proxy.upstream.driver import Outgoing
 
 _SETTLED_SECONDS = 30
-"""A call with nothing left to do stays in memory this long, to correct an older copy that a peer stores late."""
+"""A call with nothing left to do stays in memory this long, in case another replica stores an outdated copy of it.
+
+This replica then merges its own copy in, which corrects the record.
+"""
 _REFRESH_SECONDS = 24 * 3600
 
 
@@ -168,7 +171,11 @@ class Supervisor:
         return self._replica == (live.call.poller if live.call.poller in alive else min(alive))
 
     def _is_spare(self, live: LiveCall) -> bool:
-        """Whether the call may leave memory: the store has it, and no silent replica may return with an older copy."""
+        """Whether the call may be dropped from this replica's memory.
+
+        It must be stored, and no other replica may be out of touch: that one could later store an outdated copy of the
+        call, which this replica's copy would be needed to correct.
+        """
         return not live.watchers and self._repository.is_saved(live) and self._membership.in_touch_since < inf
 
     def _on_clock_jump(self) -> None:
@@ -179,9 +186,9 @@ class Supervisor:
         if changed:
             for live in list(self._repository.calls.values()):
                 self.review(live)
-        # A call is taken over once its poller (the replica in charge of it) has gone missing. But first wait for a
-        # later heartbeat, since that replica may have only just started, and for a later read of the store, since it
-        # may have stored more before it died.
+        # This replica takes over a call whose poller (the replica in charge of it) has gone missing. It first waits for
+        # one more heartbeat, since the poller may have only just started and not be listed yet. It also waits for one
+        # more read of the store, since the poller may have stored more before it died.
         known_until = min(self._membership.asked_at, self._feed.synced_from)
         for (live, poller), since in list(self._suspects.items()):
             if since <= known_until and self.adopts:

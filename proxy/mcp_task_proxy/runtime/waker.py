@@ -5,7 +5,7 @@ from math import inf
 
 
 class Waker:
-    """Like an `asyncio.Event` with a timeout, but the timeout raises nothing. It is small, as each call has several."""
+    """Like an `asyncio.Event` whose wait can time out without raising. It uses little memory, as a call has several."""
 
     __slots__ = ("_sleeper", "_woken")
 

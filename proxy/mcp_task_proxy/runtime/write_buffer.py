@@ -177,6 +177,6 @@ class WriteBuffer:
                     self._large_work.set()
             self._takes_large = failure is None
             self._end_attempt()
-        # Set here too, because the loop does not run at all if the entries that failed last time have been discarded.
+        # The flag is also set after the loop, which does not run at all if the entries that failed have been discarded.
         self._takes_large = failure is None
         return failure

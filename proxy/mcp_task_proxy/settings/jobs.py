@@ -1,4 +1,4 @@
-"""The settings of a job: one tool made of a server's start, status and result tools."""
+"""The settings of a job: a server's start, status and result tools, which the proxy shows to clients as one tool."""
 
 import re
 from fnmatch import fnmatchcase

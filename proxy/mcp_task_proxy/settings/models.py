@@ -55,7 +55,7 @@ DEFAULT_ROUTE = "default"
 
 
 class Conflict(ValueError):
-    """A setting that is legal alone, but not with the others."""
+    """The error for a setting that is valid by itself, but conflicts with another setting."""
 
     def __init__(self, key: tuple[str, ...], problem: str) -> None:
         super().__init__(f"{'.'.join(key)}: {problem}")
@@ -132,9 +132,12 @@ class Route:
     header_files: dict[str, Path] = field(default_factory=dict, hash=False)
     """For each of `headers` whose value was read from a file, that file."""
     forward_proxy: str | None = field(default=None, repr=False)
-    """A URL, which may hold a password, or `env`. None to connect directly."""
+    """The HTTP proxy through which to reach the upstream, or None to connect directly.
+
+    It is a URL, which may hold a password, or `env` to take it from the environment.
+    """
     jobs: Mapping[str, JobSettings] = field(default_factory=dict, hash=False)
-    """The upstream's jobs, each showing its start, status and result tools as one tool, by that one tool's name."""
+    """The upstream's jobs, by the name that clients call. A job shows start, status and result tools as one tool."""
     lock_group: str = ""
 
     @cached_property
@@ -196,7 +199,7 @@ class ClientSettings(Table, frozen=True):
     """What a kind of client can do. These settings override the built-in table of clients."""
 
     match: Patterns
-    """Shell patterns, in any case. One of them must match `clientInfo`'s name or the `User-Agent`."""
+    """Case-insensitive shell patterns. These settings apply if one matches `clientInfo.name` or the `User-Agent`."""
     resumes: bool | None = None
     deadline_seconds: Seconds | None = None
 
@@ -209,7 +212,7 @@ class CallerSettings(Table, frozen=True):
     allow: Grants
     """The upstreams and tools that the caller may use.
 
-    The patterns match exactly as spelled, because to a server `Read.All` and `read_all` may be two tools.
+    Case and punctuation count in these patterns, because to a server `Read.All` and `read_all` may be two tools.
     """
     max_held_calls: Count | None = None
 

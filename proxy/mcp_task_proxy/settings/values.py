@@ -30,7 +30,7 @@ _PUNCTUATION = str.maketrans("-./ ", "____")
 
 
 def fold(name: str) -> str:
-    """Reduce a name to what an environment variable can spell, so that `X_API_KEY` is `x-api-key`."""
+    """Normalize a name's case and punctuation, so that `X_API_KEY` in an environment variable matches `x-api-key`."""
     return name.lower().translate(_PUNCTUATION)
 
 
@@ -160,7 +160,7 @@ def _argument_name(name: str) -> str:
 
 
 def _lock_value(value: object) -> object:
-    """Normalize `lock_value`, which names the device that a tool locks. Integers become text, and "" means none."""
+    """Normalize `lock_value`, which names the board that a tool locks. Integers become text, and "" means none."""
     if value == "":
         return ()
     parts = [value] if type(value) is int else _items(value)

@@ -1,4 +1,4 @@
-"""What outlives a process: expiring entries in SQLite or Redis, behind one interface."""
+"""The store, which keeps data across restarts: expiring entries in SQLite or Redis, behind one interface."""
 
 from importlib.util import find_spec
 from pathlib import Path

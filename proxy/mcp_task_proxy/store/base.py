@@ -16,7 +16,7 @@ class Entry(NamedTuple):
     replaces: str | None = None
     """Makes a write compare-and-set: it is refused if the key has an entry of another version."""
     ttl_only: bool = False
-    """Makes a write change only the `ttl` of the key's entry, if it has one. That entry must have no tags."""
+    """Makes a write change only the expiry of the stored entry, if there is one. It is not for entries with tags."""
 
 
 class Heartbeat(NamedTuple):
@@ -40,10 +40,10 @@ class Changes(NamedTuple):
 
 
 class Health(NamedTuple):
-    """What an operator must know before trusting what the store says."""
+    """Signs that the store's contents may be incomplete or out of date, for showing to an operator."""
 
     lags: dict[str, float]
-    """For each live replica, the seconds for which its heartbeat count has not risen. It stalls while writes fail."""
+    """For each live replica, the seconds since its heartbeat count last rose. Failing writes stall that count."""
     full: bool = False
     """The store is known to be refusing writes for lack of room."""
     emptied_at: float = 0
@@ -61,7 +61,7 @@ class Store(Protocol):
     replica: str
     """This process's name among its peers: random, and new at each start."""
     secret: bytes
-    """The hashing key with which older releases (store format 1) made the digests in their records.
+    """The hashing key of older releases (store format 1), which is needed to recognize repeats of their calls.
 
     It is kept in the store. Until the store has been opened, this attribute has a random value.
     """
@@ -95,7 +95,7 @@ class Store(Protocol):
         """Report how far the store's contents can be trusted. Like `alive`, this does not make the caller a replica."""
 
     async def data_loss_risk(self) -> str | None:
-        """Describes a setting of the store's server under which entries may vanish early, with its remedy."""
+        """Return a warning and its remedy if the store's server is set up so that it may drop entries, or else None."""
 
     async def changes(self) -> Changes:
         """The tagged entries that other processes have written or deleted since this method last returned.
@@ -124,9 +124,9 @@ class Store(Protocol):
         """The keys of the entries with this tag, latest expiry first, leaving out the first `skip` of them."""
 
     async def latest(self, tag: str, limit: int) -> list[str]:
-        """The keys of the newest `limit` entries with this tag, at a cost that does not grow with the rest.
+        """The keys of the newest `limit` entries with this tag. The cost does not grow with the number of the others.
 
-        A store may judge an entry's age by its first write or by its expiry, whichever it has an index of.
+        "Newest" may mean created last (SQLite) or expiring last (Redis), whichever the store has an index for.
         """
 
     async def count(self, tag: str) -> int:

@@ -1,9 +1,9 @@
 """The shared store: Redis or Valkey.
 
 Each replica shows that it is alive by renewing a short *lease*. Redis may restart without its data, and the replicas
-then write their entries back. A replica notices the loss because its own lease is gone. It takes a new one, and for
-the length of one lease it is *settling*: its peers may not have written back yet, so it trusts neither that an entry
-is absent nor that a peer is dead. Nor is absence trusted while Redis is too full to take a small write.
+then write their entries back. A replica notices the loss because its own lease is gone. It takes a new one, and for the
+length of one lease it is *settling*: its peers may not have written back yet, so a missing entry or lease proves
+nothing. A missing entry also proves nothing while Redis is too full to take a small write.
 """
 
 import itertools
@@ -70,7 +70,7 @@ class RedisStore:
         self._write_numbers = itertools.count(1)
         self._committed = 0
         self._beat = 0
-        self._lease_ends = self._settled = 0  # Both are times in milliseconds, by Redis's clock.
+        self._lease_ends = self._settled = 0  # These two are Unix times in milliseconds, by Redis's clock.
         self._peers: dict[str, int] = {}
         self._gaps = self._gaps_reported = 0
         self._epoch, self._position = b"", 0
@@ -197,8 +197,8 @@ class RedisStore:
     async def _write_large(self, entries: list[Entry], large: dict[str, bytes]) -> list[Any]:
         """Upload the large values in parts, and then commit all the entries.
 
-        A reserve of memory is allocated first. The commit succeeds only if the parts fit beside it, so a large value
-        never takes the last of the room that small writes need.
+        First a placeholder key sets some of Redis's memory aside. The commit succeeds only if the parts fit as well, so
+        a large value never takes the last of the room that small writes need.
         """
         lane, uploads = self._upload_lane, {key: Upload.of(value) for key, value in large.items()}
         async with lane.turn():

@@ -111,9 +111,9 @@ return cjson.encode({lags, redis.call('EXISTS', FULL) == 1, epoch or '', tonumbe
 
 LEAVE = _script("redis.call('HDEL', LEASES, replica)")
 
-# Renews our lease (the record that this replica is alive), and lists the peers. ARGV[5] is our heartbeat count. After
-# Redis loses its data, a new lease's `settled` is the time until which peers may still be writing entries back. Every
-# later reply repeats it, so the caller learns of the loss even if this reply never arrives.
+# Renews our lease (the record that this replica is alive), and lists the other replicas. ARGV[5] is our heartbeat
+# count. If Redis has lost its data, a new lease is made, whose `settled` is the time until which other replicas may
+# still be restoring entries. Every reply has `settled`, so the caller sees it change even if one reply is lost.
 HEARTBEAT = _script("""
 local format, secret = format_and_secret()
 local is_older = (tonumber(format) or math.huge) < tonumber(FORMAT)
@@ -178,8 +178,8 @@ local partial = is_partial(lease) and 1 or 0
 return {format, secret, epoch, position, head, state, partial, json_list(rows), table.concat(values)}
 """)
 
-# ARGV[5] numbers the write, ARGV[6] describes its entries, and their values follow.
-# Returns the stored entries whose version made a compare-and-set fail.
+# This script writes entries. ARGV[5] is the write's serial number, ARGV[6] describes its entries, and their values
+# follow. It returns the stored entries whose version made a compare-and-set fail.
 _WRITE = """
 local format, secret = format_and_secret()
 if format ~= FORMAT then return {format, secret} end
@@ -288,8 +288,8 @@ redis.call('EXPIRE', RESERVE, UPLOAD_SECONDS)
     when_full=False,
 )
 
-# ARGV[5] lists the keys. Returns how many of them fitted in this page, whether a missing key might exist at another
-# replica, and the entries.
+# Reads the entries whose keys ARGV[5] lists. Returns how many of the keys fitted in this page, whether a missing entry
+# may only be waiting for another replica to write it, and the entries.
 READ = _script("""
 local done = 0
 for _, key in ipairs(cjson.decode(ARGV[5])) do
@@ -300,7 +300,7 @@ end
 return {done, #rows < done and is_partial(own_lease()) and 1 or 0, json_list(rows), table.concat(values)}
 """)
 
-# ARGV[5] is the tag, ARGV[6] how many keys to skip, and ARGV[7] the most to give, or -1 for all.
+# Lists the keys with the tag ARGV[5], latest expiry first. It skips ARGV[6] keys, and gives at most ARGV[7] (-1: all).
 FIND = _script("""
 local after = string.format('(%.6f', now)
 return json_list(redis.call('ZRANGE', tag_key(ARGV[5]), '+inf', after, 'BYSCORE', 'REV', 'LIMIT', ARGV[6], ARGV[7]))

@@ -23,7 +23,7 @@ The others take Python objects, which a URL cannot express. `decode_responses` i
 
 
 def connection_pool(url: str, connect_seconds: float) -> ConnectionPool:
-    """Connections that never retry a command. Raises `StartupError` if the URL is not usable."""
+    """Return a pool of connections that never retry a command. Raises `StartupError` if the URL is not usable."""
     try:
         _check(url)
         pool = ConnectionPool.from_url(

@@ -10,7 +10,7 @@ from mcp_task_proxy.store.redis_lanes import Lane
 from mcp_task_proxy.store.redis_scripts import PREFIX, UPLOAD_SECONDS
 
 PART_BYTES = 2 * 1024 * 1024 - 1024
-"""Just under 2 MiB, so that a part and Redis's header for it fit one of the allocator's block sizes."""
+"""A part is just under 2 MiB, so that with Redis's header it still fits a 2 MiB block of Redis's memory allocator."""
 
 
 class Upload(msgspec.Struct):

@@ -80,7 +80,7 @@ class SqliteStore:
 
     async def exists(self) -> bool:
         with self._available():
-            return self._path.exists() and self._path.stat().st_size > 0  # A full disk leaves an empty file.
+            return self._path.exists() and self._path.stat().st_size > 0  # Creation on a full disk leaves 0 bytes.
 
     async def heartbeat(self, beat: int) -> Heartbeat:
         if not self._upgraded:
@@ -97,7 +97,7 @@ class SqliteStore:
             return await asyncio.wrap_future(self._presence_thread.submit(self._presence.others))
 
     async def health(self) -> Health:
-        await self._run(self._read_lane, lambda db: None)  # Connecting is what notices a deleted file.
+        await self._run(self._read_lane, lambda db: None)  # This empty job checks whether the file was deleted.
         with self._available():
             lags = await asyncio.wrap_future(self._presence_thread.submit(self._presence.lags))
         return Health(lags, emptied_at=self._emptied_at)
@@ -202,8 +202,8 @@ class SqliteStore:
             raise StoreUnavailable(f"The store {self.location} is unavailable: {error}") from error
 
     def _attempt(self, lane: _Lane, job: Callable[[sqlite3.Connection], T], deadline: float) -> T:
-        # We retry by ourselves because SQLite's busy timeout starts afresh for each queued job, so waits would add up,
-        # and because it does not apply to the switch to WAL mode.
+        # This loop replaces SQLite's own busy timeout. That timeout starts afresh for each queued job, so waits would
+        # add up, and it does not cover the switch to WAL mode.
         while True:
             try:
                 return job(self._connection(lane))
@@ -213,7 +213,10 @@ class SqliteStore:
             time.sleep(random.uniform(0.001, 0.01))
 
     def _connection(self, lane: _Lane) -> sqlite3.Connection:
-        """A connection to the file that is at the path now. SQLite would go on writing to a deleted one."""
+        """Return a connection to the file now at the store's path, reconnecting if the file was deleted or replaced.
+
+        An old connection would go on writing to the deleted file without any error.
+        """
         file = _identity(self._path)
         if file != self._checked_file and self._checked_file is not None:
             self._settled_at, self._emptied_at = time.monotonic() + SETTLE_SECONDS, time.time()

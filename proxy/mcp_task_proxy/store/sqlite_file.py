@@ -54,13 +54,13 @@ SETTINGS = """
 
 
 def open_file(path: Path, secret: bytes, *, thorough: bool) -> tuple[sqlite3.Connection, bytes]:
-    """A connection to the store and its secret. A store that is missing is created, with the secret given."""
+    """Return a connection to the store, and its hashing key. A missing store is created with `secret` as its key."""
     if path.is_dir():
         raise StartupError(f"The store {path} is a folder: store_url must name a file")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(FileExistsError):
         path.touch(mode=0o600, exist_ok=False)  # SQLite gives its -wal and -shm files the same mode.
-    if not os.access(path, os.W_OK):  # SQLite would open it read-only, and stay so after it became writable.
+    if not os.access(path, os.W_OK):  # SQLite would open it read-only, and not notice if it became writable.
         raise PermissionError("the file is read-only")
     stored = _inspect(path, thorough)
     db = _connect(path, "rw")
@@ -98,7 +98,7 @@ def error_code(error: sqlite3.Error) -> int:
 
 
 def is_contention(error: sqlite3.Error) -> bool:
-    """Whether a retry may work: another connection has the lock, or beat us to removing a deleted file's WAL."""
+    """Whether a retry may work: another connection has the lock, or has just removed a WAL that this one tried to."""
     lost_race = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_DELETE_NOENT
     return lost_race or error_code(error) == sqlite3.SQLITE_BUSY
 
@@ -115,8 +115,9 @@ def _inspect(path: Path, thorough: bool) -> bytes | None:
     def refusal(problem: str) -> StartupError:
         return StartupError(f"The store {path} {problem}. Move it away, or set store_url to another file.")
 
-    # A file that we refuse must stay untouched. A read-write connection would merge an existing WAL into it on closing,
-    # and a read-only connection would leave a new WAL behind.
+    # If the file turns out not to be a usable store, it must be left untouched. So it is opened read-only if it has a
+    # write-ahead log, which a read-write connection would merge into it on closing. Otherwise it is opened read-write,
+    # since a read-only connection would leave a new log behind.
     mode = "ro" if Path(f"{path}-wal").exists() else "rw"
     try:
         with closing(_connect(path, mode)) as db:
@@ -124,7 +125,8 @@ def _inspect(path: Path, thorough: bool) -> bytes | None:
             application, version, tables = db.execute(
                 "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
             ).fetchone()
-            # SQLite takes any one-byte file for an empty database.
+            # SQLite treats any one-byte file as an empty database, but such a file is not ours, and must not be
+            # overwritten.
             if (application, version, tables) == (0, 0, 0) and path.stat().st_size != 1:
                 return None
             if application != APPLICATION_ID:

@@ -35,7 +35,8 @@ class Presence:
         # Create and lock our file. This is a loop, because a peer that sees the file before it is locked takes it for a
         # dead replica's, and removes it.
         while not (self._lock.is_locked and self._file.exists() and _beat_file(self._file).exists()):
-            # Our files were deleted. The peers' may have been too, so for a moment no peer is taken for dead.
+            # If we hold the lock, someone has deleted our files, and perhaps the other replicas' too. So for a moment a
+            # replica whose files are missing is not taken for dead.
             if self._lock.is_locked:
                 self._settled_at = time.monotonic() + SETTLE_SECONDS
             self._lock.release()
@@ -49,8 +50,8 @@ class Presence:
         self.peers = self.peers | alive if time.monotonic() < self._settled_at else alive
         stuck_before = self._stuck_since
         self._beat, self._stuck_since = beat, (stuck_before or time.time()) if beat == self._beat else 0
-        # With no peer to read the heartbeat count, write it only when it stops or starts rising, since operators are
-        # shown such a stall.
+        # Other replicas need every heartbeat count. If there are none, the file is written only when the count stops or
+        # starts rising, because operators are shown such a stall.
         if self.peers or self._stuck_since != stuck_before:
             self._write_beat(beat)
         return dict(self.peers)

@@ -1,7 +1,7 @@
 """Which call may use a board, and when.
 
 A *board* is whatever the values of a call's `lock` arguments name. Every replica has a copy of each record that
-concerns a board, and works out from those alone who has it. So there is no lock object to lose or to get out of step.
+concerns a board, and works out from those alone who has it. No separate lock is stored, so none can be lost or stale.
 
     boards   Which boards does this request name, and which upstreams share them?
     claims   What does this record want of its boards?
@@ -10,6 +10,6 @@ concerns a board, and works out from those alone who has it. So there is no lock
     wording  What is a caller told when it must wait, or is refused?
 
 Order in a queue goes by time of arrival, which is only as exact as the replicas' clocks. Safety does not depend on
-it: a call stores that it is being sent, then reads what the others have stored, and goes only if none of them has
-its boards. Of two calls that race, at least one sees the other.
+the clocks: a replica stores that a call is being sent, then reads what the other replicas have stored, and sends the
+call only if no other call has its boards. Of two calls that race, at least one sees the other.
 """

@@ -1,4 +1,4 @@
-"""Which boards (devices to lock) a request names, however a model spells them, and which upstreams share them."""
+"""Works out from a request's arguments which boards it locks, and which upstreams share those boards."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,23 +16,24 @@ from mcp_task_proxy.translate.defaults import NO_DEFAULTS, Defaults
 from mcp_task_proxy.wire.values import Json, canonical, each_item, fingerprint, is_array, is_null, member, size, text
 
 MOST_BOARDS = 256
-"""The most boards (devices) that one call may lock. Each is stored with the call, and looked up at its every change."""
+"""The most boards that one call may lock. Each is stored with the call, and looked up whenever the call changes."""
 
 _LONGEST_VALUE = 256
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]+")
 _LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
 _EXACT = Context(prec=2 * _LONGEST_VALUE)
-# The order in which an old lock's values were digested is unknown, so up to this many are tried: all, for five values.
+# An older release stored a lock as one digest of its argument values, in an order that is not known here. To find such
+# a lock, up to this many orders are tried, which is every order of five values.
 _MOST_ORDERS = 120
 
 
 Values: TypeAlias = tuple[str, ...]
-"""The values that identify one board (a device to lock). With `lock = ["rack", "slot"]`, they may be "A" and 3."""
+"""The argument values that identify one board. With `lock = ["rack", "slot"]`, they may be ("A", "3")."""
 
 
 class Named(NamedTuple):
-    """The boards (devices to lock) that a request's arguments name."""
+    """The boards that a request's arguments name."""
 
     each: tuple[Values, ...] = ()
     may_show: bool = False
@@ -43,7 +44,7 @@ class Named(NamedTuple):
 
 
 def named_by(arguments: Json, defaults: Defaults, policy: Policy) -> Named:
-    """Return the boards (devices) to lock: one for each combination of values of the arguments in `policy.lock`."""
+    """Return the boards to lock: one for each combination of values of the arguments in `policy.lock`."""
     found = {path: list(islice(_values_at(path, arguments, defaults), MOST_BOARDS + 1)) for path in policy.lock}
     choices = {path: values for path, values in found.items() if values}
     if not choices:
@@ -60,7 +61,7 @@ def depends_on_defaults(arguments: Json, policy: Policy) -> bool:
 
 
 def shown_in(call: Call, policy: Policy) -> tuple[Board, ...]:
-    """Work out the boards (devices to lock) of a call that began before this policy's lock was configured.
+    """Work out the boards of a call that began before this policy's lock was configured.
 
     Only the arguments in `show_arguments` were stored, so this returns none unless those include every `lock` argument.
     """
@@ -117,7 +118,7 @@ def format_2_lock(upstream_id: str, values: Iterable[str]) -> str:
 
 
 def format_2_locks(upstream_id: str, values: Values) -> Iterator[str]:
-    """Yield the digests under which an older release (store format 2) may have locked the device that `values` name.
+    """Yield the digests under which an older release (store format 2) may have locked the board that `values` name.
 
     That release's digest depended on the spelling and order of the values, so the likely variants are all tried.
     """
@@ -138,7 +139,7 @@ class Scopes:
         self._by_id = {route.id: route for route in routes}
 
     def route(self, upstream_id: str, name: str, url: str) -> Route | None:
-        """The upstream that a record belongs to, or else the one that has taken its place at the same address."""
+        """The configured upstream with this id or, if it was renamed or removed, the one that now has the same URL."""
         if route := self._by_id.get(upstream_id):
             return route
         successors = (route for route in self._routes if route.safe_url == url)

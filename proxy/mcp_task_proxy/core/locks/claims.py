@@ -1,4 +1,4 @@
-"""A record's *claim*: whether it has, waits for or reserves its boards (locked devices).
+"""Works out a record's *claim* on boards: whether it has locked them, waits for them or reserves them.
 
 A record is a call, or a `Hold` by which an operator has taken a board out of service.
 """
@@ -14,7 +14,7 @@ from mcp_task_proxy.core.locks.boards import Scopes, scope_of
 from mcp_task_proxy.core.record import Board, Call, Closing, Phase
 
 RETURN_SECONDS = 10
-"""How long a queue waits for a client to come back, after the proxy itself ended that client's response."""
+"""After the proxy itself ends a queued call's response, later calls wait this long for that call's client to return."""
 AWAY_SECONDS = 60
 """How long an absent client keeps its place in the queue. Later calls may go ahead of it meanwhile."""
 
@@ -42,7 +42,7 @@ class Kind(StrEnum):
     """The operation may still be running, and the proxy will not learn when it stops."""
     OUT_OF_SERVICE = auto()
     ENDED = auto()
-    """The operation is over. Its device may still be reserved for its caller, or its result be still undelivered."""
+    """The operation is over, but its board is still reserved for its caller, or a retry may still fetch its result."""
 
 
 class Claim(NamedTuple):
@@ -50,10 +50,10 @@ class Claim(NamedTuple):
     kind: Kind
     scope: str
     boards: tuple[Board, ...]
-    """The devices claimed. This is empty for a call stored by an older release (format 2), which kept only a digest."""
+    """The boards claimed. This is empty for a call stored by an older release (format 2), which kept only a digest."""
     since: float
     until: float = inf
-    """When the claim stops being in the way of other calls, unless its record changes first."""
+    """The time at which the claim stops blocking other calls, unless its record changes first."""
 
     @property
     def order(self) -> tuple[float, str]:
@@ -70,7 +70,7 @@ class Claim(NamedTuple):
 
 
 def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Claim | None:
-    """Return whether the record now has, waits for or reserves its boards (locked devices), as a `Claim`, or None.
+    """Return whether the record now has, waits for or reserves its boards, as a `Claim`, or None.
 
     `alive` are the replicas that are running.
     """
@@ -85,8 +85,8 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
     is_served = route is not None and route.id == call.upstream
     is_left_behind = not is_served and call.poller not in alive
     if call.phase is Phase.QUEUED and boards and not is_left_behind:
-        # If the call's replica has died, the call will soon be ended, and its place kept for the client's retry. Until
-        # then the call blocks the queue, so that no later call overtakes it.
+        # A queued call whose replica has died will soon be ended, and its place will be kept for its client's retry.
+        # Until then it blocks the queue, so that no later call overtakes it.
         until = inf if call.poller not in alive else expected_until(call, alive)
         return Claim(call, Kind.WAITING, scope, boards, terms.queued_at, until)
     if call.keeps_place and boards:
@@ -95,7 +95,8 @@ def claim_of(record: Call | Hold, scopes: Scopes, alive: Container[str]) -> Clai
     if call.holds_lock and (boards or not terms.boards):
         expiry = route.policy(call.name).lock_expiry_seconds if route and is_served else None
         is_stalled = bool(call.outcome) or call.phase in (Phase.PARKED, Phase.UNREACHABLE)
-        # A parked call only lacks credentials. Polling restarts when its client returns, so its end can still be seen.
+        # A lock is in doubt if the proxy will not learn when the operation stops. A parked call's lock is not: the call
+        # only lacks credentials, and polling restarts when its client brings them.
         in_doubt = (is_stalled and call.phase is not Phase.PARKED) or is_left_behind
         since, until = call.turn_at or call.started_at, call.since + expiry if expiry and is_stalled else inf
         return Claim(call, Kind.IN_DOUBT if in_doubt else Kind.IN_USE, scope, boards, since, until)

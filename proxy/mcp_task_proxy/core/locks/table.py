@@ -1,4 +1,4 @@
-"""Who has each board (locked device), and who waits for it. No operation here walks a whole queue."""
+"""An index of which calls have each board, and which wait for it. No lookup has to scan a whole queue."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
@@ -21,9 +21,10 @@ class _Shelf(Enum):
 
 
 _Key: TypeAlias = tuple[_Shelf, str, str, str]
-"""Names one sorted list in the lock table, by four parts. Those that a list does not need are empty.
+"""The key of one sorted list of claims in the lock table.
 
-They are the kind of list, the upstream or lock group, the device's key, and a digest of a caller or of a request.
+Its parts are the kind of list, the upstream or lock group, the board's key, and a digest of a caller or of a request. A
+part that the kind of list does not need is empty.
 """
 
 _order = attrgetter("order")
@@ -32,10 +33,10 @@ _order = attrgetter("order")
 class LockTable:
     def __init__(self) -> None:
         self.claims: dict[str, Claim] = {}
-        """Which boards are taken or waited for, by the id of the call, or of the operator's order, that claims them."""
+        """Each claim on a board, by the id of the call, or of the operator's out-of-service order, that makes it."""
         self._keys: dict[str, set[_Key]] = {}
         self._shelves: dict[_Key, list[Claim]] = {}
-        """Each list has its oldest claim first."""
+        """The claims, in lists such as a board's holders or its queue. Each list has its oldest claim first."""
 
     def put(self, record_id: str, claim: Claim | None) -> None:
         """Replace the claim of the call or hold with this id. A `claim` of None only removes the old one."""
@@ -51,7 +52,7 @@ class LockTable:
                 insort(self._shelves.setdefault(key, []), claim, key=_order)
 
     def holders(self, scope: str, board: Board) -> Sequence[Claim]:
-        """The claims of the calls that have locked this board (device), and of operators who took it out of service."""
+        """The claims of the calls that have locked this board, and of operators who took it out of service."""
         return self._on(_Shelf.HOLDERS, scope, board.key)
 
     def format_2_holders(self, scope: str, boards: Sequence[Values], lock: str = "") -> Iterator[Claim]:
@@ -75,11 +76,14 @@ class LockTable:
         return (claim for claim in reversed(self._on(_Shelf.RESERVATIONS, scope, board.key)) if now < claim.until)
 
     def undelivered(self, scope: str, board: Board) -> Sequence[Claim]:
-        """The finished calls on this board (device) whose results a retry could still fetch, and take as current."""
+        """The finished calls on this board whose results a retry may still fetch, and which the next call outdates."""
         return self._on(_Shelf.UNDELIVERED, scope, board.key)
 
     def kept_place(self, scope: str, ticket: Ticket) -> Claim | None:
-        """The earliest queue place kept for a call that this request retries, after its replica stopped, or None."""
+        """The place in a queue that this request inherits, or None.
+
+        A place is kept for the retry of a call whose replica stopped while it was queued. The earliest one is returned.
+        """
         firsts = (shelf[0] for tag in _repeat_tags(ticket) if (shelf := self._on(_Shelf.KEPT_PLACES, scope, "", tag)))
         return min(firsts, key=_order, default=None)
 

@@ -1,8 +1,8 @@
-"""Whether a call that is recorded but not sent may go now. A call with no lock only needs the store.
+"""Decides whether a queued call may be sent now. A call with no lock waits only until it has been stored.
 
 QUEUED ── TurnTaken ──► SENDING, stored ── `confirm` ──► the request goes out
    ▲                        │
-   └──────── Queued ────────┘  another call got there too, or the store failed
+   └──────── Queued ────────┘  another call locked the same board at the same time, or the store failed
 """
 
 from collections.abc import Container, Iterator
@@ -20,9 +20,9 @@ from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 
 LONGEST_STREAK = 10
-"""A device stays reserved for its last caller, who may jump the queue for it at most this many times in a row."""
+"""A caller that has a board reserved may go ahead of other callers' waiting calls at most this many times in a row."""
 RACE_SECONDS = 2
-"""When two calls take one lock at once, how long the earlier waits for the later to return to the queue."""
+"""If two calls lock one board at once, the one that was queued first waits this long for the other to give way."""
 _STORE_RETRY_SECONDS = 0.25
 
 STOPPED_IN_QUEUE = on.Ended(Outcome.NOT_STARTED, reason=Reason.STOPPED_IN_QUEUE)
@@ -45,7 +45,7 @@ class Stay(NamedTuple):
 
 class Send(NamedTuple):
     stale: list[Call]
-    """Earlier calls whose results a retry may still fetch, but which go out of date once this call uses the device."""
+    """Earlier calls whose results a retry may still fetch, but which go out of date once this call uses the board."""
 
 
 Turn: TypeAlias = on.TurnTaken | Stay | on.Ended
@@ -53,7 +53,7 @@ Confirmation: TypeAlias = Send | Stay | on.Queued
 
 
 def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller, now: float) -> Locking:
-    """Build a new call's `Locking`: the devices it locks, and how long it may wait for them and reserve them after."""
+    """Build a new call's `Locking`: the boards it locks, and how long it may wait for them and reserve them after."""
     return Locking(
         boards=boards,
         group=group,
@@ -66,16 +66,16 @@ def terms(boards: tuple[Board, ...], policy: Policy, group: str, caller: Caller,
 
 
 def _owner(caller: Caller) -> str:
-    """A digest of the caller for whom a device is reserved after a call: its name, else credentials, else session."""
+    """A digest of the caller for whom a board is reserved after a call: its name, else credentials, else session."""
     # The identity of a caller with no credentials consists of line breaks alone, which `strip` removes.
     credentials = (caller.subject or caller.identity).strip()
     return digest(b"owner", caller.name, "" if caller.name else credentials or caller.session)
 
 
 def refusal(mine: Claim, table: LockTable, now: float) -> str:
-    """Return why the call behind `mine` is refused its locks, or the empty string if it may go or keep waiting.
+    """Return why the call that made the claim `mine` is refused its boards, or "" if it may go or keep waiting.
 
-    It is refused if something is in its way and its time to wait is over, or if only an operator could clear the way in
+    It is refused if a board is not free and its time to wait is over, or if only an operator could free the board in
     time.
     """
     wait_until = mine.call.locking.wait_until
@@ -147,7 +147,7 @@ def is_orphan(call: Call, alive: Container[str]) -> bool:
 
 def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
     """The queued calls that may now be able to go, or have to be refused, because `changed` took or gave up a lock."""
-    if not changed.boards:  # A lock stored by an older release (format 2) does not say which device it is on.
+    if not changed.boards:  # A lock stored by an older release (format 2) does not say which board it is on.
         yield from (claim for claim in table.claims.values() if claim.kind is Kind.WAITING)
     for board in changed.boards:
         queue = table.queue(changed.scope, board)
@@ -158,14 +158,14 @@ def to_wake(changed: Claim, table: LockTable, now: float) -> Iterator[Claim]:
         for line in (queue, table.queue(changed.scope, board, reservation.owner) if reservation else ()):
             for waiting in line:
                 yield waiting
-                if waiting.until == inf:  # No call behind this one can go until its own claim changes.
+                if waiting.until == inf:  # This call blocks all those behind it, so they need not be woken.
                     break
 
 
 def _obstacles(mine: Claim, table: LockTable, now: float) -> Iterator[Claim]:
-    """Yield what keeps the call from its boards (devices): whatever holds or reserves one, then calls queued ahead.
+    """Yield the claims that keep a call from its boards: their locks and reservations, then the calls queued ahead.
 
-    First of all come the calls in `behind`, which took their locks under an earlier release.
+    Locks that an older release of the proxy took, which are listed in `behind`, come first of all.
     """
     older = (table.claims.get(call_id) for call_id in mine.call.locking.behind)
     yield from (claim for claim in older if claim and claim.kind is not Kind.ENDED)
@@ -200,7 +200,7 @@ def _is_reserved_for(mine: Claim, board: Board, table: LockTable, now: float) ->
 
 
 def _streak(mine: Claim, table: LockTable, now: float) -> int:
-    """How many calls in a row, with this one, the caller will have run on its reserved device while another waited."""
+    """How many calls in a row, counting this one, the caller has run on its reserved board while others waited."""
     streaks = [0]
     for board in mine.boards:
         others_wait = len(table.queue(mine.scope, board)) > len(table.queue(mine.scope, board, mine.owner))
@@ -210,11 +210,11 @@ def _streak(mine: Claim, table: LockTable, now: float) -> int:
 
 
 def _makes_stale(call: Call, earlier: Call) -> bool:
-    """Whether sending `call` means that a retry of `earlier` must be told that their device has been used since.
+    """Whether a retry of `earlier` must be warned that its result is out of date, once `call` has used the same board.
 
-    A caller that has received a result knows of its own later calls, such as the reboot after a flash, so it need not
-    be told. The exception is the same tool with other arguments. If it flashes image A, then B, then A again, the
-    setting `replay_seconds` would answer the third call with the first result, although the device has image B.
+    No warning is needed if one caller made both calls and has received the earlier result, as with a reboot after a
+    flash. The exception is the same tool with other arguments. If a caller flashes image A, then B, then A again, the
+    setting `replay_seconds` would answer the third call with the first result, although the board has image B.
     """
     if earlier.awaited or earlier.locking.owner != call.locking.owner:
         return True
@@ -222,7 +222,10 @@ def _makes_stale(call: Call, earlier: Call) -> bool:
 
 
 def _may_step_back(rival: Claim, call: Call) -> bool:
-    """Whether `rival` may yet yield their lock to `call`: it too is in the phase SENDING, and was queued later."""
+    """Whether `rival`, which has locked the same board as `call`, may still give way.
+
+    It may if it too is in the phase SENDING, and so perhaps has not been sent yet, and it was queued later.
+    """
     if rival.kind is not Kind.IN_USE or rival.call.phase is not Phase.SENDING:
         return False
     return (rival.call.locking.queued_at, rival.call.id) > (call.locking.queued_at, call.id)
