@@ -1,13 +1,14 @@
 """Summarizes the locks for an operator, by rebuilding from stored records the lock table that a running proxy has."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from math import inf
 from time import time
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from mcp_task_proxy.admin.summary import moment
 from mcp_task_proxy.core.locks import turns
 from mcp_task_proxy.core.locks.boards import Scopes, Values, scope_of
 from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind, claim_of, has_lapsed
@@ -124,8 +125,8 @@ class Locks:
             name=" ".join(target.board.values) or target.id,
             values=target.board.values,
             state=state,
-            since=_moment(first.since) if first else None,
-            until=_moment(first.until) if first and first.until < inf else None,
+            since=moment(first.since) if first else None,
+            until=moment(first.until) if first and first.until < inf else None,
             reason=hold.reason if hold else _trouble(call, state) if call else "",
             operator=hold.operator if hold else "",
             call_id=call.id if call else "",
@@ -141,7 +142,7 @@ class Locks:
 
     def _waiter(self, claim: Claim) -> Waiter:
         call = claim.call
-        return Waiter(call.id, call.name, call.who, _moment(claim.since), call.is_attached_at(self._alive))
+        return Waiter(call.id, call.name, call.who, moment(claim.since), call.is_attached_at(self._alive))
 
 
 def _trouble(call: Call, state: State) -> str:
@@ -154,7 +155,3 @@ def _trouble(call: Call, state: State) -> str:
     return (
         f"polls of the task failed: {call.detail}" if call.phase is Phase.UNREACHABLE else "no proxy follows the call"
     )
-
-
-def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(int(seconds), UTC)

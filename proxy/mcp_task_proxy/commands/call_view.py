@@ -1,8 +1,9 @@
 """Stored calls on a terminal. Names, statuses and results come from clients and servers, so they are escaped."""
 
+import sys
 from collections.abc import Sequence
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +15,7 @@ from mcp_task_proxy.wire.values import Json, Object
 
 SHORT_ID = 8
 _LONGEST_CELL = 200
+_UNLIMITED_WIDTH = 10_000
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "error": "red"}
 
 _USUAL = ("CALL", "TOOL", "TASK", "STATE", "AGE", "CLIENT")
@@ -21,6 +23,11 @@ _ONLY_IF_USED = ("UPSTREAM", "CALLER", "ARGUMENTS", "LOCK")
 _NEVER_CUT = {"CALL", "STATE", "AGE", "CLIENT", "LOCK"}
 _ROOM_FOR_ALL = 160
 _TWO_LINES = (("CALL", "AGE"), ("TOOL", "ARGUMENTS"), ("CALLER", "UPSTREAM"), ("STATE", "LOCK"), ("STATUS", "CLIENT"))
+
+
+def console() -> Console:
+    """Standard output. In a pipe it has no width to fit, so that nothing is cut from a row."""
+    return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
 
 
 def listing(calls: Sequence[Summary], total: int, width: int) -> RenderableType:

@@ -8,7 +8,7 @@ from datetime import datetime
 from time import monotonic, time
 from typing import NamedTuple
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.live import Live
 from rich.text import Text
 
@@ -32,7 +32,6 @@ _ROWS = 100
 _CANDIDATES_NAMED = 5
 _WATCH_SECONDS = 1
 _CANCEL_CHECK_SECONDS = 0.1
-_UNLIMITED_WIDTH = 10_000
 
 _Action = Callable[[StoredCalls, Summary], Awaitable[tuple[Summary, str]]]
 
@@ -58,7 +57,7 @@ def list_calls(settings: Settings, wanted: Filter, *, as_json: bool, watch: bool
             data = [call.fields() for call in calls]
             if not listing.total:
                 return _Frame(data, "No call matches." if wanted else f"No calls. {wording.WHAT_IS_KEPT}")
-            return _Frame(data, "" if as_json else view.listing(calls, listing.total, _console().width))
+            return _Frame(data, "" if as_json else view.listing(calls, listing.total, view.console().width))
 
         async with _opened(settings, as_json=as_json) as store:
             with closing(Listing(store, wanted)) as listing:
@@ -224,16 +223,12 @@ def _may_mean(wanted: str, call: Summary) -> bool:
     return names_task or call.call_id.startswith(wanted)
 
 
-def _console() -> Console:
-    return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
-
-
 async def _display(frames: AsyncIterator[_Frame], *, as_json: bool, watch: bool) -> None:
     """Print each update of the output. With `watch`, a terminal is redrawn in place.
 
     Anywhere else, such as in a pipe, an update is printed only if it differs from the last.
     """
-    console = _console()
+    console = view.console()
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
             async for _, picture, _ in frames:

@@ -7,13 +7,14 @@ from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 import msgspec
-from rich.console import Console, Group
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from mcp_task_proxy.admin.lock_summary import LockSummary, Waiter
 from mcp_task_proxy.admin.stored_calls import stored_calls
 from mcp_task_proxy.admin.stored_locks import Change, StoredLocks
+from mcp_task_proxy.commands.call_view import SHORT_ID, console
 from mcp_task_proxy.commands.call_view import as_json as json_line
 from mcp_task_proxy.errors import Refused, StartupError
 from mcp_task_proxy.logs import printable
@@ -22,8 +23,6 @@ from mcp_task_proxy.settings import Settings
 _T = TypeVar("_T")
 
 _WAITERS_NAMED = 5
-_SHORT_ID = 8
-_UNLIMITED_WIDTH = 10_000
 
 
 def list_locks(settings: Settings, *, as_json: bool) -> int:
@@ -33,7 +32,7 @@ def list_locks(settings: Settings, *, as_json: bool) -> int:
     elif not locks:
         print("Nothing is locked, reserved or out of service.")
     else:
-        Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(_table(locks))
+        console().print(_table(locks))
         if not all(lock.values for lock in locks):
             print("A lock is listed by its id unless show_arguments names its arguments.", file=sys.stderr)
     return 0
@@ -86,7 +85,7 @@ def _table(locks: Sequence[LockSummary]) -> Table:
 
 
 def _call(user: LockSummary | Waiter) -> str:
-    return " ".join(filter(None, (user.call_id[:_SHORT_ID], user.tool, user.caller)))
+    return " ".join(filter(None, (user.call_id[:SHORT_ID], user.tool, user.caller)))
 
 
 def _age(since: datetime | None) -> str:

@@ -70,19 +70,19 @@ class LegacyUpstream:
         if await self._context.upstream.may_be_legacy(exchange.caller.headers):
             return True
         # Even a modern upstream may have issued this session id. That happens if it supports legacy clients too, and
-        # the proxy relayed an `initialize` to it after failing to learn that it was modern (`in_doubt`).
+        # the proxy relayed an `initialize` to it after failing to learn that it was modern (`era_unknown`).
         session = await self._recorded(exchange)
-        return bool(session and session.in_doubt)
+        return bool(session and session.era_unknown)
 
-    def initialize(self, exchange: Exchange, request: jsonrpc.Request, body: bytes, in_doubt: bool) -> Responder:
-        return self._relay(exchange, [request], in_doubt=in_doubt).run("POST", body)
+    def initialize(self, exchange: Exchange, request: jsonrpc.Request, body: bytes, era_unknown: bool) -> Responder:
+        return self._relay(exchange, [request], era_unknown=era_unknown).run("POST", body)
 
     async def post(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response, body: bytes) -> Responder:
         exchange = with_session(exchange)
         session = await self._session(exchange)
         if jsonrpc.wants_answer(message):
             return await self._request(exchange, session, message, body)
-        if await self._is_cancel_of_held_call(exchange, message):
+        if await self._cancel_own_call(exchange, message):
             return exchange.reply.whole(_ACCEPTED)
         if isinstance(message, jsonrpc.Response):
             return await self._reply(exchange, message, body)
@@ -99,7 +99,7 @@ class LegacyUpstream:
         requests = list(filter(jsonrpc.wants_answer, messages))
         has_calls = any(self._context.service.repository.of_session(exchange.caller.session))
         steps_in = any(
-            self._is_held(exchange.caller, each) or _is_forbidden(exchange.caller, each) for each in requests
+            self._runs_itself(exchange.caller, each) or _is_forbidden(exchange.caller, each) for each in requests
         )
         if not (steps_in or (has_calls and len(requests) < len(messages))):
             return self._relay(exchange, requests, session=session, is_batch=True).run("POST", body)
@@ -139,7 +139,7 @@ class LegacyUpstream:
             words = "tasks/list is not available to a named caller, since it may show the tasks of others"
             return exchange.answer(request.id, jsonrpc.error(METHOD_NOT_FOUND, words))
         client_messages.lend_credentials(self._context.service, self._context.upstream, exchange.caller, request)
-        if not self._is_held(exchange.caller, request):
+        if not self._runs_itself(exchange.caller, request):
             return self._relay(exchange, [request], session=session).run("POST", body)
         stream = _stream(exchange, session)
         ticket = exchange.ticket(request, stream.revision, ())
@@ -151,7 +151,7 @@ class LegacyUpstream:
         outgoing = Outgoing(request, _version(exchange), _asks_for_task(request), may_make_task=session.offers_tasks)
         return await exchange.forward(self._context.legacy, outgoing, ticket)
 
-    def _is_held(self, caller: Caller, request: jsonrpc.Request) -> bool:
+    def _runs_itself(self, caller: Caller, request: jsonrpc.Request) -> bool:
         """Whether the proxy runs and tracks the request as a call of its own, instead of relaying it.
 
         That is so for every tool call that does not ask for a task. A client that asks for a task polls it by itself,
@@ -168,7 +168,7 @@ class LegacyUpstream:
         is_job = tool in upstream.route.jobs or upstream.route.job_started_by(tool) is not None
         return not _asks_for_task(request) or is_job or is_refused or bool(is_watched)
 
-    async def _is_cancel_of_held_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
+    async def _cancel_own_call(self, exchange: Exchange, message: jsonrpc.Request | jsonrpc.Response) -> bool:
         """If the message cancels a call that the proxy is running for the client, cancel that call and return True.
 
         On False the message is relayed. Even if it was meant for such a call that could not be found, that does no
@@ -237,7 +237,7 @@ class LegacyUpstream:
         return session or replace(default_session(exchange), offers_tasks=self._offers_tasks)
 
     async def _record(
-        self, exchange: Exchange, params: Object, result: Object, session_id: str, *, in_doubt: bool
+        self, exchange: Exchange, params: Object, result: Object, session_id: str, *, era_unknown: bool
     ) -> None:
         self._offers_tasks = legacy_tasks.offers_tasks(result.get("capabilities"))
         revision, client_info = text(result.get("protocolVersion")) or "", params.get("clientInfo")
@@ -249,7 +249,7 @@ class LegacyUpstream:
                 envelope=detached({CLIENT_INFO_META_KEY: client_info}),
                 tenant=tenant_of(name, exchange),
                 offers_tasks=self._offers_tasks,
-                in_doubt=in_doubt,
+                era_unknown=era_unknown,
             )
             with suppress(Refused):
                 await self._context.sessions.create(name, session)
@@ -263,7 +263,7 @@ class LegacyUpstream:
         *,
         session: Session | None = None,
         is_batch: bool = False,
-        in_doubt: bool = False,
+        era_unknown: bool = False,
         ends_session: bool = False,
         answered: tuple[LiveCall, str] | None = None,
     ) -> Relay:
@@ -276,7 +276,7 @@ class LegacyUpstream:
             if ends_session and status < 300 and exchange.caller.session:
                 context.upstream.in_background(context.sessions.delete(exchange.caller.session))
 
-        on_result = partial(self._on_result, exchange, in_doubt)
+        on_result = partial(self._on_result, exchange, era_unknown)
         protocol = exchange.protocol
         if answered and answered[0].session_id:
             protocol = protocol | {SESSION: answered[0].session_id}
@@ -294,10 +294,12 @@ class LegacyUpstream:
             upstream.note_legacy_status(status)
 
     async def _on_result(
-        self, exchange: Exchange, in_doubt: bool, request: jsonrpc.Request, result: Json, headers: Headers
+        self, exchange: Exchange, era_unknown: bool, request: jsonrpc.Request, result: Json, headers: Headers
     ) -> Object | None:
         if request.method == "initialize":
-            await self._record(exchange, request.params, members(result), headers.get(SESSION, ""), in_doubt=in_doubt)
+            await self._record(
+                exchange, request.params, members(result), headers.get(SESSION, ""), era_unknown=era_unknown
+            )
             return announcing_changes(members(result)) if exchange.caller.name else None
         if request.method == "tools/list":
             self._context.legacy.saw_tools(exchange.caller, request.params, page := members(result))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 from cachetools import LRUCache
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import Refused, StoreUnavailable
@@ -36,7 +36,7 @@ class Session(Struct, omit_defaults=True):
     log_level: str = ""
     offers_tasks: bool = False
     """Whether the session belongs to a legacy upstream that declared tasks in its `initialize` result."""
-    in_doubt: bool = False
+    era_unknown: bool = field(default=False, name="in_doubt")
     """Whether the session's `initialize` was relayed to an upstream not yet known to be legacy or modern.
 
     If so, the upstream issued the session id, and its requests are relayed even if the upstream proves to be modern.
