@@ -198,8 +198,9 @@ def test_a_legacy_client_is_told_to_come_through_the_proxy(adapter, connect):
         ({}, b"{", 400),
         ({}, b'{"jsonrpc":"2.0","id":1,"method":"tools/list"}', 400),
         ({}, b" " * (33 << 20), 413),
+        ({"X-Filler": "a" * (128 << 10)}, b"{}", 431),
     ],
-    ids=["host", "origin", "type", "not JSON", "no envelope", "too large"],
+    ids=["host", "origin", "type", "not JSON", "no envelope", "too large", "long head"],
 )
 def test_a_bad_request_is_refused(adapter, task_client, headers, body, status):
     assert task_client(adapter).post(body, headers=headers).status == status

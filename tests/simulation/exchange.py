@@ -5,7 +5,7 @@ from math import inf
 
 from msgspec import json
 
-from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, WATCH_RECEIPT
+from mcp_task_proxy.downstream.asgi_state import HAS_HUNG_UP, WATCH_RECEIPT
 
 RUN_NAME = re.compile(rb"run#\d+")
 

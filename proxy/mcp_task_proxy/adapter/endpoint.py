@@ -5,6 +5,7 @@ Any other request becomes a `Call`, which is sent on to the adapted server.
 
 import asyncio
 from contextlib import suppress
+from math import inf
 
 from mcp_task_proxy.adapter.call import Call
 from mcp_task_proxy.adapter.calls import Calls
@@ -149,24 +150,14 @@ async def _pass_on_notifications(call: Call, reply: Reply) -> None:
     Returns once the call has ended, has a question, or is due to become a task, or once the client has left.
     """
     loop, notifications = asyncio.get_running_loop(), call.open_response()
-    is_slow = False
-
-    def note_slow() -> None:
-        nonlocal is_slow
-        is_slow = True
-        call.changed.set()
-
-    timer = loop.call_later(QUICK_SECONDS, note_slow)
-    try:
-        while True:
-            call.changed.clear()
-            while notifications:
-                await reply.notify(notifications.popleft())
-            if call.ended or call.questions or reply.client_left or (is_slow and call.may_become_task):
-                return
-            await reply.wait(call.changed)
-    finally:
-        timer.cancel()
+    task_at = loop.time() + QUICK_SECONDS if call.may_become_task else inf
+    while True:
+        call.changed.clear()
+        while notifications:
+            await reply.notify(notifications.popleft())
+        if call.ended or call.questions or reply.client_left or (seconds := task_at - loop.time()) <= 0:
+            return
+        await reply.wait(call.changed, seconds)
 
 
 async def _answer(reply: Reply, request: jsonrpc.Request, body: Object) -> None:

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
-from contextlib import suppress
 from hmac import compare_digest
 from logging import WARNING
+from math import inf
 from typing import Any, TypeAlias
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.downstream.asgi_state import ON_HANG_UP
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.wire import headers, jsonrpc, sse
@@ -25,26 +26,35 @@ _Send: TypeAlias = Callable[[_Message], Awaitable[None]]
 class Reply:
     """The response to one request: plain JSON, or an SSE stream if a notification or keepalive precedes the answer."""
 
-    def __init__(self, receive: _Receive, send: _Send, *, takes_stream: bool) -> None:
-        self._receive, self._send, self._takes_stream = receive, send, takes_stream
-        self._is_stream = False
-        self._hang_up: asyncio.Future[_Message] | None = None
-
-    @property
-    def client_left(self) -> bool:
+    def __init__(self, scope: _Message, receive: _Receive, send: _Send, *, takes_stream: bool) -> None:
+        self.client_left = False
         """Whether the client has hung up. It is always False before the first `wait`, which starts the watching."""
-        return self._hang_up is not None and self._hang_up.done()
+        self._receive, self._send, self._takes_stream = receive, send, takes_stream
+        self._call_on_hang_up: Callable[[Callable[[], None]], bool] = scope["state"][ON_HANG_UP]
+        self._is_stream = self._is_watching = False
+        self._disconnect: asyncio.Future[_Message] | None = None
 
-    async def wait(self, changed: asyncio.Event) -> None:
-        """Wait until the event is set or the client hangs up, or else send a keepalive after a while."""
-        if self._hang_up is None:
-            self._hang_up = asyncio.ensure_future(self._receive())
-            self._hang_up.add_done_callback(lambda _: changed.set())
+    async def wait(self, changed: asyncio.Event, seconds: float = inf) -> None:
+        """Wait until the event is set, the client hangs up or `seconds` pass, or else send a keepalive in time."""
+        if not self._is_watching:
+            self._watch(changed)
         try:
-            async with asyncio.timeout(_KEEPALIVE_SECONDS):
+            async with asyncio.timeout(min(seconds, _KEEPALIVE_SECONDS)):
                 await changed.wait()
         except TimeoutError:
-            await self._stream(sse.KEEPALIVE)
+            if seconds > _KEEPALIVE_SECONDS:
+                await self._stream(sse.KEEPALIVE)
+
+    def _watch(self, changed: asyncio.Event) -> None:
+        def note_hang_up(*_: object) -> None:
+            self.client_left = True
+            changed.set()
+
+        self._is_watching = True
+        # The connection can usually report a hang-up by a callback, which is cheaper than a task that waits for it.
+        if not self._call_on_hang_up(note_hang_up):
+            self._disconnect = asyncio.ensure_future(self._receive())
+            self._disconnect.add_done_callback(note_hang_up)
 
     async def notify(self, message: Object) -> None:
         await self._stream(_event(message))
@@ -98,7 +108,7 @@ class HttpApp:
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         received = headers.from_pairs(scope["headers"])
-        reply = Reply(receive, send, takes_stream=headers.accepts(received.get("accept", "")).events)
+        reply = Reply(scope, receive, send, takes_stream=headers.accepts(received.get("accept", "")).events)
         try:
             self._screen(scope, received)
             message = jsonrpc.decode(await _read_body(receive))
@@ -132,17 +142,13 @@ class HttpApp:
 
 
 async def _read_body(receive: _Receive) -> bytearray:
+    """Read the whole body. No timeout is needed here, since `Connection` hangs up on a client that sends too slowly."""
     body = bytearray()
-    with suppress(TimeoutError):
-        while True:
-            async with asyncio.timeout(limits.REQUEST_SECONDS):
-                message = await receive()
-            if message["type"] != "http.request":
-                break
-            body += message.get("body", b"")
-            _check_size(len(body))
-            if not message.get("more_body"):
-                return body
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        _check_size(len(body))
+        if not message.get("more_body"):
+            return body
     raise _TurnedAway(408, "The request's body did not arrive.")
 
 

@@ -9,12 +9,12 @@ from logging import INFO, WARNING
 
 import uvicorn
 
-from mcp_task_proxy import limits
 from mcp_task_proxy.adapter.calls import Calls
 from mcp_task_proxy.adapter.changes import Changes
 from mcp_task_proxy.adapter.endpoint import Endpoint
 from mcp_task_proxy.adapter.http import PATH, HttpApp
 from mcp_task_proxy.adapter.supervisor import Supervisor
+from mcp_task_proxy.downstream.connection import Connection
 from mcp_task_proxy.downstream.guards import BrowserGuard
 from mcp_task_proxy.downstream.http_server import BACKLOG, report_loop_error, server_config
 from mcp_task_proxy.errors import StartupError
@@ -33,9 +33,7 @@ async def run(supervisor: Supervisor, settings: Settings, listener: socket.socke
     calls, changes = Calls(supervisor), Changes(supervisor)
     tokens = [token.get_secret_value() for token in settings.auth_tokens]
     app = BrowserGuard(HttpApp(Endpoint(supervisor, calls, changes).handle, tokens), settings, ThrottledLog())
-    # Of uvicorn's two HTTP parsers, only h11 limits the size of a request's head.
-    config = server_config(app, backlog=BACKLOG, http="h11", h11_max_incomplete_event_size=limits.REQUEST_HEAD_BYTES)
-    http = _HttpServer(config)
+    http = _HttpServer(server_config(app, http=Connection, backlog=BACKLOG))
 
     async def serve() -> None:
         await supervisor.connected(seconds=None)

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
+from mcp_task_proxy.downstream.asgi_state import Receipt
 from mcp_task_proxy.downstream.exchange import Exchange, Responder
-from mcp_task_proxy.downstream.reply import Receipt, Reply
+from mcp_task_proxy.downstream.reply import Reply
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.spool import Spool
 from mcp_task_proxy.translate.revisions import Revision

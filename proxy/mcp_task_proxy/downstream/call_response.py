@@ -14,10 +14,11 @@ from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.record import WITH_PAYLOAD, Call, Closing, Question, Ticket
 from mcp_task_proxy.core.response import Do, Response, Sleep, Step, next_steps
 from mcp_task_proxy.core.shortening import shortened
+from mcp_task_proxy.downstream.asgi_state import Receipt
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
 from mcp_task_proxy.downstream.event_ids import DONE, END, EventId
 from mcp_task_proxy.downstream.event_writer import EventWriter
-from mcp_task_proxy.downstream.reply import Receipt, Reply, relayable
+from mcp_task_proxy.downstream.reply import Reply, relayable
 from mcp_task_proxy.downstream.stream_loop import StreamLoop
 from mcp_task_proxy.errors import Undecided
 from mcp_task_proxy.offload import offload

@@ -21,7 +21,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.downstream import tcp
-from mcp_task_proxy.downstream.reply import HAS_HUNG_UP, ON_HANG_UP, WATCH_RECEIPT, Receipt
+from mcp_task_proxy.downstream.asgi_state import HAS_HUNG_UP, ON_HANG_UP, WATCH_RECEIPT, Receipt
 from mcp_task_proxy.errors import OverLimit
 from mcp_task_proxy.logs import ThrottledLog
 

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from starlette.types import Receive, Send
 
+from mcp_task_proxy.downstream.asgi_state import HAS_HUNG_UP, ON_HANG_UP, WATCH_RECEIPT, Receipt
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.waker import Waker
 from mcp_task_proxy.spool import Spool
@@ -14,23 +15,6 @@ from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Accepts, Headers
 from mcp_task_proxy.wire.values import Json, encode
-
-HAS_HUNG_UP = "mcp_task_proxy.has_hung_up"
-"""A key in a request's ASGI state, set only by our own server: a function that asks the socket if the client left."""
-WATCH_RECEIPT = "mcp_task_proxy.watch_receipt"
-"""A key in a request's ASGI state, set only by our own server: the function that implements `Reply.watch_receipt`."""
-ON_HANG_UP = "mcp_task_proxy.on_hang_up"
-"""A key in a request's ASGI state, set only by our own server: a function that registers a disconnect callback.
-
-The function returns whether the callback could be registered.
-"""
-
-Receipt: TypeAlias = asyncio.Future[float | None]
-"""A future that tells whether the client received a whole response.
-
-Its value is None if the connection shows no sign of loss. If the connection broke, the value is the seconds between the
-sending of the last byte and the break, or 0 if some bytes were still in transit.
-"""
 
 _SLICE_BYTES = 256 * 1024
 """A large body is written in slices of this size, so that no more than one slice is buffered for a slow reader."""
