@@ -18,6 +18,7 @@ from tests.support.observed import jwt_of
 
 SEVEN = {"board": "7"}
 KEY = {"headers": {"Idempotency-Key": "job-41"}}
+LONG_KEY = {"headers": {"Idempotency-Key": "7d1f0c52-9b3e-4a86-b0d4-52c6e81f3a97"}}
 AS_TASK = {"task": {"ttl": 60000}}
 
 
@@ -54,6 +55,31 @@ def test_a_key_gets_a_delivered_result_again_after_a_restart(proxy, upstream, co
 def test_any_difference_is_a_new_call(proxy, upstream, connect, token, arguments, options):
     flash(connect(proxy, token="alice"), upstream, **KEY)
     assert flash(connect(proxy, token=token), upstream, arguments, **options) == "run 2"
+
+
+@both_eras
+@pytest.mark.parametrize(("token", "program"), [("renewed", "agent/1"), ("first", "agent/2")], ids=["token", "program"])
+def test_a_long_key_stops_a_repeat_whose_caller_cannot_be_confirmed(proxy, upstream, connect, revision, token, program):
+    def call(token, program):
+        headers = LONG_KEY["headers"] | {"User-Agent": program}
+        return connect(proxy, revision, token=token).call("echo", headers=headers)
+
+    upstream.tool("echo", lambda request: "a private result")
+    call("first", "agent/1").result()
+    proxy.restart()
+    repeat = call(token, program)
+
+    assert repeat.result()["_meta"][OWN_META] == {"outcome": "not_started", "repeat": "refused"}
+    assert "may already have run" in repeat.text()
+    assert rejoined_text(call("first", "agent/1")) == "a private result"
+    assert upstream.executions == 1
+
+
+def test_users_who_are_known_to_differ_may_share_a_long_key(proxy, upstream, connect):
+    for user in ("alice", "bob"):
+        assert connect(proxy, token=jwt_of(user)).call("echo", **LONG_KEY).text() == "echo"
+        assert connect(proxy).call("echo", headers=LONG_KEY["headers"] | {"X-Forwarded-User": user}).text() == "echo"
+    assert upstream.executions == 4
 
 
 def test_the_header_goes_upstream_only_with_the_call(client, upstream):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
+from uuid import UUID
 
 from msgspec import json
 
@@ -248,7 +249,7 @@ class Request:
                 CLIENT_INFO: client.info,
             }
             self._headers = {"mcp-method": "tools/call", "mcp-name": self.tool}
-        key = f"operation {self.intent.requests[0].number}"
+        key = str(UUID(int=self.intent.requests[0].number))
         if self.world.keys == "header":
             self._headers["idempotency-key"] = key
         elif self.world.keys:

@@ -170,6 +170,12 @@ def principal(call: Call, headers: Headers) -> str:
     return fingerprint(call, repr([item for item in sorted(headers.items()) if _NAMES_A_USER.search(item[0])]))
 
 
+def claimed_user(caller: Caller) -> str:
+    """Who the caller says it is, in the ways that outlast a new token, a new session and a new `User-Agent`."""
+    names = [item for item in sorted(caller.headers.items()) if _NAMES_A_USER.search(item[0])]
+    return repr((caller.tenant, caller.subject, [item for item in names if item[0] != "user-agent"]))
+
+
 def _own_tickets(call: Call, caller: Caller, proof: Ticket | None) -> list[Ticket]:
     """The call's tickets (client requests) that came from the caller's session.
 

@@ -10,6 +10,9 @@ A request gets a key in one of three ways, which differ in how long the key last
     the tool has the setting `replay_seconds`       that many seconds
     the call locks a board, and asks for a task     no time, so a repeat joins only while the task runs
 
+A key belongs to its caller, since two callers may both choose "1". A long key is unlikely to be chosen twice, so a
+request that has one is probably a retry even if it comes with an unknown token. It is then refused, and not run.
+
 Other replicas learn of a key only from the call's stored record, so a call with a key is stored before it is sent.
 """
 
@@ -17,7 +20,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from mcp_task_proxy.core import rejoin
-from mcp_task_proxy.core.access import Caller
+from mcp_task_proxy.core.access import Caller, claimed_user
 from mcp_task_proxy.core.operation import Operation
 from mcp_task_proxy.core.record import Call, Phase, Ticket
 from mcp_task_proxy.digests import digest
@@ -27,6 +30,7 @@ from mcp_task_proxy.wire.values import Object, fingerprint, is_null, text
 META_KEY = "mcp-task-proxy/key"
 KEY_SECONDS = 24 * 3600
 RACE_SECONDS = 2
+_LONG_KEY_CHARACTERS = 16
 _REPLAY_PREFIX = "replay:"
 """This marks the digests of the empty key, so that a record shows whether its client sent a key of its own."""
 
@@ -59,12 +63,19 @@ def of_request(
 
     `given` are the keys that the client sent. The setting `replay_seconds` acts as one more key, the empty one. Each
     key is returned as a digest that also covers the caller, the tool and its arguments, with the seconds for which
-    retries still get the result after it was first delivered.
+    retries still get the result after it was first delivered. A long key gets a further digest, which leaves out the
+    caller's token and session.
     """
     lasting: dict[str, float] = dict.fromkeys(given, KEY_SECONDS)
     if policy.replay_seconds or (ticket.takes_tasks and asked.lock and policy.rejoin):
         lasting[""] = policy.replay_seconds
-    return {
+    long_keys = {
+        rejoin.LONG_KEY_PREFIX + digest(b"long key", each, key, claimed_user(caller)): lasting[key]
+        for key in given
+        if len(key) >= _LONG_KEY_CHARACTERS
+        for each in asked.signatures
+    }
+    return long_keys | {
         ("" if key else _REPLAY_PREFIX) + tag: seconds
         for key, seconds in lasting.items()
         for tag in rejoin.tags((digest(b"key", each, key) for each in asked.signatures), caller)

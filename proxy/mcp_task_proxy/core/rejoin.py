@@ -3,7 +3,7 @@
 A twin is an identical call that its caller makes on purpose, while the first one is still being waited for.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from math import inf
 from typing import NamedTuple, Self, TypeAlias
@@ -16,6 +16,8 @@ from mcp_task_proxy.digests import digest
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate.revisions import REVISIONS
 
+LONG_KEY_PREFIX = "long:"
+"""This marks the digests of an idempotency key that is too long for two callers to have chosen it by chance."""
 _NEWS_SECONDS = 0.4
 """How long another replica's delivery of a result may take to become known here."""
 _CLOCK_ERROR_SECONDS = 0.1
@@ -37,7 +39,7 @@ class Arrival(NamedTuple):
     This request may be a retry of one, and share its call's result even if that has been delivered since.
     """
     asked_at: float = inf
-    keys: Container[str] = ()
+    keys: Collection[str] = ()
 
     @classmethod
     def of(cls, ticket: Ticket, caller: Caller, earlier: Iterable[Call], policy: Policy, deadlines: Deadlines) -> Self:
@@ -80,6 +82,7 @@ class LookAgain(NamedTuple):
 
 class Refuse(NamedTuple):
     reason: str
+    is_final: bool = False
 
 
 Decision: TypeAlias = Join | Run | LookAgain | Refuse
@@ -89,6 +92,8 @@ class Match(IntEnum):
     """How well an earlier call fits as the one that a request retries, after checking whose it is. Higher is better."""
 
     NONE = auto()
+    KEY_ONLY = auto()
+    """The caller may not reach the call, but has its long idempotency key, and so has probably made it."""
     UNSURE = auto()
     """The call may be this caller's, but nothing confirms that now."""
     UNSENT = auto()
@@ -153,8 +158,11 @@ def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) 
     That check takes time, during which the call's own client may have returned. So `decide`'s test of whether the
     request may join the call (share its result) is made again here.
     """
-    if access is not Access.GRANTED:
-        return Match.UNSURE if access is Access.UNSURE else Match.NONE
+    if access is Access.UNSURE:
+        return Match.UNSURE
+    if access is Access.DENIED:
+        long_keys = [key for key in arrival.keys if key.startswith(LONG_KEY_PREFIX)]
+        return Match.KEY_ONLY if _has_its_key(call, arrival._replace(keys=long_keys), now) else Match.NONE
     if _has_its_key(call, arrival, now):
         return Match.EXACT
     if not _is_joinable(call, arrival, view, now):
@@ -172,6 +180,12 @@ def choose(matches: Mapping[str, Match]) -> str | Run | Refuse:
     if matches[best] is Match.UNSURE:
         return Refuse(
             "an identical call was made earlier, and the upstream cannot confirm now that it is this caller's"
+        )
+    if matches[best] is Match.KEY_ONLY:
+        return Refuse(
+            "an identical call with this idempotency key may already have run, and the proxy cannot confirm that it is "
+            "this caller's. Check its effects before calling with a new key",
+            is_final=True,
         )
     return Run() if matches[best] is Match.NONE else best
 

@@ -10,7 +10,7 @@ from mcp_task_proxy.core import rejoin
 from mcp_task_proxy.core.access import Access, Caller
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.record import Ticket
-from mcp_task_proxy.errors import Refused
+from mcp_task_proxy.errors import Forbidden, Refused
 from mcp_task_proxy.runtime.access_checks import admit, challenge_if_refused
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.live import LiveCall
@@ -70,7 +70,7 @@ class Repeats:
             matches = await self._check([earlier[call.id] for call in decision.calls], caller, arrival, view)
             choice = rejoin.choose(matches)
         if isinstance(choice, rejoin.Refuse):
-            raise Refused(choice.reason)
+            raise (Forbidden if choice.is_final else Refused)(choice.reason)
         if not isinstance(choice, str):
             return None
         if not rejoin.may_be_twin(earlier[choice].call, arrival, clock.now()):

@@ -36,6 +36,7 @@ CEILINGS = {
     "a_round_or_a_redirect_could_not_be_matched_to_its_call": Ceiling(2, 30),
     "a_joiner_cancelled_while_the_first_caller_was_away": Ceiling(2, 10),
     "the_board_was_taken": Ceiling(4, 40),
+    "the_key_came_with_a_new_opaque_token_and_a_new_session": Ceiling(3, 20),
     "the_upstream_cannot_vouch_for_a_new_token": Ceiling(2.5, 15),
 }
 

@@ -85,14 +85,16 @@ def the_client_had_silently_given_up(first, second):
 
 
 def the_caller_has_a_new_opaque_token_and_a_new_session(first, second):
-    return history.is_another_caller(first.request, second.request)
+    """The simulated clients' keys are long, so with a key such a repeat is refused."""
+    return not first.request.world.keys and history.is_another_caller(first.request, second.request)
 
 
 def another_program_called_and_the_upstream_could_not_vouch_for_it(first, second):
     """Without the upstream's word, a request with another User-Agent counts as another caller's."""
-    cannot_vouch = first.request.world.legacy or first.reported_at > second.request.sent_at or not first.has_task
-    is_forgotten = first.forgotten_at < second.started_at
-    return history.is_another_program(first.request, second.request) and (cannot_vouch or is_forgotten)
+    world = first.request.world
+    has_no_task = first.reported_at > second.request.sent_at or not history.has_known_task(first)
+    cannot_vouch = world.legacy or has_no_task or first.forgotten_at < second.started_at
+    return not world.keys and history.is_another_program(first.request, second.request) and cannot_vouch
 
 
 def the_first_call_could_not_be_known_yet(first, second):
@@ -192,7 +194,7 @@ DESPITE_A_KEY = (
     the_caller_has_a_new_opaque_token_and_a_new_session,
     another_program_called_and_the_upstream_could_not_vouch_for_it,
 )
-"""A key belongs to its caller. No fault excuses a second run for the same caller."""
+"""`replay_seconds` covers one caller. Nothing excuses a second run for that caller, or with a client's own key."""
 AFTER_A_PROMISED_JOIN = (
     the_caller_has_a_new_opaque_token_and_a_new_session,
     the_first_request_still_looked_attached,

@@ -218,7 +218,13 @@ def the_upstream_cannot_vouch_for_a_new_token(request):
     )
 
 
-REFUSED = (the_upstream_cannot_vouch_for_a_new_token,)
+def the_key_came_with_a_new_opaque_token_and_a_new_session(request):
+    """The refusal takes the place of a second run."""
+    blames_the_key = request.world.keys and request.answers[0].facts.get("repeat") == "refused"
+    return blames_the_key and any(history.is_another_caller(each, request) for each in request.intent.requests[:-1])
+
+
+REFUSED = (the_key_came_with_a_new_opaque_token_and_a_new_session, the_upstream_cannot_vouch_for_a_new_token)
 
 
 def _was_recorded_and_never_sent(request):
