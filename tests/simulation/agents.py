@@ -58,7 +58,7 @@ class Agent:
         return plan
 
     async def _pursue(self, intent, client):
-        refusals = 0
+        refusals, waiting_since = 0, None
         while True:
             await client.connect()
             arguments = self.one_of({}, {}, {"verify": True})
@@ -73,9 +73,12 @@ class Agent:
             refusals += refused
             if request.cancelled_at < inf or (answer and not answer.invites_a_repeat) or refusals == MOST_REFUSALS:
                 break
-            has_queued_in_vain = refused and request.ended_at > request.sent_at + _LONG_WAIT_SECONDS
+            waiting_since = waiting_since or request.sent_at
+            has_queued_in_vain = refused and request.ended_at > waiting_since + _LONG_WAIT_SECONDS
             if has_queued_in_vain or len(intent.executions) == _MOST_RUNS:
                 break
+            if request.outcome != "still_running":  # One wait goes on through its hand-offs.
+                waiting_since = None
             await self.world.sleep(1.6**refusals if refused else self._pause_after(request))
             if client.kind.renews_session or self.chance.random() < 0.1:
                 for each in intent.requests:

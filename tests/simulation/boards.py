@@ -12,6 +12,7 @@ _RETURN_SECONDS = 10
 """How long a queue waits for a client that the proxy sent away."""
 _HAND_OVER_SECONDS = 1
 _CLOCK_ERROR_SECONDS = 0.1
+"""How far two replicas' clocks may differ. Each lets its own stray by 0.05 s from the store's."""
 _ROUND_TRIPS = 20
 """To the store, for a call to be admitted and to take its key and its lock."""
 
@@ -35,7 +36,9 @@ def a_reserved_board_stays_with_its_caller(world, requests):
     for first, second in pairwise(history.runs_on(requests) if world.settings.lock_reserve_seconds else ()):
         is_other_caller = not _may_be_one_caller(first, second)
         is_reserved = first.status in ("completed", "failed") and history.sightings_of_end(first)
-        if is_other_caller and is_reserved and second.started_at < first.ended_at + world.settings.lock_reserve_seconds:
+        clock_error = _CLOCK_ERROR_SECONDS * (first.process is not second.process)
+        reserved_until = first.ended_at + world.settings.lock_reserve_seconds - clock_error
+        if is_other_caller and is_reserved and second.started_at < reserved_until:
             words = f"{second} began in the reservation after {first}"
             yield "reservation ignored", words, excuse(locks.OVERLAP, first, second)
 
@@ -168,8 +171,9 @@ def _waited_until(request):
     left_at = min(
         (each.left_at for each in request.streams if not (each.is_rotated or each.status == 307)), default=inf
     )
-    started_at = min((run.started_at for run in request.executions), default=inf)
-    return min(left_at, started_at, request.ended_at, request.posts[0].process.stopping_at)
+    turned_away_at = request.world.upstream.turned_away.get(request, inf)
+    sent_on_at = min((run.started_at for run in request.executions), default=turned_away_at)
+    return min(left_at, sent_on_at, request.ended_at, request.posts[0].process.stopping_at)
 
 
 def _may_have_reservation(run):

@@ -26,6 +26,7 @@ def _of_request(request):
     first = request.intent.requests[0]
     purpose = f"{request.intent.plan}" if request is first else f"repeats {first}"
     yield request.sent_at, f"{request}: {request.tool} {request.board} by {request.client}, {purpose}"
+    yield request.world.upstream.turned_away.get(request, inf), f"{request} is sent, and its token is refused"
     yield request.cancelled_at, f"{request} is cancelled"
     yield request.timed_out_at, f"{request} times out"
     yield request.ended_at, f"{request} ends with {request.answers[0].kind if request.answers else 'no answer'}"
@@ -69,5 +70,5 @@ def _of_log(world, runs, *, everything):
 
 
 def _shortened(body):
-    words = re.sub(r'"jsonrpc":"2.0",|event: message|(?<=id: )[^\n]*(?=[^\n]{12}\n)', "", body.decode(errors="replace"))
+    words = re.sub(r'"jsonrpc":"2.0",|event: message|(?m:(?<=^id: )).*(?=.{12}\n)', "", body.decode(errors="replace"))
     return " ".join(words.split())[:260]

@@ -114,6 +114,7 @@ class Transport(httpx.AsyncBaseTransport):
         if Fault.HANGS in faults or Fault.UNAVAILABLE in faults or Fault.DROPS in faults:
             self._server.leave_unanswered(request)
         if Fault.HANGS in faults:
+            self._server.hung.append((self._server.clock.now, self._process, _message_in(request).get("method")))
             await asyncio.sleep(min(request.extensions["timeout"]["read"] or inf, HANG_SECONDS))
             raise httpx.ReadTimeout("silence")
         if Fault.UNAVAILABLE in faults or Fault.THROTTLES in faults:
@@ -136,6 +137,10 @@ class Server:
         self.executions = {}
         self.users = {}
         """Whose each token is, while it is valid."""
+        self.turned_away = {}
+        """When each client's request reached the server with a token that had expired."""
+        self.hung = []
+        """The time, the process and the method of each request that hung."""
         self.clock, self.troubles = world.clock, world.troubles
         self.world, self._poll_interval_ms = world, poll_interval_ms
 
@@ -195,14 +200,15 @@ class Server:
         return min(held, key=lambda each: each[0], default=(inf, None))
 
     def leave_unanswered(self, request):
-        message = json.decode(request.content or b"{}")
-        if message.get("method") == "tools/call":
-            self.world.requests[message["params"]["_meta"][MARK]].was_unanswered = True
+        if call := self._call_in(request):
+            call.was_unanswered = True
 
     async def serve(self, request, process, faults):
         """The response, and the execution that it is the first to tell of."""
         user = self._user_of(request.headers)
         if user is None:
+            if call := self._call_in(request):
+                self.turned_away[call] = self.clock.now
             return httpx.Response(401, headers={"www-authenticate": "Bearer"}), None
         return await self.answer(request, user, process, faults)
 
@@ -234,6 +240,11 @@ class Server:
     def respond(self, message, body, headers=()):
         content = httpx.ByteStream(json.encode({"jsonrpc": "2.0", "id": message.get("id")} | body))
         return httpx.Response(200, headers=[(b"content-type", b"application/json"), *headers], stream=content)
+
+    def _call_in(self, request):
+        """The client's request that an HTTP request passes on, if that is a tool call."""
+        message = _message_in(request)
+        return self.world.requests[message["params"]["_meta"][MARK]] if message.get("method") == "tools/call" else None
 
     def _user_of(self, headers):
         if token := headers.get("authorization"):
@@ -321,3 +332,7 @@ class Server:
         for key, answer in params.get("inputResponses", {}).items():
             self.take_answer(execution, key, answer, user)
         return {"result": {}}
+
+
+def _message_in(request):
+    return json.decode(request.content or b"{}")

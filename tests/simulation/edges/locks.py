@@ -4,6 +4,11 @@ from math import inf
 
 from tests.simulation import history
 from tests.simulation.news import known_at
+from tests.simulation.upstream import HANG_SECONDS
+
+_LISTING_SECONDS = 1
+"""How long any call waits for the list of tools. One that cannot do without it then waits for a keepalive's time."""
+_PROBE_SECONDS = 2
 
 
 def the_lock_was_in_doubt_and_expired(first, second):
@@ -52,7 +57,32 @@ def the_waiting_calls_replica_was_silent(waiting, run):
     return any(history.store_failed(each, waiting.sent_at, run.started_at) for each in processes)
 
 
-JUMPED = (the_waiting_calls_replica_was_silent,)
+def the_waiting_call_was_held_up_by_the_list_of_tools(waiting, run):
+    """A call enters the queue only once its replica has the tool's defaults, or has stopped waiting for them."""
+    longest = _LISTING_SECONDS + waiting.world.settings.keepalive_seconds
+    return _came_while_it_waited_for("tools/list", waiting, run, longest, shared_for=HANG_SECONDS)
+
+
+def the_waiting_call_was_held_up_by_the_probe_of_the_era(waiting, run):
+    """A process that has just started must first learn whether the upstream is legacy."""
+    return _came_while_it_waited_for("server/discover", waiting, run, _PROBE_SECONDS, shared_for=0)
+
+
+JUMPED = (
+    the_waiting_calls_replica_was_silent,
+    the_waiting_call_was_held_up_by_the_list_of_tools,
+    the_waiting_call_was_held_up_by_the_probe_of_the_era,
+)
+
+
+def _came_while_it_waited_for(method, waiting, run, longest, *, shared_for):
+    """Whether a run's request came while `waiting` waited for one that hung, sent for it or `shared_for` s before."""
+    post = waiting.posts[0]
+    has_hung = any(
+        (process, asked) == (post.process, method) and post.taken_at - shared_for <= at < post.taken_at + 0.1
+        for at, process, asked in waiting.world.upstream.hung
+    )
+    return has_hung and run.request.sent_at < min(post.began_at, post.taken_at + longest)
 
 
 def _may_be_in_doubt(run, at):

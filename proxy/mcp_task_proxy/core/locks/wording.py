@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from math import inf
 
 from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind
-from mcp_task_proxy.core.record import Call
+from mcp_task_proxy.core.record import Call, Phase
 
 NO_STORE = "it must be recorded first, and the proxy's store is unavailable"
 NO_TOOL_LIST = (
@@ -27,6 +27,8 @@ def _state(claim: Claim) -> str:
         return f"out of service until an operator releases it: {claim.record.reason.rstrip('. ')}"
     holder = f"{claim.call.name}, started at {_moment(claim.since)}"
     match claim.kind:
+        case Kind.IN_USE if claim.call.phase is Phase.PARKED:
+            return f"locked by {holder}, whose end cannot be seen until its caller returns. An operator can release it"
         case Kind.IN_USE:
             return f"in use by {holder}, which is still running"
         case Kind.IN_DOUBT:

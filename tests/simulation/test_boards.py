@@ -1,0 +1,53 @@
+"""What the search found about queues and locks, each as the shortest history that shows it."""
+
+from tests.simulation.edges import locks
+from tests.simulation.kinds import MODERN, OLD, RESUMING
+from tests.simulation.promises import check
+from tests.simulation.test_scenarios import REDIS, call, statuses, told, words
+from tests.simulation.troubles import Fault
+
+
+def test_an_operation_that_no_process_can_poll_is_not_said_to_be_running(start_world):
+    world = start_world(lock=["board"])
+    first = call(world.client("alice", MODERN), seconds=1)
+    world.clock.advance(1)
+    world.cause(Fault.STORE_FULL, 4)
+    world.clock.advance(3, until=lambda: first.answers)
+    world.cause(Fault.KILLED, 4)
+    world.clock.advance(8)
+    colleague = world.client("bob", MODERN)
+    refused = call(colleague, seconds=1)
+    world.clock.advance(1)
+    assert (told(first), told(refused)) == (["result"], ["not_started"])
+    assert "until its caller returns. An operator can release it. It is safe" in words(refused)
+    world.spawn(world.operator.release_if_idle("board"))
+    world.clock.advance(1)
+    call(colleague, seconds=1)
+    world.clock.advance(5)
+    assert statuses(world) == ["completed", "completed"]
+    check(world)
+
+
+def test_a_queued_call_whose_token_has_expired_is_not_started_and_frees_the_board(start_world):
+    world = start_world(**REDIS, lock=["board"], lock_wait_seconds=40)
+    call(world.client("alice", MODERN), seconds=4)
+    world.clock.advance(1)
+    expired = call(world.client("joe", RESUMING), replica=1, seconds=1)
+    world.clock.advance(1)
+    behind = call(world.client("bob", OLD), replica=2, seconds=1)
+    world.users["joe"].refresh_token()
+    world.clock.advance(10)
+    assert (told(expired), told(behind), expired.executions) == (["not_started"], ["result"], [])
+    check(world)
+
+
+def test_a_call_is_passed_while_it_waits_for_the_list_of_tools(start_world):
+    world = start_world(lock=["board"], lock_wait_seconds=40, keys="header")
+    early, late = world.client("alice", OLD), world.client("bob", OLD)
+    world.cause(Fault.HANGS, 0.1)
+    first = call(early, seconds=1)
+    world.clock.advance(0.5)
+    second = call(late, seconds=1)
+    world.clock.advance(20)
+    assert [run.request for run in world.upstream.executions.values()] == [second, first]
+    check(world, locks.the_waiting_call_was_held_up_by_the_list_of_tools)
