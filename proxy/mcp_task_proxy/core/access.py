@@ -15,7 +15,8 @@ from mcp_task_proxy.core.record import Call, Outcome, Phase, Ticket
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.wire.headers import QUERY, SESSION, Headers
 
-# These headers get a new value with each request, mostly from gateways and tracers. None is a credential.
+# Gateways and tracers give most of these headers a new value with each request, so they are ignored when two requests
+# are compared to see whether one caller sent both. None is a credential.
 _VOLATILE = re.compile(
     r"trace|baggage|request-(id|start)|correlation|\b(b3|via)\b|x-real-ip|x-envoy-|queue-start"
     r"|^forwarded$|forwarded-(for|host|port|proto|scheme|server)|^cf-(?!access-)"
@@ -24,7 +25,7 @@ _VOLATILE = re.compile(
 _NAMES_A_USER = re.compile(r"user|email|tenant|principal")
 _DOUBT_SECONDS = 30
 _TRIES = 3
-"""How many times an access check asks for a task after "no such task", since only some upstream workers may know it."""
+"""How often an access check asks for a task that is not found, since only some upstream workers may know the task."""
 
 
 class Caller(Struct, frozen=True):
@@ -33,13 +34,13 @@ class Caller(Struct, frozen=True):
     headers: Headers
     """The client's headers, as the upstream is to see them."""
     identity: str = ""
-    """`tenant`, and the values of the headers that the setting `identity_headers` lists, such as `Authorization`."""
+    """The caller's credentials: `tenant` joined with the values of its `identity_headers`, such as `Authorization`."""
     tenant: str = ""
     """The caller's name in the setting `callers`, or else the token with which it authenticated to the proxy itself."""
     session: str = ""
     """A digest of the session id."""
     subject: str = ""
-    """`identity` with a JWT replaced by its issuer, subject and client, so that renewing the JWT does not change it."""
+    """Like `identity`, but with a JWT's issuer, subject and client in place of the JWT, so it survives a renewal."""
     user: str = ""
     """The subject that the JWT claims. The proxy does not verify it."""
     name: str = ""
@@ -49,7 +50,7 @@ class Caller(Struct, frozen=True):
     """None if the caller may use every tool."""
 
     key: str = ""
-    """The request's `Idempotency-Key`. It is kept out of `headers`, since those are also sent on polls of the task."""
+    """The request's `Idempotency-Key`. It is not in `headers`, since polls reuse those and must not carry it."""
 
     def may_call(self, tool: str) -> bool:
         return self.allows_tool is None or self.allows_tool(tool)
@@ -75,7 +76,7 @@ class Finding(Enum):
 
     ACCEPTED = auto()
     FORBIDDEN = auto()
-    """The upstream refused the credentials, or shows the task only to those that the call was made with."""
+    """The upstream refused these credentials, or hides the task from them while it shows it to the original ones."""
     NO_SUCH_TASK = auto()
     NO_ANSWER = auto()
 
@@ -84,7 +85,7 @@ class Inquiry(NamedTuple):
     """What to ask the upstream, with a caller's credentials, to find out whether that caller may reach a call."""
 
     about_task: bool
-    """Whether to ask for the call's task. If not, any request that the upstream accepts will do."""
+    """Whether to ask for the call's task. If False, it is enough that the upstream accepts the credentials at all."""
     by_headers: Access = Access.UNSURE
     last_try: bool = False
     passes_challenge: bool = True
@@ -120,12 +121,14 @@ def decide(
     """
     if (verdict := by_record(call, caller, proof, in_use)) is not Access.UNSURE:
         return verdict
-    # A record in the oldest store format digested the caller's headers together with `own_headers`.
+    # A record of store format 1 has a digest of the caller's headers together with the proxy's own. So the proxy's are
+    # added here too, to make the digests comparable.
     by_headers = _by_headers(call, caller.headers | own_headers if call.format == 1 else caller.headers)
     is_own = bool(_own_tickets(call, caller, proof))
-    # A caller may renew its token while there is no task to test the new token on: the call has not started, waits for
-    # a person's answer, or runs without a task at a legacy upstream. The caller's session or secret ticket id then
-    # identifies it, so it is enough that the upstream accepts the new token and that nothing names another user.
+    # A renewed token is normally checked by asking the upstream for the call's task with it. But there may be no task:
+    # the call has not started, waits for a person's answer, or runs without one at a legacy upstream. A caller that has
+    # the call's session or secret ticket id then needs only a token that the upstream accepts, and that names no other
+    # user.
     has_not_started = call.phase in (Phase.QUEUED, Phase.ASKING) or call.outcome is Outcome.NOT_STARTED
     is_same_user = by_headers is not Access.DENIED and caller.user == call.user
     in_upstreams_session = call.relayed and not call.task_id and bool(caller.session)
@@ -157,7 +160,7 @@ def may_be_confirmed_later(call: Call) -> bool:
 
 
 def fingerprint(call: Call, secret: str) -> str:
-    """Digest a secret with the call's id as the key, so that the records of one caller cannot be linked."""
+    """Digest a secret with the call's id as the key, so that a reader of the store cannot match one caller's calls."""
     return digest(call.id.encode(), secret) if secret else ""
 
 
@@ -171,7 +174,7 @@ def principal(call: Call, headers: Headers) -> str:
 
 
 def claimed_user(caller: Caller) -> str:
-    """Who the caller says it is, in the ways that outlast a new token, a new session and a new `User-Agent`."""
+    """The caller's stated identity, from only what stays the same when its token, session or `User-Agent` changes."""
     names = [item for item in sorted(caller.headers.items()) if _NAMES_A_USER.search(item[0])]
     return repr((caller.tenant, caller.subject, [item for item in names if item[0] != "user-agent"]))
 

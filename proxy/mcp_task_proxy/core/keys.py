@@ -11,7 +11,7 @@ A request gets a key in one of three ways, which differ in how long the key last
     the call locks a board, and asks for a task     no time, so a repeat joins only while the task runs
 
 A key belongs to its caller, since two callers may both choose "1". A long key is unlikely to be chosen twice, so a
-request that has one is probably a retry even if it comes with an unknown token. It is then refused, and not run.
+request with an earlier call's long key is probably a retry, even if its token is unknown. It is refused, and not run.
 
 Other replicas learn of a key only from the call's stored record, so a call with a key is stored before it is sent.
 """
@@ -32,7 +32,7 @@ KEY_SECONDS = 24 * 3600
 RACE_SECONDS = 2
 _LONG_KEY_CHARACTERS = 16
 _REPLAY_PREFIX = "replay:"
-"""This marks the digests of the empty key, so that a record shows whether its client sent a key of its own."""
+"""This prefix marks the idempotency keys that the proxy makes up, to tell them from keys that a client sent."""
 
 LOST_RACE = "the same call has just reached another replica, and calling again will join it"
 
@@ -63,8 +63,8 @@ def of_request(
 
     `given` are the keys that the client sent. The setting `replay_seconds` acts as one more key, the empty one. Each
     key is returned as a digest that also covers the caller, the tool and its arguments, with the seconds for which
-    retries still get the result after it was first delivered. A long key gets a further digest, which leaves out the
-    caller's token and session.
+    retries still get the result after it was first delivered. A long key gets a further digest without the caller's
+    token and session, so that a retry is recognized even after those have changed.
     """
     lasting: dict[str, float] = dict.fromkeys(given, KEY_SECONDS)
     if policy.replay_seconds or (ticket.takes_tasks and asked.lock and policy.rejoin):
@@ -87,11 +87,11 @@ def has_clients_key(call: Call) -> bool:
 
 
 def race(rivals: Sequence[Call], call: Call, recorded_at: float, now: float) -> Race:
-    """Decide whether a stored call may be sent, given `rivals`: calls with its idempotency key that appeared meanwhile.
+    """Decide whether a stored call may be sent, given `rivals`: other new calls with the same idempotency key.
 
-    Each call writes its record and then reads the others, so of two racing calls at least one sees the other. If both
-    do, the one with the higher id loses. The lower one gets OPEN (undecided) for up to `RACE_SECONDS`, while it waits
-    for the higher one to withdraw.
+    Each replica stores its call and then reads the others, so of two racing calls at least one sees the other. If both
+    do, the one with the higher id loses. The other gets OPEN (undecided) for up to `RACE_SECONDS`, while it waits for
+    the loser to withdraw.
     """
     if not rivals:
         return Race.WON

@@ -1,4 +1,4 @@
-"""Telling a repeat (a retry of an earlier call), which must not run, from a twin, which must.
+"""Decides whether a request retries an earlier call, and must not run, or is a twin of it, and must run.
 
 A twin is an identical call that its caller makes on purpose, while the first one is still being waited for.
 """
@@ -19,7 +19,7 @@ from mcp_task_proxy.translate.revisions import REVISIONS
 LONG_KEY_PREFIX = "long:"
 """This marks the digests of an idempotency key that is too long for two callers to have chosen it by chance."""
 _NEWS_SECONDS = 0.4
-"""How long another replica's delivery of a result may take to become known here."""
+"""After another replica has delivered a result, this replica may take this long to learn of that."""
 _CLOCK_ERROR_SECONDS = 0.1
 _SKEW_SECONDS = 1
 """If a call's start is more than this many seconds in the future, clocks disagree too much to tell its age."""
@@ -34,9 +34,10 @@ class Arrival(NamedTuple):
     rejoin_after: float
     rejoin_after_is_set: bool
     came_before: frozenset[str] = frozenset()
-    """The ids of earlier requests (tickets) that were still unanswered when this request arrived.
+    """The ids of the earlier identical requests that were still unanswered when this request arrived.
 
-    This request may be a retry of one, and share its call's result even if that has been delivered since.
+    This request may be a retry of one of them. So it may share that call's result, even if the result has been
+    delivered since.
     """
     asked_at: float = inf
     keys: Collection[str] = ()
@@ -53,23 +54,23 @@ class Arrival(NamedTuple):
 
 
 class View(NamedTuple):
-    """Which peers' changes this replica has read since a request arrived, and whether to wait for the rest."""
+    """How current this replica's knowledge of the other replicas (its peers) is, while it decides about a request."""
 
     heard: frozenset[str]
-    """This replica, and each peer of which it has read every change made before the request arrived."""
+    """This replica, and each peer whose changes it has read up to the moment when the request arrived."""
     unheard: frozenset[str] = frozenset()
     """The peers that may be alive, but may have made changes that this replica has not read."""
     expects_news: bool = False
-    """Whether waiting a little may bring the changes of a peer in `unheard`.
+    """Whether a short wait may let this replica read the changes that it still lacks from its peers.
 
-    It is true if the store is reachable and such a peer's heartbeat has advanced within the last few seconds.
+    That is so if the store is reachable, and a peer in `unheard` has sent a new heartbeat in the last few seconds.
     """
     may_wait: bool = True
 
 
 class Join(NamedTuple):
     calls: list[Call]
-    """The earlier calls whose result the request may share, best first. Each is then checked to be this caller's."""
+    """The earlier calls whose result the request may share, best first. The caller's access is not checked yet."""
 
 
 class Run(NamedTuple):
@@ -89,19 +90,22 @@ Decision: TypeAlias = Join | Run | LookAgain | Refuse
 
 
 class Match(IntEnum):
-    """How well an earlier call fits as the one that a request retries, after checking whose it is. Higher is better."""
+    """How likely it is that a request is a retry of a given earlier call. A higher value is a better match."""
 
     NONE = auto()
     KEY_ONLY = auto()
-    """The caller may not reach the call, but has its long idempotency key, and so has probably made it."""
+    """The caller is denied access to the earlier call, but probably made it: it sent the same long idempotency key."""
     UNSURE = auto()
-    """The call may be this caller's, but nothing confirms that now."""
+    """The earlier call may be from the same caller, but the proxy cannot confirm that now."""
     UNSENT = auto()
-    """The call is this caller's, but unsent. It ranks below a sent call, since waiting on it would cause a new run."""
+    """The same caller made the earlier call, but it is still queued. A call that has been sent is a better match."""
     MAYBE_TWIN = auto()
-    """The call is this caller's, but its own client may be about to resume, which would make this request no retry."""
+    """The same caller made the earlier call, but that call's client may be about to resume its stream.
+
+    If it does, the request is a deliberate second call, and not a retry.
+    """
     SHARED = auto()
-    """The call is this caller's, but another request is already waiting on it or has just received its result."""
+    """The same caller made the earlier call, but another request is waiting for its result or has just got it."""
     EXACT = auto()
 
 
@@ -120,7 +124,7 @@ def tags(signatures: Iterable[str], caller: Caller) -> tuple[str, ...]:
 def longest_wait(deadlines: Deadlines, *, has_peers: bool) -> float:
     """How long the proxy may take to decide whether a request is a retry.
 
-    Nothing is written to the client meanwhile, so this must fit a gateway's time limits.
+    The client is sent nothing meanwhile, so the wait must be shorter than any gateway's timeout.
     """
     shortest = _SHORTEST_WAIT_FOR_PEERS_SECONDS if has_peers else _SHORTEST_WAIT_SECONDS
     return max(min(deadlines.keepalive, deadlines.stream_life / 2), shortest)
@@ -138,8 +142,8 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
         return Run()
     if view.may_wait and any(_may_change(call, arrival, view, now) for call in joinable):
         return LookAgain()
-    # A finished call is not safe to join if its client is connected to a replica whose latest changes are missing here.
-    # That replica has probably delivered the result, in which case this request is meant as a new run.
+    # The request must not get a finished call's result if that call's client is connected to a replica whose latest
+    # changes are missing here. That replica has probably delivered the result, and then the request asks for a new run.
     safe = [
         call
         for call in joinable
@@ -155,8 +159,8 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
 def match(call: Call, access: Access, arrival: Arrival, view: View, now: float) -> Match:
     """Rate how well an earlier call suits a request that may be its retry, once the caller's access has been checked.
 
-    That check takes time, during which the call's own client may have returned. So `decide`'s test of whether the
-    request may join the call (share its result) is made again here.
+    The earlier call's own client may have come back during that check. So this tests again, as `decide` did, whether
+    the request may share the call's result.
     """
     if access is Access.UNSURE:
         return Match.UNSURE
@@ -196,11 +200,11 @@ def _has_its_key(call: Call, arrival: Arrival, now: float) -> bool:
 
 
 def may_be_twin(chosen: Call, arrival: Arrival, now: float) -> bool:
-    """Whether it is too early to tell if the request repeats `chosen`, because that call's client is due to resume.
+    """Whether it is too early to tell if the request is a retry of `chosen`, whose client is due to resume its stream.
 
-    If that client resumes, the request is a deliberate second call, a twin. Finding out may take longer than a response
-    can stay silent, and only a call's response gets keepalives. So the request becomes a call of its own, which is not
-    sent until `twin_or_repeat` has decided.
+    If that client resumes, it has not given up, so the request is a deliberate second call (a twin). The request may
+    need keepalives while it waits to find out, and only a call's response gets those. So it becomes a call of its own,
+    which is not sent until `twin_or_repeat` has decided.
     """
     ticket = chosen.newest
     # A client that cannot resume takes the end of its stream for a failure, so the request is probably its retry.
@@ -209,11 +213,11 @@ def may_be_twin(chosen: Call, arrival: Arrival, now: float) -> bool:
 
 
 def twin_or_repeat(earlier: Call, ticket_id: str, stream: int, now: float) -> Run | LookAgain | on.Ended:
-    """Decide whether an unsent call is a deliberate twin of `earlier`, or a repeat of it.
+    """Decide whether an unsent call, identical to `earlier`, is a deliberate second call (a twin) or a retry.
 
-    `earlier`'s client was due to resume after stream number `stream` of the ticket `ticket_id`. If it has resumed or
-    cancelled, the unsent call runs. If it is still due, look again. Otherwise return the event that ends the unsent
-    call as a repeat.
+    `earlier`'s client was due to resume its request `ticket_id` after stream number `stream`. If it has resumed or
+    cancelled, it is not retrying, so the unsent call runs. If it is still due, look again. Otherwise return the event
+    that ends the unsent call as a retry.
     """
     ticket = earlier.ticket(ticket_id)
     if ticket and (ticket.stream > stream or ticket.closing is Closing.WITHDRAWN):
@@ -251,10 +255,10 @@ def _is_too_old_for_a_twin(call: Call, arrival: Arrival, now: float) -> bool:
 
 
 def _is_expected_retry(call: Call, arrival: Arrival) -> bool:
-    """Whether the request came while the proxy would hold back the call's result, expecting a timeout and a retry.
+    """Whether the request arrived while the proxy was delaying the call's result in expectation of a retry.
 
-    Results are held back around a client's usual timeout (see `safe_age`). So no replica can have delivered this one
-    before the request came, even if the delay ends while the request is being decided.
+    A result that is ready near its client's usual timeout is delayed (see `safe_age`). So no replica can have delivered
+    this call's result before the request arrived, and the request may share it even if the delay has ended since.
     """
     ticket = call.newest
     age, client = arrival.asked_at - ticket.asked_at, ticket.client
@@ -268,12 +272,16 @@ def _may_change(call: Call, arrival: Arrival, view: View, now: float) -> bool:
     The request would then be a deliberate second call, and not a retry.
     """
     ticket = call.newest
-    # A client whose request has ended will not resume, but a retry on another replica may have just joined the call.
+    # The call's last request has ended, so its client will not resume. But another client may have just begun to wait
+    # for the call at another replica, which only that replica's changes can show.
     if ticket.closing not in (None, Closing.ROUND):
         return view.expects_news
     return view.expects_news or _is_between_streams(call, arrival, now)
 
 
 def _is_between_streams(call: Call, arrival: Arrival, now: float) -> bool:
-    """Whether the call's client is about to resume, and the call is so young that the request may not be a retry."""
+    """Whether the call's client is due to resume its stream, and the call is too young to be sure of a retry.
+
+    An identical request that comes soon after a call may be a deliberate second call.
+    """
     return call.newest.is_returning(now) and not _is_too_old_for_a_twin(call, arrival, now)

@@ -75,8 +75,9 @@ class Repeats:
             return None
         if not rejoin.may_be_twin(earlier[choice].call, arrival, clock.now()):
             return earlier[choice]
-        # The request is either a retry or a deliberate second call. It could be a retry of any call that matches as
-        # well as the chosen one. So it runs only if the clients of all those calls resume, and so are not retrying.
+        # It is too early to tell a retry from a deliberate second call, and the request could be a retry of any call
+        # that matches as well as the chosen one. So it runs only once the clients of all those calls have resumed their
+        # streams, which shows that none of them gave up and retried.
         alike = (earlier[call_id] for call_id, match in matches.items() if match is matches[choice])
         return partial(self._await_clients, [(each, each.call.newest.id, each.call.newest.stream) for each in alike])
 
