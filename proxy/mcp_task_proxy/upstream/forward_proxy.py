@@ -10,6 +10,7 @@ import httpx
 
 from mcp_task_proxy.errors import StartupError
 from mcp_task_proxy.settings import Route
+from mcp_task_proxy.wire.headers import Headers
 
 FROM_ENVIRONMENT = "env"
 
@@ -47,7 +48,7 @@ def _is_exempt(url: httpx.URL, no_proxy: str) -> bool:
     return bool(urllib_request.proxy_bypass_environment(url.netloc.decode(), {"no": no_proxy}))  # type: ignore[attr-defined]
 
 
-def authorization(proxy: httpx.URL) -> list[tuple[bytes, bytes]]:
+def authorization(proxy: httpx.URL) -> Headers:
     if not proxy.userinfo:
-        return []
-    return [(b"proxy-authorization", b"Basic " + b64encode(f"{proxy.username}:{proxy.password}".encode()))]
+        return {}
+    return {"proxy-authorization": "Basic " + b64encode(f"{proxy.username}:{proxy.password}".encode()).decode()}

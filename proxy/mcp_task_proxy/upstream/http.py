@@ -11,7 +11,7 @@ import zlib
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from string import punctuation
-from typing import TypeAlias, cast
+from typing import TypeAlias
 from urllib.parse import quote, unquote_plus
 
 import httpx
@@ -23,6 +23,8 @@ from mcp_task_proxy.offload import decode_answer
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.upstream.codings import decompressed
 from mcp_task_proxy.upstream.failures import HttpAnswer, NotSent, Oversized, Rejected, Unanswered, UpstreamFailure
+from mcp_task_proxy.upstream.http11 import Response
+from mcp_task_proxy.upstream.httpx_transport import HttpxResponse, HttpxTransport
 from mcp_task_proxy.upstream.own_headers import OwnHeaders
 from mcp_task_proxy.upstream.response_parser import HeadTooLarge
 from mcp_task_proxy.upstream.tls import TlsContexts
@@ -32,7 +34,7 @@ from mcp_task_proxy.wire import sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, QUERY, Headers
 from mcp_task_proxy.wire.values import is_array, is_object, parse_tolerantly
 
-Transport: TypeAlias = httpx.AsyncBaseTransport
+Transport: TypeAlias = ConnectionPool | httpx.AsyncBaseTransport
 
 REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 
@@ -57,18 +59,20 @@ class Incoming:
     A large body or event is read only once the memory budget has room for it. Until then, TCP holds the upstream back.
     """
 
-    def __init__(self, response: httpx.Response, share: Share) -> None:
-        self._body, self._share = cast(httpx.AsyncByteStream, response.stream), share
-        self.status = response.status_code
+    def __init__(self, response: Response | HttpxResponse, share: Share) -> None:
+        self._body, self._share = response, share
+        self.status = response.status
         self.headers = http_headers.from_pairs(
-            (name, value)
-            for name, value in response.headers.raw
-            if not (_UNPASSABLE_NAME.search(name) or _UNPASSABLE_VALUE.search(value))
+            [
+                (name, value)
+                for name, value in response.headers
+                if not (_UNPASSABLE_NAME.search(name) or _UNPASSABLE_VALUE.search(value))
+            ]
         )
         media_type = http_headers.media_type(self.headers.get("content-type", ""))
         self.may_have_result = self.status < 400 and self.status not in REDIRECT_STATUSES
         self.is_stream = self.may_have_result and media_type == EVENT_STREAM and self.status not in _WITHOUT_CONTENT
-        self.waited: float | None = response.extensions.get("waited")
+        self.waited: float | None = response.waited
         """The seconds from the request's last byte to this response's head, if the transport knows them."""
 
     async def _make_room(self, size: int, more: int) -> None:
@@ -151,7 +155,8 @@ class HttpClient:
         self.path = self._url.path
         self._base_headers = {"host": self._url.netloc.decode(), "accept-encoding": "gzip"}
         self._own_headers = OwnHeaders(route)
-        self._transport = transport or ConnectionPool(route, TlsContexts())
+        transport = transport or ConnectionPool(route, TlsContexts())
+        self._transport = transport if isinstance(transport, ConnectionPool) else HttpxTransport(transport)
         self.is_up: bool | None = None
         """Whether the latest request reached a server that answered. None until there has been one."""
         self.contact_at: float | None = None
@@ -196,20 +201,12 @@ class HttpClient:
     async def _send(
         self, method: str, url: httpx.URL, headers: Headers, body: bytes, read_timeout: float | None
     ) -> Incoming:
-        request = httpx.Request(
-            method,
-            url,
-            headers=http_headers.to_pairs(headers),
-            stream=httpx.ByteStream(body),  # With `content`, httpx would go through the headers a second time.
-            extensions={"timeout": {"read": read_timeout}},
-        )
-        request.read()
         try:
-            response = await self._transport.handle_async_request(request)
+            response = await self._transport.send(method, url, headers, body, read_timeout)
         except _FAILURES as error:
             self._note_contact(is_up=False)
             raise _classify(error) from error
-        self._note_contact(is_up=response.status_code not in _GATEWAY_FAILURES)
+        self._note_contact(is_up=response.status not in _GATEWAY_FAILURES)
         return Incoming(response, self._results.share())
 
     def _note_contact(self, *, is_up: bool) -> None:

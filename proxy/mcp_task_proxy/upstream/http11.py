@@ -1,13 +1,14 @@
 """HTTP/1.1 on one connection: a request is written, and its response is read as it arrives."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import monotonic
 from typing import Self, cast
 
 import httpx
 
 from mcp_task_proxy.upstream.response_parser import ResponseParser
+from mcp_task_proxy.wire.headers import Headers
 
 _WRITE_BYTES = 256 * 1024
 _READ_BYTES = 256 * 1024
@@ -19,12 +20,17 @@ An answer that must wait for memory then stays in TCP's buffers, and slows the u
 _FIRST_READ_BYTES = 16 * 1024
 
 
-def request_head(method: str, target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
-    lines = [b"%b %b HTTP/1.1" % (method.encode(), target), *map(b": ".join, headers), b"\r\n"]
-    head = b"\r\n".join(lines)
-    if not head.count(b"\r") == head.count(b"\n") == len(lines):
+def request_head(method: str, target: bytes, headers: Headers) -> bytes:
+    lines = [f"{name}: {line}\r\n" for name, value in headers.items() for line in value.split("\n")]
+    fields = "".join(lines)
+    if not fields.count("\r") == fields.count("\n") == len(lines):
         raise httpx.LocalProtocolError("a header has a line break in it")
-    return head
+    return b"%b %b HTTP/1.1\r\n%b\r\n" % (method.encode(), target, fields.encode("latin-1"))
+
+
+def read_buffer() -> memoryview:
+    """A buffer for small reads. The channels of one event loop can share it, since each read is copied out at once."""
+    return memoryview(bytearray(_FIRST_READ_BYTES))
 
 
 class Channel(asyncio.BufferedProtocol):
@@ -34,8 +40,10 @@ class Channel(asyncio.BufferedProtocol):
     forward_proxy: httpx.URL | None = None
     """The forward proxy to which requests are addressed. None on a direct connection, or one through a tunnel."""
 
-    def __init__(self, on_idle: Callable[["Channel"], None], on_lost: Callable[["Channel"], None]) -> None:
-        self._on_idle, self._on_lost = on_idle, on_lost
+    def __init__(
+        self, small_buffer: memoryview, on_idle: Callable[["Channel"], None], on_lost: Callable[["Channel"], None]
+    ) -> None:
+        self._small_buffer, self._on_idle, self._on_lost = small_buffer, on_idle, on_lost
         self._response: Response | None = None
         self._unsent: memoryview | None = None
         self._writable = True
@@ -91,7 +99,7 @@ class Channel(asyncio.BufferedProtocol):
         Before that, the consumer may be waiting for room in the memory budget, so little should be read ahead.
         """
         is_flowing = self._response and self._response.is_flowing
-        self._buffer = memoryview(bytearray(_READ_BYTES if is_flowing else _FIRST_READ_BYTES))
+        self._buffer = memoryview(bytearray(_READ_BYTES)) if is_flowing else self._small_buffer
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
@@ -110,7 +118,7 @@ class Channel(asyncio.BufferedProtocol):
         self._on_lost(self)
 
 
-class Response(httpx.AsyncByteStream):
+class Response:
     """One response as it arrives. Await `with_head`, iterate over the body, and close it."""
 
     def __init__(self, channel: Channel, read_timeout: float | None) -> None:

@@ -1,4 +1,4 @@
-"""The connections to one origin, as an httpx transport.
+"""The connections to one origin. They use httpx's URLs and exceptions, but not its requests and responses.
 
 httpx's own pool takes time quadratic in the requests in flight. aiohttp's client costs three times the CPU of this,
 and cannot send a header that is not UTF-8.
@@ -16,8 +16,9 @@ from aiohappyeyeballs import AddrInfoType, start_connection
 
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.upstream.forward_proxy import authorization, forward_proxy
-from mcp_task_proxy.upstream.http11 import Channel, request_head
+from mcp_task_proxy.upstream.http11 import Channel, Response, read_buffer, request_head
 from mcp_task_proxy.upstream.tls import TlsContexts, refuses_certificate
+from mcp_task_proxy.wire.headers import Headers
 
 _CONNECT_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.25
@@ -46,7 +47,7 @@ class CertificateRefused(httpx.ConnectError):
     """The server did not accept the proxy's side of the TLS handshake, so it read no request."""
 
 
-class ConnectionPool(httpx.AsyncBaseTransport):
+class ConnectionPool:
     """A pool of HTTP/1.1 connections to one upstream.
 
     It raises `httpx.ConnectError` or `httpx.LocalProtocolError` only if the server read no byte of the request, so
@@ -68,24 +69,28 @@ class ConnectionPool(httpx.AsyncBaseTransport):
 
         Each response from the server moves it forward.
         """
+        self._read_buffer = read_buffer()
         self._open: set[Channel] = set()
         self._idle: OrderedDict[Channel, float] = OrderedDict()
         self._sweep: asyncio.TimerHandle | None = None
         self._lookup: asyncio.Task[Sequence[AddrInfoType]] | None = None
         self._lookup_expires = 0.0
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(
+        self, method: str, url: httpx.URL, headers: Headers, body: bytes, read_timeout: float | None
+    ) -> Response:
+        """Send one request, and return its response once the head has come. The caller must close that."""
         channel = self._reuse() or await self._connect()
-        target, headers = request.url.raw_path, request.headers.raw
+        target = url.raw_path
         if forwarded_by := channel.forward_proxy:
-            target, headers = b"http://" + self._origin.netloc + target, headers + authorization(forwarded_by)
+            target, headers = b"http://" + self._origin.netloc + target, headers | authorization(forwarded_by)
         try:
-            head = request_head(request.method, target, headers)
-        except httpx.LocalProtocolError:
+            head = request_head(method, target, headers)
+        except (httpx.LocalProtocolError, UnicodeError):
             channel.release(reusable=True)
             raise
         try:
-            response = await channel.send(head, request.content, request.extensions["timeout"]["read"]).with_head()
+            response = await channel.send(head, body, read_timeout).with_head()
         except OSError as error:
             self._certificate_trusted_until = 0
             if refuses_certificate(error):
@@ -95,9 +100,7 @@ class ConnectionPool(httpx.AsyncBaseTransport):
         if forwarded_by and response.status == 407:
             response.close()
             raise ProxyRefused(response.status)
-        return httpx.Response(
-            response.status, headers=response.headers, stream=response, extensions={"waited": response.waited}
-        )
+        return response
 
     async def aclose(self) -> None:
         if self._sweep:
@@ -151,7 +154,7 @@ class ConnectionPool(httpx.AsyncBaseTransport):
         return channel
 
     def _new_channel(self) -> Channel:
-        return Channel(on_idle=self._keep, on_lost=self._open.discard)
+        return Channel(self._read_buffer, on_idle=self._keep, on_lost=self._open.discard)
 
     async def _resolve(self, peer: httpx.URL) -> Sequence[AddrInfoType]:
         """The peer's addresses. A successful DNS look-up is kept briefly, so that a burst of connections shares it."""
@@ -167,8 +170,8 @@ class ConnectionPool(httpx.AsyncBaseTransport):
     async def _tunnel(self, channel: Channel) -> Channel:
         assert self._proxy
         host = _host(self._origin)
-        authority = f"{f'[{host}]' if ':' in host else host}:{_port(self._origin)}".encode()
-        head = request_head("CONNECT", authority, [(b"host", authority), *authorization(self._proxy)])
+        authority = f"{f'[{host}]' if ':' in host else host}:{_port(self._origin)}"
+        head = request_head("CONNECT", authority.encode(), {"host": authority} | authorization(self._proxy))
         response = await channel.send(head, b"", None).with_head()
         if response.status >= 300:
             response.close()
