@@ -106,6 +106,33 @@ def test_a_second_signal_does_not_wait_and_leaves_no_process(start_adapter, task
     assert "Traceback" not in adapter.log
 
 
+def test_no_second_server_starts_while_that_of_a_killed_adapter_runs(start_adapter, task_client, cleanup, board):
+    adapter = start_adapter()
+    (lingers := adapter.folder / "lingers").touch()
+    cleanup.callback(lingers.unlink, missing_ok=True)
+    task_client(adapter).start("flash", board=board)
+    orphan = child_of(adapter)
+    os.kill(adapter.pid, signal.SIGKILL)
+    adapter.wait()
+
+    assert adapter.spawn().wait() == 1
+    assert f"still running (process group {orphan})" in adapter.log
+    assert (adapter.log.count("server started"), is_gone(orphan)) == (1, False)
+    lingers.unlink()
+    wait_until(lambda: is_gone(orphan), "the first server to end")
+    adapter.spawn()
+    wait_until(lambda: adapter.log.count(" serving url=") == 2, "the adapter to serve again")
+    assert task_client(adapter).text("echo") == "{}"
+    assert adapter.stop() == 0
+    assert not list(adapter.folder.rglob("*.pid"))
+
+
+def test_a_state_folder_that_cannot_be_written_costs_only_a_warning(start_adapter, task_client):
+    adapter = start_adapter(env={"XDG_STATE_HOME": os.devnull})
+    assert task_client(adapter).text("echo") == "{}"
+    assert "cannot keep a pid file" in adapter.log
+
+
 def test_a_signal_during_the_handshake_stops_the_server(launch):
     adapter = launch(Adapter, [sys.executable, "-c", "import time; time.sleep(120)"])
     adapter.wait_for_log("server started")

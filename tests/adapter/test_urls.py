@@ -83,6 +83,22 @@ def test_a_4xx_that_may_follow_the_tools_work_is_in_doubt_and_not_sent_again(run
     assert runs == [408, 499, 404]
 
 
+def test_a_late_400_or_404_is_a_modern_servers_answer_only_with_its_own_error(upstream, start_adapter, task_client):
+    def late(request):
+        time.sleep(2.5)
+        if status := request.arguments["status"]:
+            return request.respond(status, b"Blocked by the gateway")
+        return request.error(-32602, "No such image", status=400)
+
+    upstream.tool("late", late)
+    client = task_client(start_adapter(url=upstream.url, flags=["--modern"]))
+    tasks = [client.start("late", status=status) for status in (400, 404, None)]
+    *blocked, own = (client.settled(task)["error"] for task in tasks)
+
+    assert [error.get("data") for error in blocked] == [{IN_DOUBT: True}] * 2
+    assert (own, upstream.executions) == ({"code": -32602, "message": "No such image"}, 3)
+
+
 def test_a_url_that_nothing_serves_fails_at_once(launch):
     adapter = launch(Adapter, url=f"http://127.0.0.1:{free_port()}/mcp?key=s3cret")
     assert adapter.wait() == 1

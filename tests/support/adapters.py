@@ -25,7 +25,7 @@ class Adapter(Process):
     """In front of a stdio command, which is by default `stdio_server.py`, or of the server at `url`."""
 
     def __init__(self, folder, server=STDIO_SERVER, *, url=None, flags=(), env=None):
-        super().__init__(folder, env=env)
+        super().__init__(folder, env={"XDG_STATE_HOME": folder, **(env or {})})
         target = ["--url", url] if url else ["--", *server]
         self.command = [PROXY_COMMAND, "adapt", "--port", self.port, *flags, *target]
 

@@ -151,6 +151,8 @@ def main():
             send(id=message["id"], result=RESULTS[method])
         elif "id" in message:
             send(id=message["id"], error={"code": -32601, "message": "Method not found"})
+    while Path("lingers").exists():  # As a server does that finishes its work after its input has closed.
+        time.sleep(0.02)
 
 
 if __name__ == "__main__":

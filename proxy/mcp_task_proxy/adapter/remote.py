@@ -48,6 +48,8 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 _POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=1.5)
 # The SDK makes up errors with these codes when an answer was cut off or could not be read.
 _NO_ANSWER_CODES = (mcp_types.CONNECTION_CLOSED, mcp_types.PARSE_ERROR, mcp_types.INVALID_REQUEST)
+# The SDK makes up errors with these codes for an HTTP error status whose body has no JSON-RPC error.
+_BARE_STATUS_CODES = (mcp_types.METHOD_NOT_FOUND, mcp_types.INTERNAL_ERROR, mcp_types.INVALID_REQUEST)
 
 
 @dataclass
@@ -177,7 +179,10 @@ class _Connection:
         denies_session = status == 404 or (status == 400 and "session" in error.message.lower())
         if post.had_session and denies_session and post.was_turned_away:
             return SessionForgotten("the server has forgotten the session")
-        if status in (400, 404) and self._session.revision == MODERN.name:
+        # A modern server sends some of its own errors with HTTP 400 or 404. But a late one with no JSON-RPC error in
+        # its body may be from a gateway, after the tool has run.
+        is_own_error = status in (400, 404) and (post.was_turned_away or error.code not in _BARE_STATUS_CODES)
+        if is_own_error and self._session.revision == MODERN.name:
             return None
         if post.was_turned_away:
             return NotStarted(f"{url} answered with HTTP {status}")

@@ -12,9 +12,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from logging import INFO
+from pathlib import Path
 from typing import cast
 
 from mcp_task_proxy import limits
+from mcp_task_proxy.adapter import pid_file
 from mcp_task_proxy.adapter.failures import InDoubt, NotStarted
 from mcp_task_proxy.adapter.session import Send, Session
 from mcp_task_proxy.config import PREFIX
@@ -38,23 +40,32 @@ _ANSWER = re.compile(rb'"(result|error)"\s*:')
 
 
 @asynccontextmanager
-async def run_command(command: Sequence[str], session: Session) -> AsyncIterator[Send]:
+async def run_command(command: Sequence[str], pid_path: Path | None, session: Session) -> AsyncIterator[Send]:
+    with pid_file.locked(pid_path) as file:
+        pid, child = await _start(command, session, inherited=[file.fileno()] if file else [])
+        log(INFO, "server started", program=command[0], pid=pid)
+        try:
+            if file:
+                with suppress(OSError):  # A full disk need not stop the server, since only a message uses the pid.
+                    os.write(file.fileno(), b"%d\n" % pid)
+            yield child.send
+        finally:
+            await child.stop()
+
+
+async def _start(command: Sequence[str], session: Session, inherited: list[int]) -> tuple[int, "_Child"]:
     # The adapter's own environment variables may hold its secret tokens, so the child does not inherit them.
     environment = {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
     try:
         # In a session of its own, the child is out of reach of the terminal's Ctrl-C.
         process, child = await asyncio.get_running_loop().subprocess_exec(
-            lambda: _Child(session), *command, env=environment, start_new_session=True
+            lambda: _Child(session), *command, env=environment, start_new_session=True, pass_fds=inherited
         )
     except OSError as error:
         is_whole_line = isinstance(error, FileNotFoundError) and " " in command[0]
         hint = "; no shell is used, so give the program and each argument as separate words" if is_whole_line else ""
         raise NotStarted(f"cannot run {command[0]!r}: {error.strerror}{hint}") from error
-    log(INFO, "server started", program=command[0], pid=process.get_pid())
-    try:
-        yield child.send
-    finally:
-        await child.stop()
+    return process.get_pid(), child
 
 
 class _Child(asyncio.SubprocessProtocol):

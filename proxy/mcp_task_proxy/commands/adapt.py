@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pydantic import ValidationError
 
 from mcp_task_proxy import logs
-from mcp_task_proxy.adapter import program, stdio
+from mcp_task_proxy.adapter import pid_file, program, stdio
 from mcp_task_proxy.adapter.session import Transport
 from mcp_task_proxy.adapter.supervisor import Supervisor
 from mcp_task_proxy.config import PREFIX, load_settings
@@ -27,20 +27,20 @@ def adapt(options: Namespace) -> int:
             f"anyone who can reach {settings.host} could use the server: set {PREFIX}AUTH_TOKENS, "
             "and give the proxy that token in the upstream's headers"
         )
-    transports = _transports(options)
+    transports = _transports(options, settings)
     logs.configure(settings.log_level, settings.log_format)
     with listen(settings.host, settings.port) as listener:
         return asyncio.run(program.run(Supervisor(transports, modern_only=options.modern), settings, listener))
 
 
-def _transports(options: Namespace) -> list[Transport]:
+def _transports(options: Namespace, settings: Settings) -> list[Transport]:
     command = options.server[1:] if options.server[:1] == ["--"] else options.server
     if bool(command) == bool(options.url):
         raise StartupError("give either the server's command, after --, or its --url")
     if command:
         if options.header_variable or options.header_file:
             raise StartupError("headers go with --url; a command inherits the adapter's environment")
-        return [partial(stdio.run_command, command)]
+        return [partial(stdio.run_command, command, pid_file.path_for(settings.host, settings.port))]
     route = _route(options)
     if not find_spec("mcp"):
         raise StartupError("--url needs the MCP SDK: pip install 'mcp-task-proxy[adapter]'")

@@ -1,0 +1,58 @@
+"""Keeps a new adapter from starting its server while the server of a killed adapter still runs.
+
+That server is left to run, since it may be in the middle of a flash. A second one would share its serial port.
+"""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging import WARNING
+from pathlib import Path
+from typing import TextIO
+
+from platformdirs import user_state_path
+
+from mcp_task_proxy.adapter.failures import NotStarted
+from mcp_task_proxy.logs import log
+
+
+def path_for(host: str, port: int) -> Path | None:
+    """The pid file of the adapter at this address. Port 0, which means any free port, identifies no adapter."""
+    return user_state_path("mcp-task-proxy", appauthor=False) / f"adapt-{host}-{port}.pid" if port else None
+
+
+@contextmanager
+def locked(path: Path | None) -> Iterator[TextIO | None]:
+    """Give the pid file, empty and locked, or None if there can be none. Raises `NotStarted` if it is locked already.
+
+    The server must inherit the open file. The lock then lasts for as long as the server does, even if the adapter dies.
+    """
+    file = _open_locked(path) if path else None
+    try:
+        yield file
+    finally:
+        if path and file:
+            # The file is removed, since a daemon that the server started, such as adb, may have inherited the lock.
+            path.unlink(missing_ok=True)
+            file.close()
+
+
+def _open_locked(path: Path) -> TextIO | None:
+    file = None
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file = path.open("a")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file.truncate(0)
+        return file
+    except OSError as error:
+        if file:
+            file.close()
+        if isinstance(error, BlockingIOError):
+            raise NotStarted(
+                f"the server of an adapter that was killed is still running (process group {path.read_text().strip()})"
+                f": let it finish or end it. If only a daemon that it started is left, delete {path}"
+            ) from None
+        event = "cannot keep a pid file, so a server that outlives a killed adapter will go unnoticed"
+        log(WARNING, event, path=path, reason=error.strerror, remedy="set XDG_STATE_HOME to a writable folder")
+        return None
