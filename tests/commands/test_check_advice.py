@@ -56,6 +56,22 @@ def test_a_triplet_is_pointed_out_with_a_job_that_then_passes(check, lab):
     assert check(**settings).status == 0
 
 
+def test_each_triplet_gets_a_draft_under_a_name_of_its_own(check, lab):
+    for start in ("start_build", "build_async"):
+        lab.server.tool(start, None)
+    lab.server.tool("build_status", None, inputSchema=takes(job_id="string"))
+    settings = suggested_settings(check(upstream_url=lab.server.url))
+
+    jobs = settings["upstreams"]["default"]["jobs"]
+    assert {name: (job["start"], job["status"]) for name, job in jobs.items()} == {
+        "flash": ("start_flash", "flash_status"),
+        "build": ("start_build", "build_status"),
+        "build_async": ("build_async", "build_status"),
+    }
+    report = check(**settings)
+    assert (report.status, "must then poll" in report.text) == (0, False)
+
+
 @pytest.mark.parametrize(
     ("start", "description", "others", "argument", "expected"),
     [

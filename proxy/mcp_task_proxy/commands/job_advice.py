@@ -52,7 +52,7 @@ def job_notes(tools: list[Tool], route: Route) -> Iterator[str]:
         yield f"These tools seem only to start an operation, which the model must then poll: {starts}."
         yield "A lock on such a tool protects nothing, since it is freed when the tool answers. Make each one a job."
         yield "Here is a draft. Compare id, state, succeeded and failed with real answers (docs/reference/jobs.md):"
-        yield from (f"    {line}" for line in _as_settings(triplets[0], tools, route))
+        yield from (f"    {line}" for line in _as_settings(triplets, tools, route))
 
 
 class JobTools(NamedTuple):
@@ -119,7 +119,21 @@ def _closest(tool: Tool, candidates: list[Tool]) -> Tool:
     return max(candidates, key=closeness)
 
 
-def _as_settings(triplet: _Triplet, tools: list[Tool], route: Route) -> Iterator[str]:
+def _as_settings(triplets: list[_Triplet], tools: list[Tool], route: Route) -> Iterator[str]:
+    if route.path == "/mcp":
+        yield f"[upstreams.{route.name}]  # in place of upstream_url; it is served at /{route.name}/mcp"
+        yield f"url = {json.dumps(route.safe_url)}"
+    taken = {tool.name for tool in tools} | set(route.jobs)
+    for triplet in triplets:
+        name = "_".join(word for word in triplet.start.name.split("_") if word not in _START_WORDS)
+        if not name or name in taken:
+            name = triplet.start.name
+        taken.add(name)
+        yield f"[upstreams.{_key(route.name)}.jobs.{_key(name)}]"
+        yield from (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in _draft(triplet, tools).items())
+
+
+def _draft(triplet: _Triplet, tools: list[Tool]) -> dict[str, object]:
     start, status = triplet
     id_argument = _id_argument(status)
     siblings = [tool for tool in tools if tool.name != status.name and _id_argument(tool) == id_argument]
@@ -129,16 +143,7 @@ def _as_settings(triplet: _Triplet, tools: list[Tool], route: Route) -> Iterator
             job[role] = _closest(start, candidates).name
     has_state = "state" in members(member(status.definition.get("outputSchema"), "properties"))
     job |= {"id": id_argument, "state": "state" if has_state else "status"}
-    job |= {"succeeded": ["done", "completed"], "failed": ["failed", "cancelled"]}
-
-    name = "_".join(word for word in start.name.split("_") if word not in _START_WORDS)
-    if not name or any(tool.name == name for tool in tools):
-        name = start.name
-    if route.path == "/mcp":
-        yield f"[upstreams.{route.name}]  # in place of upstream_url; it is served at /{route.name}/mcp"
-        yield f"url = {json.dumps(route.safe_url)}"
-    yield f"[upstreams.{_key(route.name)}.jobs.{_key(name)}]"
-    yield from (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in job.items())
+    return job | {"succeeded": ["done", "completed"], "failed": ["failed", "cancelled"]}
 
 
 def _key(name: str) -> str:
