@@ -8,7 +8,7 @@ import pytest
 
 from mcp_task_proxy.runtime.records import ALL_CALLS
 from mcp_task_proxy.store import store_at
-from tests.support import ROOT, text_of, text_result, wait_until
+from tests.support import CONFIRMED, ROOT, elicitation, text_of, text_result, wait_until
 from tests.support.calls import disconnect, verdict
 from tests.support.environment import PATIENCE, Runtime
 from tests.support.legacy_task_server import LegacyTaskServer
@@ -62,8 +62,9 @@ def listen(client, upstream):
 
 def test_a_server_that_takes_only_integer_ids_is_called_polled_and_cancelled(running, start_proxy, connect):
     upstream = running(IntegerIdServer())
-    client = connect(start_proxy(upstream))
-    assert client.call("echo", id="a string").text() == connect(upstream).call("echo").text() == "echo"
+    direct, client = connect(upstream), connect(start_proxy(upstream))
+    assert direct.call("echo", id="a string").response.status == 400
+    assert client.call("echo", id="a string").text() == direct.call("echo").text() == "echo"
 
     call = client.call("flash")
     upstream.wait_for_task().complete("flashed")
@@ -100,6 +101,20 @@ def test_results_on_the_get_stream_reach_their_own_calls(upstream, client, clien
         assert not any(map(is_answer, stream.messages))
     else:
         wait_until(lambda: upstream.stream.disconnected, "the proxy to leave the stream to the client")
+
+
+def test_what_comes_on_the_get_stream_goes_to_a_call_and_not_to_a_pending_poll(upstream, proxy, connect):
+    client, polls = connect(proxy, capabilities={"elicitation": {}}), []
+    upstream.methods["tasks/get"] = polls.append
+    client.call("flash")
+    wait_until(lambda: polls, "a poll that stays unanswered")
+    call = client.call("accepted")
+    upstream.send({"jsonrpc": "2.0", "id": "question-1", **elicitation()})
+    upstream.stream.notify("notifications/message", level="info", data="erasing")
+
+    client.reply(call.wait_for("elicitation/create"), CONFIRMED)
+    assert upstream.wait_for_reply().message == {"jsonrpc": "2.0", "id": "question-1", "result": CONFIRMED}
+    assert call.wait_for("notifications/message")["params"]["data"] == "erasing"
 
 
 def test_a_result_on_the_get_stream_may_overtake_the_202(upstream, client):
@@ -147,6 +162,20 @@ def test_a_202_from_a_server_with_no_get_stream_leaves_the_outcome_unknown(upstr
 
     assert verdict(call)["outcome"] == "unknown"
     assert "HTTP 202" in text_of(call.result())
+
+
+@pytest.mark.parametrize("on_get_stream", [False, True])
+def test_a_ping_during_a_call_reaches_a_direct_client_which_answers_it(upstream, connect, on_get_stream):
+    client = connect(upstream)
+    stream, call = listen(client, upstream), client.call("manual")
+    request = upstream.wait_for_call()
+    (upstream.stream if on_get_stream else request).event(PING)
+
+    client.reply((stream if on_get_stream else call).wait_for("ping"), {})
+    reply = upstream.wait_for_reply()
+    assert (reply.message, reply.headers["mcp-session-id"]) == (PONG, client.session_id)
+    request.result(text_result("flashed"))
+    assert call.text() == "flashed"
 
 
 @pytest.mark.parametrize("on_get_stream", [False, True])

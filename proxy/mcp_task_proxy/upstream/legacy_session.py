@@ -69,17 +69,17 @@ class LegacySession:
     ) -> Answer:
         """Send a request, once. Its answer may come in the response, on a resumed stream or on the session's stream."""
         id, position = id or new_request_number(), sse.Position(on_first_id=on_resumable)
-        headers, on_message = POSTING | self._headers(), self._answering_pings(on_message)
+        headers, streams = POSTING | self._headers(), self._upstream.session_streams
         body = encode((fields or {}) | {"jsonrpc": "2.0", "id": id, "method": method, "params": params})
         try:
             # Watch the session's GET stream for the answer before sending the POST, since the answer may arrive there
             # even before the POST's own response.
-            with self._upstream.session_streams.expecting(headers.get(SESSION, ""), id, on_message) as expected:
+            with streams.expecting(headers.get(SESSION, ""), id, self.answer_ping, on_message) as expected:
                 incoming = await self._upstream.http.open("POST", headers, body, read_timeout=read_timeout)
                 del body
                 try:
                     if incoming.is_stream:
-                        answer = await answer_in_stream(incoming, id, on_message, position)
+                        answer = await answer_in_stream(incoming, id, self._answering_pings(on_message), position)
                     else:
                         as_answer = partial(_answer_to, id, method, incoming.status)
                         answer = await self._upstream.answer_in_body(incoming, as_answer)

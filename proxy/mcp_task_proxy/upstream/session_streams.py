@@ -5,7 +5,7 @@ Some servers answer a POST with 202, and send the response on that stream. Other
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import NamedTuple
 
@@ -22,7 +22,9 @@ class _Pending(NamedTuple):
     """A request of the proxy's that has not been answered yet."""
 
     answer: asyncio.Future[Object]
-    on_message: OnMessage
+    on_ping: Callable[[jsonrpc.Request], None]
+    on_message: OnMessage | None
+    """Passes a message on to the client. A request of the proxy's own, such as a poll, has no way to do that."""
 
 
 class SessionStreams:
@@ -39,11 +41,15 @@ class SessionStreams:
 
     @contextmanager
     def expecting(
-        self, session_id: str, request_id: int | str, on_message: OnMessage
+        self,
+        session_id: str,
+        request_id: int | str,
+        on_ping: Callable[[jsonrpc.Request], None],
+        on_message: OnMessage | None,
     ) -> Iterator[asyncio.Future[Object]]:
         """Gives a future that gets the request's answer, should that come on the session's GET stream."""
         pending = self._pending.setdefault(session_id, {})
-        request = pending[str(request_id)] = _Pending(asyncio.get_running_loop().create_future(), on_message)
+        request = pending[str(request_id)] = _Pending(asyncio.get_running_loop().create_future(), on_ping, on_message)
         try:
             yield request.answer
         finally:
@@ -93,11 +99,14 @@ class SessionStreams:
             if request and not request.answer.done():
                 request.answer.set_result(message.body)
             return request is not None
+        if pending and jsonrpc.is_ping(message):
+            next(iter(pending.values())).on_ping(message)
+            return True
         # A server's request or notification normally reaches the client on this GET stream. If the client has none
         # open, pass the message on through a pending call instead. A notification does not say which call it is about,
         # so it is passed on only if just one is pending.
-        goes_by_call = not has_client and (message.id is not None or len(pending) == 1)
-        if pending and (jsonrpc.is_ping(message) or goes_by_call):
-            await next(iter(pending.values())).on_message(message)
+        calls = [] if has_client else [each.on_message for each in pending.values() if each.on_message]
+        if calls and (message.id is not None or len(calls) == 1):
+            await calls[0](message)
             return True
         return False
