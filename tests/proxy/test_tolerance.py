@@ -21,6 +21,8 @@ from tests.support.calls import outcome_and_repeat, start_flash, verdict, wait_f
 from tests.support.environment import PATIENCE
 from tests.support.exchange import ExchangeHandler
 from tests.support.legacy_task_server import LegacyTaskServer
+from tests.support.protocol import CLIENT_CAPABILITIES, CLIENT_INFO, PROTOCOL_VERSION, routing_headers
+from tests.support.raw_client import INFO
 from tests.support.task_server import TaskServer
 
 JSON = {"Content-Type": "application/json"}
@@ -266,6 +268,21 @@ def test_metadata_whose_url_has_a_query_is_found(upstream, start_proxy, connect)
 # TLS
 
 
+def call_directly(upstream, context):
+    """Call `echo` over TLS with no proxy in between, and return its text."""
+    params = {"name": "echo", "_meta": {PROTOCOL_VERSION: MODERN, CLIENT_CAPABILITIES: {}, CLIENT_INFO: INFO}}
+    headers = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": MODERN}
+    response = httpx.post(
+        upstream.url,
+        json={"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params},
+        headers=headers | routing_headers("tools/call", params),
+        verify=context,
+        trust_env=False,
+        timeout=PATIENCE,
+    )
+    return text_of(response.json()["result"])
+
+
 def test_an_authority_made_by_plain_openssl_is_trusted_as_before_python_3_13(
     running, start_lab, connect, tmp_path, monkeypatch
 ):
@@ -285,8 +302,11 @@ def test_an_authority_made_by_plain_openssl_is_trusted_as_before_python_3_13(
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tmp_path / "server.pem", tmp_path / "server.key")
     upstream = running(TaskServer(tls=context))
+    before_3_13 = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    before_3_13.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    assert call_directly(upstream, before_3_13) == "echo"
     with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
-        httpx.get(upstream.url, verify=as_in_python_3_13(cafile=tmp_path / "ca.pem"), trust_env=False)
+        call_directly(upstream, as_in_python_3_13(cafile=tmp_path / "ca.pem"))
     monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
 
     assert connect(start_lab(upstream, ca_bundle=tmp_path / "ca.pem")).call("echo", {"board": "a"}).text() == "echo"
@@ -324,16 +344,22 @@ def test_a_refused_client_certificate_is_named_and_nothing_was_started(
     monkeypatch.setattr(transport, "_CERTIFICATE_VERDICT_SECONDS", PATIENCE)
     upstream = running(kind_of_server(tls=demanding_certificate(authority)))
     settings = {"url": upstream.url, "ca_bundle": tmp_path / "ca.pem"}
+    direct = ssl.create_default_context(cafile=tmp_path / "ca.pem")
     if certificate:
         expired = {"not_before": datetime(2020, 1, 1, tzinfo=UTC), "not_after": datetime(2021, 1, 1, tzinfo=UTC)}
         issued = authority.issue_cert("proxy", **expired) if certificate == "expired" else trustme.CA().issue_cert("a")
         issued.private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
         settings["client_cert"] = tmp_path / "client.pem"
+        direct.load_cert_chain(tmp_path / "client.pem")
+    # The proxy's verdict is right only if the same certificate gets no request through without it.
+    with pytest.raises((httpx.NetworkError, httpx.RemoteProtocolError)):
+        call_directly(upstream, direct)
 
     call = connect(start_proxy(upstreams={"lab": settings}).url_of("lab"), MODERN).call("flash")
 
     assert outcome_and_repeat(call) == ("not_started", "safe")
     assert "refused the proxy's client certificate" in text_of(call.result())
+    assert not upstream.requests
 
 
 def test_a_hang_up_after_an_accepted_certificate_leaves_the_outcome_unknown(
@@ -343,6 +369,8 @@ def test_a_hang_up_after_an_accepted_certificate_leaves_the_outcome_unknown(
     upstream.tool("flash", lambda request: request.drop())
     authority.issue_cert("proxy").private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
     client = connect(start_lab(upstream, ca_bundle=tmp_path / "ca.pem", client_cert=tmp_path / "client.pem"))
+    direct = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    direct.load_cert_chain(tmp_path / "client.pem")
 
-    assert client.call("echo", {"board": "a"}).text() == "echo"
+    assert client.call("echo", {"board": "a"}).text() == call_directly(upstream, direct) == "echo"
     assert verdict(client.call("flash", {"board": "a"}))["outcome"] == "unknown"

@@ -43,6 +43,28 @@ def test_a_plain_call_has_the_progress_and_logs_of_a_direct_one(
     assert connect(start_proxy(server), revision).call("optional").text() == "as a task"
 
 
+def test_a_task_of_fastmcp_3_4_sends_only_its_latest_message_and_that_arrives(cleanup, tmp_path, start_proxy, connect):
+    server = Process(tmp_path)
+    server.command = [*Runtime(SCRIPT, "fastmcp-3.4").command(), server.port]
+    cleanup.callback(server.spawn().kill)
+    direct, arguments = connect(server.wait_until_ready()), {"until_file": "done"}
+    stream = direct.listen()
+    assert stream.response.status == 200
+    started = direct.call("optional", arguments, progress=True, params={"task": {}})
+    task = {"taskId": started.result()["task"]["taskId"]}
+    early_result = direct.request("tasks/result", task)
+    wait_until(lambda: direct.request("tasks/get", task).result().get("statusMessage") == "block 3", interval=0.1)
+
+    proxied = connect(start_proxy(server)).call("optional", arguments, progress=True)
+    proxied.follow_until(lambda: any("block 3" in each.get("message", "") for each in proxied.progress), "the message")
+    (tmp_path / "done").touch()
+
+    assert proxied.text() == "as a task"
+    wait_until(lambda: "completed" in str(stream.messages), "the end of the direct task")
+    sent = {message.get("method") for each in (started, early_result, stream) for message in each.messages}
+    assert sent == {None, "notifications/tasks/status"}
+
+
 def test_use_tasks_is_set_for_one_tool(running, start_proxy, connect):
     upstream = running(LegacyTaskServer())
     for name in ("flash", "erase"):
