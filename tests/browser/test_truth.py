@@ -75,6 +75,25 @@ def test_failing_polls_are_shown_and_a_cancel_waits_for_them(page, client, upstr
     expect(panel).not_to_contain_text("Failing since")
 
 
+def test_a_cancel_that_the_proxy_has_given_up_on_can_be_ordered_again(page, proxy, connect, upstream):
+    proxy.settings["upstream_outage_seconds"] = 0.2
+    proxy.restart()
+    start_flash(connect(proxy), upstream, {"board": 7})
+    methods = dict(upstream.methods)
+    upstream.methods |= dict.fromkeys(("tasks/get", "tasks/cancel"), lambda request: request.respond(503))
+    expect(rows(page)).to_contain_text("unreachable")
+    rows(page).click()
+    button(page, "Cancel call…").click()
+    button(page, "Cancel call").click()
+    expect(page.get_by_role("dialog")).to_contain_text("or cancelled again")
+
+    upstream.methods |= methods
+    button(page, "Cancel call…").click()
+    expect(page.get_by_role("alertdialog")).to_contain_text("The proxy tries again")
+    button(page, "Cancel call").click()
+    expect(rows(page)).to_contain_text("Cancelled by")
+
+
 def test_with_no_proxy_the_page_says_so_and_a_cancel_waits_and_may_be_late(
     browser, launch, spawn_proxy, upstream, connect
 ):

@@ -189,17 +189,21 @@ def test_a_cancel_of_an_unreachable_call_starts_the_polls_again(calls, start_lab
     assert "The task was cancelled" in calls("cancel", task.id).text
 
 
-def test_a_cancel_that_the_proxy_has_given_up_on_waits_for_a_repeat(calls, start_lab, upstream, connect):
+@pytest.mark.parametrize("revival", ["repeat", "cancel"])
+@pytest.mark.parametrize("failing", [("tasks/get", "tasks/cancel"), ("tasks/get",)], ids=["unsent", "sent"])
+def test_a_cancel_that_the_proxy_has_given_up_on_waits_for_a_repeat_or_another_cancel(
+    calls, start_lab, upstream, connect, failing, revival
+):
     client = connect(start_lab(upstream_outage_seconds=0.2))
     _, task = start_flash(client, upstream, {"board": 7})
     methods = dict(upstream.methods)
-    upstream.methods |= dict.fromkeys(("tasks/get", "tasks/cancel"), lambda request: request.respond(503))
+    upstream.methods |= dict.fromkeys(failing, lambda request: request.respond(503))
     calls.wait_for(state="unreachable")
     calls("cancel", task.id, "--wait", "0")
     wait_until(lambda: "until the call is repeated" in calls("list").text, "the proxy to give up", interval=0.1)
 
     upstream.methods |= methods
-    client.call("flash", {"board": 7})
+    client.call("flash", {"board": 7}) if revival == "repeat" else calls("cancel", task.id, "--wait", "0")
     calls.wait_for(taskId=task.id, state="cancelled")
 
 

@@ -53,7 +53,8 @@ class Lab:
         for name in [name for name, call in reversed(self.calls.items()) if call.phase is Phase.QUEUED]:
             if isinstance(turn := self.turn(name), on.TurnTaken):
                 self.then(name, turn)
-                assert isinstance(turns.confirm(self.calls[name], self.table, self.now), turns.Send)
+                for earlier in turns.confirm(self.calls[name], self.table, self.now).stale:
+                    self.then(earlier.id, on.Superseded())
                 self.then(name, on.Sent(), on.TaskCreated(task()))
                 started.append(name)
         return started
@@ -76,7 +77,7 @@ def test_first_come_first_served():
     lab = busy("b", "c", "d")
     assert [lab.table.place(lab.table.claims[name]) for name in "bcd"] == [1, 2, 3]
     assert [lab.finish(name) for name in ("holder", "b", "c", "d")] == [["b"], ["c"], ["d"], []]
-    assert lab.table.claims == {}
+    assert list(lab.table.claims) == ["d"], "only the board's latest result can still go out of date"
 
 
 def test_a_call_takes_all_of_its_boards_or_none_and_is_not_starved_by_smaller_ones():

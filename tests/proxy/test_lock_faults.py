@@ -3,9 +3,11 @@
 import pytest
 
 from tests.commands.test_reload import reload
-from tests.support import MODERN, wait_until
+from tests.support import MODERN, ROOT, wait_until
 from tests.support.calls import disconnect, outcome_and_repeat, start_flash, wait_for_ending
+from tests.support.environment import Runtime
 from tests.support.observed import audit_lines
+from tests.support.processes import Process
 from tests.support.queues import images
 
 REFUSED = ("not_started", "safe")
@@ -92,6 +94,28 @@ def test_a_cancel_that_the_upstream_confirms_at_once(upstream, start_proxy, conn
     assert is_refused(client, SEVEN) == refused
 
 
+@pytest.mark.parametrize("environment", ["fastmcp-3.4", None], ids=["FastMCP 3.4", "FastMCP 4"])
+def test_only_hold_keeps_calls_from_a_fastmcp_thread_that_outlives_its_cancel(
+    cleanup, tmp_path, start_proxy, connect, environment
+):
+    server = Process(tmp_path)
+    server.command = [*Runtime(ROOT / "tests/support/optional_task_server.py", environment).command(), server.port]
+    cleanup.callback(server.spawn().kill)
+    server.wait_until_ready()
+
+    def call_after_a_cancel(board, after_cancel):
+        proxy = start_proxy(server, lock=["board"], lock_after_cancel=after_cancel)
+        call = (client := connect(proxy)).call("in_thread", {"board": board})
+        wait_until((tmp_path / f"{board}.busy").exists, "the thread to start")
+        call.cancel()
+        wait_for_ending(proxy)
+        return client.call("look", {"board": board})
+
+    assert call_after_a_cancel("a", "release").text() == "busy"
+    assert outcome_and_repeat(call_after_a_cancel("b", "hold")) == REFUSED
+    assert connect(server).call("look", {"board": "b"}).text() == "busy"
+
+
 def test_upstreams_of_one_group_share_boards(upstream, start_upstream, start_proxy, connect):
     power = start_upstream()
     upstreams = {
@@ -152,3 +176,17 @@ def test_an_old_result_is_not_passed_off_as_the_boards_state(upstream, start_pro
     assert "has been used by another call since" in warning
     start_flash(ci, upstream, ours)
     assert images(upstream) == ["ci", "qa", "ci"]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_nor_is_a_result_that_counted_as_delivered_when_the_board_was_taken(upstream, start_proxy, connect, restarts):
+    proxy = start_proxy(upstream, lock=["board"])
+    missed, task = start_flash(ci := connect(proxy, token="ci"), upstream, SEVEN)
+    task.complete("flashed ci")
+    missed.result()
+    if restarts:
+        proxy.restart()
+    assert connect(proxy, token="qa").call("echo", SEVEN).text() == "echo"
+    missed.cancel("Request timed out")
+
+    assert outcome_and_repeat(ci.call("flash", SEVEN)) == ("superseded", "runs_again")

@@ -195,7 +195,7 @@ def summarize(call: Call, alive: frozenset[str], *, expired_at: float | None, st
         shortened=call.is_shortened,
         fills_quota=bool(call.caller) and call.is_stalled and call.counts_for_quota and not expired_at,
         is_job=call.is_job,
-        cancel_given_up=state == Phase.UNREACHABLE and 0 < call.cancelled_at <= call.since,
+        cancel_given_up=state == Phase.UNREACHABLE and call.cancel_given_up,
         stored_until=stored_until,
     )
 

@@ -84,7 +84,7 @@ def cancel_obstacle(call: Summary) -> str:
     if call.state == Phase.PARKED:
         return "the proxy cannot reach the task until the client returns with credentials"
     if call.cancel_given_up:
-        return "the proxy has stopped trying to reach the upstream until the call is repeated"
+        return "the proxy has stopped trying to reach the upstream until the call is repeated, or cancelled again"
     if call.state == Phase.UNREACHABLE or call.failing_since:
         return "the proxy cannot reach the upstream"
     return ""

@@ -200,9 +200,12 @@ def _answer(call: Call, event: on.Answered, _: float) -> bool:
 
 
 def _order_cancel(call: Call, event: on.CancelOrdered, now: float) -> bool:
-    if call.cancelled_at:
+    if call.cancelled_at and not call.cancel_given_up:
         return False
-    call.cancelled_at, call.cancelled_by_operator, call.cancelling_operator = now, True, event.operator
+    # A second order only makes the proxy try the upstream again. The record still names whoever cancelled first.
+    if not call.cancelled_at:
+        call.cancelled_by_operator, call.cancelling_operator = True, event.operator
+    call.cancelled_at = now
     return True
 
 

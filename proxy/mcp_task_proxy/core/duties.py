@@ -88,7 +88,7 @@ def _after_cancel(call: Call, here: Standing) -> tuple[float, on.Event | None]:
     if call.phase is Phase.SENDING:
         grace = HANDLE_SECONDS if call.method == TOOL_CALL and not call.taskless else 0
         return call.cancelled_at + grace, on.Ended(Outcome.CANCELLED, reason=Reason.HUNG_UP)
-    if call.phase is Phase.UNREACHABLE and call.owes_cancel and call.cancelled_at > call.since:
+    if call.phase is Phase.UNREACHABLE and not call.cancel_given_up:
         return 0, on.Claimed(here.replica)
     return inf, None
 

@@ -433,11 +433,11 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def may_go_stale(self) -> bool:
-        """Whether a retry could still fetch this call's result, which a later call on its board would make outdated."""
-        if not self.lock or self.superseded or self.outcome is not Outcome.COMPLETED:
-            return False
-        # A large result that counts as delivered may still turn out to have been cut off on its way.
-        return self.awaited or bool(self.result_bytes) or any(self.keys.values())
+        """Whether a retry could still fetch this call's result, which a later call on its board would make outdated.
+
+        That includes a result that counts as delivered, since a timeout or a reset may yet show that it was missed.
+        """
+        return bool(self.lock) and not self.superseded and self.outcome is Outcome.COMPLETED
 
     @property
     def reserved_until(self) -> float:
@@ -476,6 +476,11 @@ class Call(Struct, omit_defaults=True):
     @property
     def owes_cancel(self) -> bool:
         return bool(self.cancelled_at) and not self.cancel_sent
+
+    @property
+    def cancel_given_up(self) -> bool:
+        """Whether a cancel was ordered, and since then the proxy has given up on reaching the upstream."""
+        return self.phase is Phase.UNREACHABLE and 0 < self.cancelled_at <= self.since
 
     @property
     def who(self) -> str:

@@ -166,6 +166,7 @@ def details(call: Summary) -> Object:
         "advice": wording.advice(call),
         "progress": wording.status(call),
         "cancelObstacle": wording.cancel_obstacle(call),
+        "cancelGivenUp": call.cancel_given_up,
     }
 
 

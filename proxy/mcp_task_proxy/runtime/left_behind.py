@@ -52,7 +52,7 @@ async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: 
     findable = set(map(records.call_id_of, await store.find(records.LOCKS)))
     for entry in await store.read(keys):
         call = records.read_call(entry)
-        if not call or call.settled or duties.expiry(call, retention_seconds) <= time():
+        if not call or call.is_done or duties.expiry(call, retention_seconds) <= time():
             continue
         if call.upstream not in served and call.poller not in alive:
             found[call.upstream, call.route, call.url].append(call)

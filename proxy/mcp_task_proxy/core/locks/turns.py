@@ -216,7 +216,8 @@ def _makes_stale(call: Call, earlier: Call) -> bool:
     flash. The exception is the same tool with other arguments. If a caller flashes image A, then B, then A again, the
     setting `replay_seconds` would answer the third call with the first result, although the board has image B.
     """
-    if earlier.awaited or earlier.locking.owner != call.locking.owner:
+    # A result with no key is fetched again only if it proves to have been missed, so its caller never had it.
+    if earlier.awaited or not any(earlier.keys.values()) or earlier.locking.owner != call.locking.owner:
         return True
     return earlier.name == call.name and earlier.signature != call.signature and not keys.has_clients_key(earlier)
 

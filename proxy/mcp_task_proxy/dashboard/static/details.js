@@ -20,10 +20,11 @@ const ACTIONS = {
     question: "Cancel this call?",
     refuse: "Let it run",
     agree: "Cancel call",
-    obstacle: (call) => (call.endedAt && `The call has ended (${stateName(call.label)}), so there is nothing to cancel.`) || (call.cancelOrdered && "A cancel has already been ordered."),
+    obstacle: (call) => (call.endedAt && `The call has ended (${stateName(call.label)}), so there is nothing to cancel.`) || (call.cancelOrdered && !call.cancelGivenUp && "A cancel has already been ordered."),
     consequence(call) {
       if (call.state === "queued") return "The call leaves the queue, and is never sent. The client is told that an operator cancelled.";
       const effect = "The upstream is asked to stop, which may leave the operation half done. The client is told that an operator cancelled.";
+      if (call.cancelGivenUp) return `The proxy tries again to reach the upstream. ${effect}`;
       if (call.cancelObstacle) return `The order will have to wait, because ${call.cancelObstacle}. It cannot be taken back, and is carried out as soon as that changes. ${effect}`;
       return call.taskId ? effect : "The call has no task, so the proxy may only be able to hang up on the upstream, and the tool may run on. The client is told that an operator cancelled.";
     },
