@@ -2,6 +2,8 @@
 
 from math import inf
 
+import pytest
+
 from mcp_task_proxy.core import events
 from mcp_task_proxy.runtime.supervisor import _SETTLED_SECONDS
 from tests.simulation import kinds
@@ -18,6 +20,26 @@ def test_a_cancel_that_is_sent_twice_reaches_the_upstream_once(start_world):
     request.cancel()
     world.clock.advance(10)
     assert (len(request.executions[0].cancels), statuses(world)) == (1, ["cancelled"])
+
+
+@pytest.mark.parametrize("store_latency", [0.001, 0.015])
+def test_a_cancel_right_behind_its_request_keeps_it_from_being_sent(start_world, store_latency):
+    world = start_world(**REDIS, record_first="always", store_latency=store_latency)
+    request = call(world.client("alice", RESUMING))
+    world.clock.advance(0.001)
+    request.cancel(hangs_up=False)
+    world.clock.advance(10)
+    assert statuses(world) == []
+
+
+def test_a_cancel_with_a_renewed_token_is_sent_as_soon_as_there_is_a_task(start_world):
+    world = start_world(client_deadline_seconds=5)
+    request = call(world.client("alice", RESUMING), tool="flash_after_a_while", seconds=60)
+    world.clock.advance(0.2)
+    request.client.user.refresh_token()
+    request.cancel(hangs_up=False)
+    world.clock.advance(10)
+    assert statuses(world) == ["cancelled"]
 
 
 def test_an_operator_who_cancels_after_the_client_is_not_named_as_the_cause(start_world):

@@ -36,7 +36,7 @@ def is_true(request, answer):
         case "input_unavailable":
             runs = history.runs_of(request) if request.refuses_questions else ()
             missed_the_withdrawal = any(history.could_not_see_withdrawal(run, answer.at) for run in runs)
-            return world.settings.hold == "json" or missed_the_withdrawal or _replied_outside_the_session(request)
+            return world.settings.hold == "json" or missed_the_withdrawal or replies_outside_the_session(request)
         case "send_again":
             return request.client.kind.name == "google-adk"
     return False
@@ -65,12 +65,22 @@ def statuses_in(world, answer):
 def was_given_up(intent, at):
     """Whether the agent had cancelled, had failed to answer a question, or as a modern client had stayed away."""
     unasked = any(answer.kind == "input_unavailable" for each in intent.requests for answer in each.written_answers)
-    if unasked or any(each.cancelled_at <= at for each in intent.requests):
+    if unasked or _could_not_be_asked(intent, at) or any(each.cancelled_at <= at for each in intent.requests):
         return True
     served = [stream for stream in history.streams_of(intent) if stream.began_at < at]
     returns = [each.began_at for each in served[1:]] + [at]
     absences = [back - stream.left_at for stream, back in zip(served, returns, strict=False)]
     return intent.requests[0].client.kind.is_modern and max(absences, default=0) >= history.ABANDON_SECONDS - 1
+
+
+def _could_not_be_asked(intent, at):
+    """A question came for a response that had begun as JSON, and its process died before it could say so."""
+    return any(
+        not each.is_stream and each.began_at < at and max(run.asked_at, each.opened_at) <= at < each.process.gone_at
+        for run in intent.executions
+        for each in history.streams_of(intent)
+        if each.process.gone_at == each.left_at
+    )
 
 
 def _could_not_start(request, answer):
@@ -83,7 +93,7 @@ def _could_not_start(request, answer):
     return any(
         history.upstream_failed(request.world, post.opened_at, min(post.handled_at, answer.at), _KEEPS_A_CALL_UNSENT)
         or post.process.stopping_at <= answer.at
-        or post.left_at < answer.stream.opened_at  # The client was away when its call would have been sent.
+        or post.left_at <= answer.stream.opened_at  # The client was away when its call would have been sent.
         or history.could_not_decide(request, post)
         for post in posts
         if post in request.posts or post.handled_at > request.sent_at or request.world.settings.lock_wait_seconds
@@ -151,10 +161,11 @@ def _could_not_learn_that_it_needs_a_task(request, answer):
     return world.legacy and not request.executions and history.upstream_failed(world, request.sent_at - 30, answer.at)
 
 
-def _replied_outside_the_session(request):
+def replies_outside_the_session(request):
     """A legacy upstream takes a reply only in the session that it asked in, which only the sender's replica knows."""
-    return request.world.legacy and any(
-        request.session != run.request.session and reply.process is not run.process
+    return [
+        reply
         for reply in request.replies
         for run in history.runs_of(request)
-    )
+        if request.world.legacy and request.session != run.request.session and reply.process is not run.process
+    ]

@@ -61,6 +61,7 @@ class Execution:
     forgotten_at: float = inf
     hung_up_at: float = inf
     question: str | None = None
+    asked_at: float = inf
     withdrawn_at: float = inf
     polls: list = field(default_factory=list)
     pollers: list = field(default_factory=list)
@@ -162,7 +163,7 @@ class Server:
             execution.wake()
 
     def ask(self, execution):
-        execution.question = f"question of {execution.name}"
+        execution.question, execution.asked_at = f"question of {execution.name}", self.clock.now
         execution.wake()
         if execution.plan.withdraws_after < inf:
             self.clock.later(execution.plan.withdraws_after, self.withdraw, execution)

@@ -28,6 +28,9 @@ class Cancel(NamedTuple):
         says_timeout = bool(_TIMED_OUT.search(text(params.get("reason")) or ""))
         return cls(caller, canonical(params.get("requestId")), says_timeout, arrived_at)
 
+    def names(self, session: str, request_id: str) -> bool:
+        return session == self.caller.session and canonical(Raw(request_id)) == self.request_id
+
     def find(self, calls: Iterable[Call]) -> tuple[Call, Ticket] | None:
         """Return the call and ticket of the latest unanswered request that this cancel names, or None.
 
@@ -37,9 +40,8 @@ class Cancel(NamedTuple):
             (call, ticket)
             for call in calls
             for ticket in call.tickets
-            if ticket.session == self.caller.session
-            and (not ticket.closing or (ticket.closing is Closing.DELIVERED and self._is_timeout(ticket)))
-            and canonical(Raw(ticket.request_id)) == self.request_id
+            if (not ticket.closing or (ticket.closing is Closing.DELIVERED and self._is_timeout(ticket)))
+            and self.names(ticket.session, ticket.request_id)
         ]
         # A request is in two calls' records if its own call turned out to be a retry (`repeat_of`), and it moved to the
         # earlier call. The earlier call is preferred, because it has the result.

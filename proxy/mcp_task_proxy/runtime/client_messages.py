@@ -23,6 +23,7 @@ _RETRY_SECONDS = (0.5, 0.5, 0.5, 0.5, 0.5, 4, 8, 16)
 The request may be at another replica, which stores it only after a few seconds, so the first pauses are short.
 """
 _SEND_SECONDS = 2
+_LOOK_SECONDS = 0.05
 _UNKNOWN_SECONDS = 60
 
 
@@ -36,8 +37,9 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
     def find() -> tuple[Call, Ticket] | None:
         return wanted.find(live.call for live in repository.of_session(caller.session))
 
-    async def close(later_than: float) -> bool:
-        await service.feed.catch_up(service.clock.now())
+    async def close(later_than: float, *, is_current: bool = False) -> bool:
+        if not is_current:
+            await service.feed.catch_up(service.clock.now())
         found = find()
         if not found and service.feed.reachable:
             with suppress(StoreUnavailable):
@@ -60,12 +62,23 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
     async def close_later() -> None:
         """Keep looking for the cancelled request, which may not have been given a call yet, or not been stored yet."""
         for pause in _RETRY_SECONDS:
-            await asyncio.sleep(pause)
+            # A renewed token can be confirmed only once the call has a task, so look again as soon as there is one.
+            if (found := find()) and found[0].phase is Phase.SENDING:
+                live, give_up_at = repository.calls[found[0].id], service.clock.now() + pause
+                while live.call.phase is Phase.SENDING and service.clock.now() < give_up_at:
+                    await asyncio.sleep(_LOOK_SECONDS)
+            else:
+                await asyncio.sleep(pause)
             if await close(wanted.at + _RETRY_SECONDS[0] * bool(service.membership.peers)):
                 return
 
-    if not caller.session or await close(service.clock.now() + _SEND_SECONDS):
-        return bool(caller.session)
+    if not caller.session:
+        return False
+    # A cancel that comes right behind its request is applied the moment that the request has a call, without another
+    # reading of the store. A call that is recorded first is then never sent.
+    is_current = await service.outlast_admission(wanted, _SEND_SECONDS)
+    if await close(service.clock.now() + _SEND_SECONDS, is_current=is_current):
+        return True
     upstream.in_background(close_later())
     return False
 

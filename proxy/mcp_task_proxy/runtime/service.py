@@ -1,6 +1,7 @@
 """The runtime's entry point: starting a call, or attaching a stream to one that exists."""
 
 import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.core import access, duties, rejoin
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.access import Access, Caller, fingerprint
+from mcp_task_proxy.core.cancels import Cancel
 from mcp_task_proxy.core.deadlines import Deadlines
 from mcp_task_proxy.core.operation import Operation
 from mcp_task_proxy.core.record import TOOL_CALL, Ticket
@@ -63,6 +65,8 @@ class CallService:
         self.locks = LockKeeper(repository, buffer, membership, feed, self.deadlines, clock)
         self.supervisor = Supervisor(repository, self.results, self.locks, membership, feed, clock)
         self.replica = store.replica
+        self._admitting: dict[asyncio.Event, tuple[str, str]] = {}
+        """The session and JSON-RPC id of each request with no call yet, by the event that ends its admission."""
         self._slow_tools = SlowTools(buffer, clock)
         repeats = Repeats(repository, membership, feed, self.deadlines, clock)
         self._admission = Admission(
@@ -80,11 +84,25 @@ class CallService:
 
         Raises `Refused` or `ClientCredentialRefused`.
         """
-        live = await self._admission.call_for(Submission.of(driver, outgoing, caller), ticket, reply)
+        is_over = asyncio.Event()
+        self._admitting[is_over] = caller.session, ticket.request_id
+        try:
+            live = await self._admission.call_for(Submission.of(driver, outgoing, caller), ticket, reply)
+        finally:
+            del self._admitting[is_over]
+            is_over.set()
         attachment = self.attach(live, ticket, caller, reply.waker)
         if ticket.keys:
             live.apply(on.Held())
         return attachment
+
+    async def outlast_admission(self, cancel: Cancel, seconds: float) -> bool:
+        """Return whether the request that a cancel names was being admitted here, once it has a call or is refused."""
+        if is_over := next((event for event, request in self._admitting.items() if cancel.names(*request)), None):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    return await is_over.wait()
+        return False
 
     def report_refusal(self, driver: Driver, outgoing: Outgoing, caller: Caller, reason: str, asked: Operation) -> None:
         """Record in the log, the metrics, the audit file and the spans that a request was refused."""

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from tests.simulation import history
+from tests.simulation import history, truth
 from tests.simulation.news import known_at
 from tests.simulation.troubles import Fault
 from tests.simulation.users import OVERLAP_SECONDS
@@ -42,14 +42,14 @@ def a_modern_client_left_between_two_streams(run, request):
 
 
 def it_crossed_a_hand_off(run, request):
-    """The request had been answered by the time that the cancel was looked at."""
+    """The request had been answered by the time that the cancel was looked at, even if the client missed that."""
     looked_at = request.cancelled_at
     if cancel := request.cancels and request.cancels[-1]:
         looked_at = max(cancel.began_at, known_at(cancel.process, request.posts[-1].process, cancel.opened_at))
     return any(
         each.at < looked_at + 1 or each.stream.missed_its_answer
         for each in request.written_answers
-        if each.kind != "cancelled" and each.stream is request.streams[-1]
+        if each.kind != "cancelled" and (each.stream is request.streams[-1] or each.kind == "still_running")
     )
 
 
@@ -109,7 +109,17 @@ def the_client_refused_a_question_whose_withdrawal_could_not_be_seen(run):
     return is_refused and history.could_not_see_withdrawal(run, run.cancels[0])
 
 
+def a_reply_came_on_a_new_session_at_another_replica(run):
+    """Only the sender's replica can reply in a legacy upstream's session. The news of that crossed a hand-off."""
+    return any(
+        reply.opened_at < min(run.cancels[0], request.ended_at) and request.outcome == "still_running"
+        for request in run.request.intent.requests
+        for reply in truth.replies_outside_the_session(request)
+    )
+
+
 CANCELLED_UNASKED = (
+    a_reply_came_on_a_new_session_at_another_replica,
     a_joiner_cancelled_while_the_first_caller_was_away,
     the_client_refused_a_question_whose_withdrawal_could_not_be_seen,
 )
