@@ -33,8 +33,7 @@ class StreamLoop(ABC):
                 continue
             if reply.clock.now() >= stream.keepalive_at:
                 await self._keep_alive()
-            else:
-                await reply.wait(min(next_turn_at, stream.keepalive_at))
+            await reply.wait(min(next_turn_at, stream.keepalive_at))
 
     async def _keep_alive(self) -> None:
         await self._reply.keep_alive()
