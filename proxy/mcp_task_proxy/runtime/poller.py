@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from random import uniform
 
 from mcp_task_proxy.core import endings
@@ -11,6 +12,7 @@ from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.link import CallLink, answers_by_key
 from mcp_task_proxy.runtime.live import LiveCall
+from mcp_task_proxy.runtime.timers import Timers
 from mcp_task_proxy.upstream.failures import ClientCredentialRefused, Unanswered, UpstreamFailure
 
 POLL_SECONDS = 60
@@ -29,10 +31,12 @@ After that it gives up its slot, so that polls which hang cannot hold up those o
 
 
 class Poller:
-    __slots__ = ("_clock", "_live", "_polling")
+    __slots__ = ("_clock", "_live", "_polling", "_timers")
 
-    def __init__(self, live: LiveCall, clock: Clock, replica: str, outage_seconds: float, *, is_new: bool) -> None:
-        self._live, self._clock = live, clock
+    def __init__(
+        self, live: LiveCall, clock: Clock, timers: Timers, replica: str, outage_seconds: float, *, is_new: bool
+    ) -> None:
+        self._live, self._clock, self._timers = live, clock, timers
         self._polling = Polling(replica, outage_seconds, clock.now() if is_new else 0, stirred_at=live.call.since)
 
     async def run(self, is_wanted: Callable[[LiveCall], bool]) -> None:
@@ -59,8 +63,12 @@ class Poller:
         has_news = live.call.owes_cancel or live.call.answers
         for step in (self._cancel, self._answer, self._poll) if has_news else (self._poll,):
             try:
-                async with asyncio.timeout(POLL_SECONDS):
-                    await step()
+                async with asyncio.timeout(None) as timeout:
+                    cancel_timer = self._timers.start(POLL_SECONDS, partial(timeout.reschedule, 0))
+                    try:
+                        await step()
+                    finally:
+                        cancel_timer()
             except UpstreamFailure as error:
                 failure = error
             except Malformed as error:
@@ -105,18 +113,18 @@ class Poller:
                 has_slot = False
                 slots.release()
 
-        timer = None
+        cancel_timer = None
         try:
             # Wait while too many results have yet to be written to the store. The wait comes after taking one of the
             # few poll slots, or else all due polls would pass this check together, before any of them had added its
             # result.
             await live.upstream.budget.results.wait_for_backlog()
-            timer = asyncio.get_running_loop().call_later(_SLOT_SECONDS, release)
+            cancel_timer = self._timers.start(_SLOT_SECONDS, release)
             live.upstream.metrics.polls.inc()
             task = await live.driver.watch(link := CallLink(live))
         finally:
-            if timer:
-                timer.cancel()
+            if cancel_timer is not None:
+                cancel_timer()
             release()
         self._polling.polled_at = now = self._clock.now()
         if task is None:

@@ -18,6 +18,7 @@ from mcp_task_proxy.runtime.replicas import ChangeFeed, Membership
 from mcp_task_proxy.runtime.repository import Repository
 from mcp_task_proxy.runtime.results import Results
 from mcp_task_proxy.runtime.sender import send
+from mcp_task_proxy.runtime.timers import Timers
 from mcp_task_proxy.upstream.driver import Outgoing
 
 _SETTLED_SECONDS = 30
@@ -44,6 +45,7 @@ class Supervisor:
         self._repository, self._results, self._locks, self._clock = repository, results, locks, clock
         self._membership, self._feed, self._replica = membership, feed, membership.replica
         self._tasks: set[asyncio.Task[None]] = set()
+        self._poll_timers = Timers()
         self._suspects: dict[tuple[LiveCall, str], float] = {}
         """When the replica in charge of a call was first found missing, by (call, that replica's name)."""
         self._unsendable: dict[LiveCall, None] = {}
@@ -86,7 +88,7 @@ class Supervisor:
                 self._unsendable[live] = None
             if not live.runner and self._polls(live):
                 outage = self._repository.settings.upstream_outage_seconds
-                poller = Poller(live, self._clock, self._replica, outage, is_new=is_new)
+                poller = Poller(live, self._clock, self._poll_timers, self._replica, outage, is_new=is_new)
                 self._run(live, partial(poller.run, self._polls))
         self._set_timer(live)
 
