@@ -150,6 +150,9 @@ class Sessions:
         was saved, is saved again instead of being deleted.
         """
         self._grown = False
+        # Finding the surplus sorts every session, and `_busy` visits every call, so first see whether there is work.
+        if not self._pinned and await self._buffer.store.count(_TAG) <= self._limit:
+            return
         surplus = [key.partition(":")[2] for key in await self._buffer.store.find(_TAG, skip=self._limit)]
         if surplus:
             await self._service.feed.catch_up(self._now())
