@@ -50,8 +50,19 @@ def task_fields(result: Object) -> Object:
 
 
 def read_task(result: Object) -> Task:
-    result = task_fields(result)
-    task_id = text(result.get("taskId"))
+    fields = task_fields(result)
+    return _task(fields, text(fields.get("taskId")), text(fields.get("status")))
+
+
+def read_report(result: Object, task_id: str) -> Task:
+    """Read the result of `tasks/get`. Raises `Malformed` if it has no status, or is about another task."""
+    fields = task_fields(result)
+    if text(fields.get("taskId", task_id)) != task_id or (status := text(fields.get("status"))) is None:
+        raise Malformed("tasks/get did not give this task's status")
+    return _task(fields, task_id, status)
+
+
+def _task(result: Object, task_id: str | None, status: str | None) -> Task:
     if not task_id:
         raise Malformed('a task came without a "taskId"')
     # MCP 2025-11-25 calls this field `pollInterval`.
@@ -59,22 +70,14 @@ def read_task(result: Object) -> Task:
     ttl = number(result.get("ttlMs", result.get("ttl")))
     return Task(
         id=task_id,
-        status=text(result.get("status")) or "working",
+        status=status or "working",
         message=text(result.get("statusMessage")),
         poll_seconds=None if hint is None else hint / 1000,
         ttl_seconds=None if ttl is None else ttl / 1000,
         input_requests=members(result.get("inputRequests")),
-        body={key: result[key] for key in ("result", "error") if is_object(result.get(key))},
+        body={key: result[key] for key in ("result", "error") if key in result and is_object(result[key])},
         in_doubt="_meta" in result and bool(boolean(member(result["_meta"], IN_DOUBT_META_KEY))),
     )
-
-
-def read_report(result: Object, task_id: str) -> Task:
-    """Read the result of `tasks/get`. Raises `Malformed` if it has no status, or is about another task."""
-    result = {"taskId": task_id} | task_fields(result)
-    if text(result["taskId"]) != task_id or text(result.get("status")) is None:
-        raise Malformed("tasks/get did not give this task's status")
-    return read_task(result)
 
 
 def result_type(result: Object) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import count, islice
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import Raw
@@ -33,7 +33,6 @@ _CANONICAL_BYTES = 256 * 1024
 
 Json: TypeAlias = Any
 Object: TypeAlias = dict[str, Json]
-_T = TypeVar("_T")
 
 _encode = msgspec.json.Encoder().encode
 _encode_into = msgspec.json.Encoder().encode_into
@@ -181,15 +180,6 @@ def _digest(raw: Raw) -> str:
     return blake2b(_canonical(raw) if len(raw) <= _CANONICAL_BYTES else raw, digest_size=16).hexdigest()
 
 
-def _read(value: Json, open_raw: Callable[[Raw], _T], *kinds: type) -> _T | None:
-    if type(value) is not Raw:
-        return value if type(value) in kinds else None
-    try:
-        return open_raw(value)
-    except msgspec.ValidationError:
-        return None
-
-
 def members(value: Json) -> Object:
     """An object's members, in a new dict that the caller may change. Raises `OverLimit` past `MOST_OPENED`."""
     if type(value) is not Raw:
@@ -233,8 +223,13 @@ def _member_reader(key: str) -> Callable[[Raw], Any]:
 
 def items(value: Json) -> list[Json]:
     """An array's items. Raises `OverLimit` past `MOST_OPENED`."""
-    if type(value) is not Raw or len(value) <= PIECE_BYTES:
-        return _read(value, _open_array, list) or []
+    if type(value) is not Raw:
+        return value if type(value) is list else []
+    if len(value) <= PIECE_BYTES:
+        try:
+            return _open_array(value)
+        except msgspec.ValidationError:
+            return []
     found = list(islice(each_item(value), MOST_OPENED + 1))
     if len(found) > MOST_OPENED:
         raise OverLimit(f"an array has more items than the limit of {MOST_OPENED}")
@@ -283,8 +278,11 @@ def text(value: Json) -> str | None:
 
 
 def number(value: Json) -> float | None:
-    found: float | None = None if value is None else _read(value, _open_number, int, float)
-    return found if found is not None and abs(found) < 1e300 else None
+    try:
+        found = _open_number(value) if type(value) is Raw else value
+    except msgspec.ValidationError:
+        return None
+    return found if type(found) in (int, float) and -1e300 < found < 1e300 else None
 
 
 def _begins(value: Json, first: bytes) -> bool:
