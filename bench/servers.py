@@ -42,7 +42,8 @@ class Server:
         self.name = name
         self.folder = Path(mkdtemp(prefix=f"{name}-", dir=parent))
         self.log = self.folder / "log"
-        with socket.create_server((LOOPBACK, 0)) as listener:
+        with socket.create_server((LOOPBACK, 0)) as listener, socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()  # This leaves the port in TIME_WAIT, so the kernel gives it to nobody else.
             self.port: int = listener.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{self.port}/mcp"
         self.command: list[object] = []

@@ -28,7 +28,9 @@ Show = Callable[[str], None]
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """A port that stays free while its server starts: the kernel gives nobody else one that is in TIME_WAIT."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 
@@ -144,7 +146,7 @@ def show_stdio_server(folder: Path) -> None:
     adapter, proxy = free_port(), free_port()
     adapt_command = [PROXY, "adapt", "--port", str(adapter), "--", sys.executable, STDIO_SERVER]
     # The client tries to resume only twice, so its pause must leave a busy machine time to start the new proxy.
-    (config := folder / "config.toml").write_text("reconnect_seconds = 5")
+    (config := folder / "config.toml").write_text("reconnect_seconds = 8")
     serve_command = [*proxy_command(adapter), "--config", config]
     with ExitStack() as running:
         running.enter_context(serving("adapter", adapt_command, adapter, folder))
