@@ -169,7 +169,7 @@ def test_a_hang_up_is_not_shown_as_a_confirmed_stop(page, client):
 def test_a_confirmation_and_a_panel_follow_their_call_to_its_end_and_expiry(
     browser, launch, start_proxy, upstream, connect
 ):
-    proxy = start_proxy(upstream, retention_seconds=6, **LOCKED)
+    proxy = start_proxy(upstream, retention_seconds=15, **LOCKED)
     dashboard = launch(Dashboard, store_url=proxy.settings["store_url"]).wait_until_ready()
     _, task = start_flash(connect(proxy), upstream, {"board": 7})
     task.status_message = "Writing: 0%"

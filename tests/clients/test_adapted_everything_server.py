@@ -21,7 +21,7 @@ def task_client(adapter, cleanup):
 def test_the_question_of_a_servers_own_task_reaches_its_caller_beside_another_call(
     adapter, task_client, start_proxy, connect
 ):
-    other = task_client.start("trigger-long-running-operation", duration=60)
+    other = task_client.start("trigger-long-running-operation", duration=600)
     client = connect(start_proxy(adapter), capabilities=CAN_ANSWER)
     assert not any("execution" in tool for tool in client.request("tools/list").result()["tools"])
 

@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from tests.support import MODERN, wait_until
+from tests.support.real_clients import START_SECONDS
 
 MIB = 1024 * 1024
 ADKS = ("adk-2.7", "adk-2.17", "adk-2.17-modern")
@@ -23,7 +24,7 @@ def warnings_in(caplog):
 @pytest.mark.parametrize("adk", ADKS)
 def test_a_10_mib_task_result_reaches_adk(upstream, start_proxy, start_client, adk, hold):
     run = start_client(adk, start_proxy(upstream, hold=hold), "flash")
-    task, samples = upstream.wait_for_task(timeout=90), capture(10 * MIB)
+    task, samples = upstream.wait_for_task(timeout=START_SECONDS), capture(10 * MIB)
     task.wait_for_poll()
     task.complete(samples)
 

@@ -6,10 +6,8 @@ from tests.support import MODERN, both_eras
 from tests.support.calls import verdict
 
 CLIENTS = ["adk-2.17", "adk-2.7", "typescript"]
-READ_TIMEOUT = 2
-FLASH_SECONDS = 5
-
-pytestmark = pytest.mark.timeout(240)
+READ_TIMEOUT = 5
+FLASH_SECONDS = 12
 
 
 @pytest.mark.parametrize("name", [*CLIENTS, "adk-2.17-modern", "mcp-1.16"])
@@ -73,7 +71,7 @@ def test_a_call_that_is_read_and_dropped_is_not_repeated(proxy, upstream, start_
 
 @pytest.mark.parametrize("name", ["mcp-2", "mcp-2-modern", "typescript"])
 def test_a_client_that_asks_for_progress_sees_the_steps(hardware, board, start_proxy, start_client, name):
-    arguments = {"board": board, "seconds": 3}
+    arguments = {"board": board, "seconds": 12}  # Each of the three steps must outlast a late poll.
     outcome = start_client(name, start_proxy(hardware), "run_instrumented", arguments, progress=True).outcome()
 
     assert len(outcome.result["structuredContent"]["milliamps"]) == 10

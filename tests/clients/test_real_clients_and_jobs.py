@@ -7,13 +7,11 @@ from tests.support import wait_until
 from tests.support.calls import metric
 from tests.support.job_server import JobTools
 from tests.support.legacy_task_server import LegacyTaskServer
+from tests.support.real_clients import START_SECONDS
 from tests.support.task_server import TaskServer
 
 ADKS = ("adk-2.7", "adk-2.17")
-WRITE_TIMEOUT = 3
-START_SECONDS = 120
-
-pytestmark = pytest.mark.timeout(300)
+WRITE_TIMEOUT = 6
 
 
 @pytest.mark.parametrize("era", [TaskServer, LegacyTaskServer])

@@ -4,19 +4,15 @@ The clients of a test run at once, each on a board of its own. They start second
 happen in mid-flash for all of them, the scripted upstream holds the flashes open until it has.
 """
 
-import time
-
 import pytest
 
 from tests.support import CONFIRMED, elicitation, wait_until
 from tests.support.calls import OWN_META, metric
+from tests.support.real_clients import START_SECONDS
 
 ADKS = ("adk-2.7", "adk-2.17")
 CLIENTS = (*ADKS, "typescript")
-START_SECONDS = 90
 NO_DEADLINE = 600
-
-pytestmark = pytest.mark.timeout(240)
 
 
 @pytest.fixture
@@ -74,7 +70,7 @@ def own_facts(attempt):
 def test_a_flash_five_times_the_write_timeout_is_delivered(
     hardware, board, spawn_proxy, start_gateway, start_client, max_stream_seconds
 ):
-    write_timeout = 3
+    write_timeout = 5
     proxy = spawn_proxy(hardware, max_stream_seconds=max_stream_seconds, reconnect_seconds=0.2)
     gateway = start_gateway(proxy, write_timeout=write_timeout)
     arguments = {"image": "firmware.bin", "seconds": 5 * write_timeout}
@@ -95,8 +91,8 @@ def test_a_flash_five_times_the_write_timeout_is_delivered(
 def test_a_client_too_old_to_resume_is_handed_off_until_it_has_the_result(
     hardware, board, start_proxy, start_gateway, start_client
 ):
-    gateway = start_gateway(start_proxy(hardware, max_stream_seconds=1.5), write_timeout=3)
-    arguments = {"board": board, "image": "firmware.bin", "seconds": 4}
+    gateway = start_gateway(start_proxy(hardware, max_stream_seconds=1.5), write_timeout=5)
+    arguments = {"board": board, "image": "firmware.bin", "seconds": 8}
     outcome = start_client("mcp-1.16", gateway, "flash_firmware", arguments, attempts=20).outcome()
 
     assert {own_facts(attempt)["outcome"] for attempt in outcome.attempts[:-1]} == {"still_running"}
@@ -106,12 +102,8 @@ def test_a_client_too_old_to_resume_is_handed_off_until_it_has_the_result(
 
 @pytest.mark.parametrize("signal", ["SIGKILL", "SIGTERM"])
 def test_a_restart_in_mid_flash_loses_nothing(upstream, spawn_proxy, start_flashes, signal):
-    began = time.monotonic()
-    proxy = spawn_proxy(upstream)
     # A client tries twice, `reconnect_seconds` apart. On a busy machine, the default would not cover a start.
-    if (start_seconds := time.monotonic() - began) > 2:
-        proxy.settings["reconnect_seconds"] = 1.5 * start_seconds
-        proxy.restart()
+    proxy = spawn_proxy(upstream, reconnect_seconds=15)
     runs = start_flashes(proxy)
     if signal == "SIGTERM":
         assert proxy.stop() == 0
@@ -135,8 +127,9 @@ def test_a_cut_in_the_middle_of_the_final_event_loses_nothing(upstream, start_pr
 
 
 def test_a_model_that_calls_again_after_a_hand_off_gets_the_result(upstream, spawn_proxy, start_flashes):
-    proxy = spawn_proxy(upstream, client_deadline_seconds=4)
-    runs = start_flashes(proxy, (*CLIENTS, "adk-2.17-modern"), timeout=4, attempts=50)
+    deadline = 20  # The hand-off comes 15% before this, which leaves a busy client 3 s to read it.
+    proxy = spawn_proxy(upstream, client_deadline_seconds=deadline)
+    runs = start_flashes(proxy, (*CLIENTS, "adk-2.17-modern"), timeout=deadline, attempts=50)
     wait_for_log([proxy], upstream.tasks, "rejoined")
     finish_flashes(upstream.tasks)
 

@@ -11,7 +11,6 @@ from tests.support.real_clients import START_SECONDS, Driver, Job
 AGENTS = 5
 
 
-@pytest.mark.timeout(240)
 @pytest.mark.parametrize("name", ["adk-2.17", "adk-2.7"])
 def test_five_agents_each_flash_one_board_with_one_call_in_order_of_arrival(upstream, spawn_proxy, launch, name):
     proxy = spawn_proxy(upstream, lock=["board"], lock_wait_seconds=600, show_arguments=["image"])

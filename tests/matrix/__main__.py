@@ -11,6 +11,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from .scenarios import ALL, SCENARIOS
 from .tables import PAGE, describe, write_page
 
 QUICK = ("adk-2.7", "adk-2.17", "mcp-1.16", "mcp-2-modern", "typescript", "ai-sdk-2", "java")
+QUICK_RECONNECT_SECONDS = 10
 
 
 def parse_arguments():
@@ -32,7 +34,7 @@ def parse_arguments():
     parser.add_argument("--clients", nargs="+", metavar="PATTERN", default=["*"], help="names or shell patterns")
     parser.add_argument("--scenarios", nargs="+", metavar="PATTERN", default=["*"], help="names or shell patterns")
     parser.add_argument("--short", action="store_true", help="leave out operations that take over a minute")
-    parser.add_argument("--quick", action="store_true", help="as --short, and with one client of each kind")
+    parser.add_argument("--quick", action="store_true", help="as --short, with fewer clients and slower reconnects")
     parser.add_argument("--jobs", type=int, default=2, help="how many clients run at once (default: 2)")
     parser.add_argument("--keep", action="store_true", help="keep the logs even if every cell passes")
     options = parser.parse_args()
@@ -48,12 +50,19 @@ def select(options):
         return any(fnmatch(name, pattern) for pattern in patterns)
 
     return [
-        (client, scenario)
+        (client, for_a_slow_machine(scenario) if options.quick else scenario)
         for scenario in SCENARIOS.values()
         if matches(scenario.name, options.scenarios) and not (scenario.slow and (options.short or options.quick))
         for client in scenario.clients
         if matches(client, options.clients) and (client in QUICK or not options.quick)
     ]
+
+
+def for_a_slow_machine(scenario):
+    """Give killed proxies, several of which start at once, longer to be back before their clients' two tries."""
+    if not scenario.kill:
+        return scenario
+    return replace(scenario, settings=scenario.settings | {"reconnect_seconds": QUICK_RECONNECT_SECONDS})
 
 
 def run_batch(lab, cleanup, cells, turn):

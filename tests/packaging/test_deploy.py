@@ -11,6 +11,7 @@ from tests.support import ROOT, child_environment, free_port, wait_until
 from tests.support.containers import Container, Image, Stack, compose_services, instructions, loopback_addresses
 from tests.support.environment import LOOPBACK
 from tests.support.processes import HardwareServer
+from tests.support.real_clients import START_SECONDS
 
 SINGLE = ("compose.yaml",)
 REPLICAS = ("compose.yaml", "compose.replicas.yaml")
@@ -68,7 +69,9 @@ def test_an_adk_agent_gets_its_flash_from_three_replicas_when_the_one_holding_it
     assert len(replicas) == 3
 
     run = start_client("adk-2.7", gateway, "flash_firmware", {"board": board, "seconds": 5})
-    (holder,) = wait_until(lambda: [each for each in replicas if "task created" in each.log], "the task", timeout=90)
+    (holder,) = wait_until(
+        lambda: [each for each in replicas if "task created" in each.log], "the task", timeout=START_SECONDS
+    )
     listing = [*holder.command[:1], "calls", "list"]
     assert "flash_firmware" in subprocess.check_output(listing, env=child_environment(holder.env), text=True)
     holder.kill()

@@ -4,7 +4,7 @@ import re
 import shlex
 import subprocess
 
-from tests.support import PROXY_COMMAND, ROOT, free_port, require
+from tests.support import PROXY_COMMAND, ROOT, free_port, require, wait_until
 from tests.support.adapters import STDIO_SERVER
 from tests.support.processes import Process
 
@@ -36,7 +36,8 @@ def test_the_units_commands_carry_a_call(launch, connect, tmp_path):
     (tmp_path / "config.toml").write_text(f'port = {proxy_port}\nupstream_url = "http://127.0.0.1:{adapter_port}/mcp"')
     adapt = command_of(installed(ADAPT).replace("--port 8000", f"--port {adapter_port}"))
     serve = command_of(installed(SERVE).replace("/etc/mcp-task-proxy", str(tmp_path)))
-    launch(Process, adapt, port=adapter_port).wait_until_ready()
+    adapter = launch(Process, adapt, port=adapter_port).wait_until_ready()
+    wait_until(lambda: " serving url=" in adapter.log, "the adapter's server to answer the handshake")
     proxy = launch(Process, serve, port=proxy_port, env={"XDG_STATE_HOME": tmp_path}).wait_until_ready()
 
     assert connect(proxy).call("flash", {"seconds": 0.5}).text() == "Flashed b1"

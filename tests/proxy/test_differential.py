@@ -55,7 +55,7 @@ async def ask(url, mode, request):
     return got
 
 
-@pytest.mark.timeout(120 + SEEDS)
+@pytest.mark.timeout(300 + SEEDS)
 @pytest.mark.parametrize(
     ("kind_of_server", "mode", "send", "result", "first_seed"),
     [

@@ -43,9 +43,14 @@ def call_until_done(client, tool="flash"):
 def test_a_client_is_handed_off_at_its_deadline_and_its_repeat_gets_the_result(
     upstream, start_proxy, connect, revision
 ):
-    client = connect(start_proxy(upstream, client_deadline_seconds=1), revision)
+    def flash(request):
+        task = upstream.create_task(request)
+        task.status_message = "Writing block 7"
+        return task
+
+    upstream.tool("flash", flash)
+    client = connect(start_proxy(upstream, client_deadline_seconds=4), revision)
     call, task = start_flash(client, upstream)
-    task.status_message = "Writing block 7"
 
     assert outcome_and_repeat(call) == STILL_RUNNING
     for words in ("still running", task.id, "Writing block 7", "same arguments"):

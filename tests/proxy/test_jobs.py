@@ -262,9 +262,9 @@ def test_an_answer_with_no_id_is_shown_and_keeps_the_board(lab, serve, answer):
 
 def test_a_status_that_cannot_be_read_ends_nothing(lab, serve):
     unreadable = [text_result("device not found", isError=True), "<html>", json_result({"status": None})]
-    answering(lab, "flash_status", *unreadable, json_result({"status": "done"}))
     call = serve()[0].call("flash")
-    lab.wait_for_job().finish()
+    lab.wait_for_job().log = "flashed"
+    answering(lab, "flash_status", *unreadable, json_result({"status": "done"}))
 
     assert call.text() == "flashed"
 
@@ -352,7 +352,7 @@ def test_through_adapt_a_job_whose_tools_are_slow_is_no_task(lab, launch, start_
         return lambda request: time.sleep(0.5) or handler(request)  # `adapt` makes a task of a call after 0.2 s
 
     lab.server.tool("start_flash", slowly(lab.start))
-    lab.server.tool("flash_status", slowly(lambda request: json_result({"status": "done"})))
+    lab.server.tool("flash_status", slowly(lambda request: json_result({"status": lab.started[0].state})))
     adapter = launch(Adapter, url=lab.server.url).wait_until_ready()
     call = connect(start_proxy(upstreams=lab.upstreams(url=adapter.url)).url_of("lab")).call("flash")
     lab.wait_for_job().finish()

@@ -111,8 +111,13 @@ def test_a_model_that_is_handed_off_in_the_queue_is_told_so_and_joins(upstream, 
     assert outcome_and_repeat(call) == ("still_running", "joins")
     assert "waiting its turn" in call.text()
 
+    def has_turn_after_a_repeat():
+        # A repeat may be handed off again before the proxy has seen that the board is free.
+        repeat_flash(client, proxy, flash("b")).answer()
+        return len(upstream.tasks) > 1
+
     upstream.tasks[0].complete()
-    repeat_flash(client, proxy, flash("b"))
+    wait_until(has_turn_after_a_repeat, "the call's turn")
     finish_in_turn(upstream, 1, start=1)
     assert images(upstream) == ["a", "b"]
 

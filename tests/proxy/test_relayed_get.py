@@ -73,6 +73,7 @@ def test_other_credentials_get_a_stream_of_their_own_and_nothing_that_was_kept(s
 
     response = client.get()
     assert (response.wait_for_end(), response.events) == ("clean", [])
+    wait_until(lambda: server.streams[1:], "the second stream")
     assert [each.headers["authorization"] for each in server.streams] == ["Bearer one", "Bearer two"]
     wait_until(lambda: stream.disconnected, "the first stream to close")
 

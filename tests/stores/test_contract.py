@@ -65,10 +65,11 @@ async def test_a_rewrite_extends_an_entry_and_its_tags(store):
 
 @pytest.mark.parametrize("size", [10, 3 * MIB])
 async def test_a_ttl_alone_can_be_changed(store, size):
-    kept, shortened = entry("kept", b"k" * size, ttl=3), entry("shortened", b"s" * size)
-    await store.write([kept, shortened])
+    kept, shortened = entry("kept", b"k" * size, ttl=8), entry("shortened", b"s" * size)
+    await store.write([shortened])
+    await store.write([kept])
     await store.write([Entry(key, b"", ttl, ttl_only=True) for key, ttl in [("kept", 600), ("absent", 600)]])
-    await store.write([Entry("shortened", b"", (await store.get("kept")).ttl / 200, ttl_only=True)])
+    await store.write([Entry("shortened", b"", (await store.get("kept")).ttl / 75, ttl_only=True)])
     await expiry_of(store, "shortened")
     assert await holds(store, kept)
     assert await store.get("absent") is None

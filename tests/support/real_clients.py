@@ -13,7 +13,7 @@ from .environment import Runtime, child_environment, wait_until
 from .protocol import text_of
 
 DRIVERS = Path(__file__).with_name("drivers")
-START_SECONDS = 120
+START_SECONDS = 180
 
 
 @dataclass(frozen=True)

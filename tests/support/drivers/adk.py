@@ -7,12 +7,14 @@ import uuid
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import anyio
 import httpx
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.adk.tools.mcp_tool import McpToolset, StreamableHTTPConnectionParams
 from google.genai.types import Content, Part
 from job import run
+from mcp.shared._httpx_utils import create_mcp_http_client
 
 AGENT = Path(__file__).parents[3] / "deploy/agent.py"
 
@@ -39,6 +41,9 @@ def tuned_toolset(job, header_provider):
 
 @asynccontextmanager
 async def connect(job):
+    # ADK allows 5 s to connect. A process's first HTTP client imports much, so that is done before the time counts.
+    async with create_mcp_http_client():
+        await anyio.sleep(0)
     os.environ["MCP_URL"] = job.url
     agent = runpy.run_path(AGENT)["root_agent"]
     agent.model = ScriptedModel(call=Part.from_function_call(name=job.tool, args=job.arguments))
