@@ -143,6 +143,23 @@ def test_a_renamed_upstream_keeps_its_locks_and_is_warned_of(upstream, start_pro
     assert upstream.executions == 1
 
 
+def test_a_call_left_behind_is_warned_of_however_many_finished_since(
+    upstream, start_proxy, connect, caplog, monkeypatch
+):
+    monkeypatch.setattr("mcp_task_proxy.runtime.left_behind._MOST_READ", 1)
+    busy = {"busy": {"url": upstream.url}}
+    proxy = start_proxy(upstreams=busy | {"lab": {"url": upstream.url}})
+    start_flash(connect(proxy.url_of("lab")), upstream, SEVEN)
+    for board in "123":
+        call, task = start_flash(connect(proxy.url_of("busy")), upstream, {"board": board})
+        task.complete()
+        call.result()
+    proxy.settings["upstreams"] = busy
+    proxy.restart()
+
+    wait_until(lambda: "calls are left behind" in caplog.text, "the warning")
+
+
 @pytest.mark.parametrize("change", ["reload", "restart"])
 def test_a_flash_in_flight_when_the_lock_is_first_configured(upstream, spawn_proxy, connect, change):
     upstreams = {"shown": {"url": upstream.url, "show_arguments": ["board"]}, "hidden": {"url": upstream.url}}

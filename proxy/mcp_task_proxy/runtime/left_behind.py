@@ -13,7 +13,7 @@ from mcp_task_proxy.settings import Route
 from mcp_task_proxy.store import Store
 
 _MOST_READ = 2000
-"""How many stored calls are searched for ones whose upstream is no longer configured.
+"""How many of the newest stored calls, and of the newest open ones, are searched for an unconfigured upstream's.
 
 The unfinished or undelivered calls of the configured upstreams do not count towards this limit.
 """
@@ -47,9 +47,12 @@ async def left_behind(store: Store, routes: Sequence[Route], retention_seconds: 
     """
     served, alive = {route.id for route in routes}, await store.alive()
     own = {key for upstream_id in served for key in await store.find(records.unsettled_tag(upstream_id))}
-    keys = [key for key in await store.latest(records.ALL_CALLS, len(own) + _MOST_READ) if key not in own]
+    locking = [key for key in await store.find(records.LOCKS) if key.startswith(records.CALL_PREFIX)]
+    newest = await store.latest(records.ALL_CALLS, len(own) + _MOST_READ)
+    still_open = await store.latest(records.OPEN_CALLS, len(own) + _MOST_READ)
+    keys = sorted({*locking, *still_open, *newest} - own)
     found: dict[tuple[str, str, str], list[Call]] = defaultdict(list)
-    findable = set(map(records.call_id_of, await store.find(records.LOCKS)))
+    findable = set(map(records.call_id_of, locking))
     for entry in await store.read(keys):
         call = records.read_call(entry)
         if not call or call.is_done or duties.expiry(call, retention_seconds) <= time():
