@@ -158,8 +158,8 @@ def _queued_at(request):
 
 
 def _took_its_turn_at(request):
-    """When the request's run began. One that had none may have been ahead of others from its arrival."""
-    return request.executions[0].started_at if request.executions else request.sent_at
+    """When the request reached the upstream. One that had no run may have been ahead of others from its arrival."""
+    return request.world.upstream.reached_at[request] if request.executions else request.sent_at
 
 
 def _waited_until(request):
@@ -171,8 +171,7 @@ def _waited_until(request):
     left_at = min(
         (each.left_at for each in request.streams if not (each.is_rotated or each.status == 307)), default=inf
     )
-    turned_away_at = request.world.upstream.turned_away.get(request, inf)
-    sent_on_at = min((run.started_at for run in request.executions), default=turned_away_at)
+    sent_on_at = request.world.upstream.reached_at.get(request, inf)
     return min(left_at, sent_on_at, request.ended_at, request.posts[0].process.stopping_at)
 
 

@@ -26,7 +26,8 @@ def _of_request(request):
     first = request.intent.requests[0]
     purpose = f"{request.intent.plan}" if request is first else f"repeats {first}"
     yield request.sent_at, f"{request}: {request.tool} {request.board} by {request.client}, {purpose}"
-    yield request.world.upstream.turned_away.get(request, inf), f"{request} is sent, and its token is refused"
+    if not request.executions:
+        yield request.world.upstream.reached_at.get(request, inf), f"{request} reaches the upstream, and does not run"
     yield request.cancelled_at, f"{request} is cancelled"
     yield request.timed_out_at, f"{request} times out"
     yield request.ended_at, f"{request} ends with {request.answers[0].kind if request.answers else 'no answer'}"

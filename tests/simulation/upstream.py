@@ -138,8 +138,8 @@ class Server:
         self.executions = {}
         self.users = {}
         """Whose each token is, while it is valid."""
-        self.turned_away = {}
-        """When each client's request reached the server with a token that had expired."""
+        self.reached_at = {}
+        """When each client's request first reached the server, even if it was refused or asked to confirm."""
         self.hung = []
         """The time, the process and the method of each request that hung."""
         self.clock, self.troubles = world.clock, world.troubles
@@ -206,10 +206,10 @@ class Server:
 
     async def serve(self, request, process, faults):
         """The response, and the execution that it is the first to tell of."""
+        if call := self._call_in(request):
+            self.reached_at.setdefault(call, self.clock.now)
         user = self._user_of(request.headers)
         if user is None:
-            if call := self._call_in(request):
-                self.turned_away[call] = self.clock.now
             return httpx.Response(401, headers={"www-authenticate": "Bearer"}), None
         return await self.answer(request, user, process, faults)
 

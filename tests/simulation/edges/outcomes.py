@@ -2,7 +2,7 @@
 
 from math import inf
 
-from tests.simulation import history
+from tests.simulation import boards, history
 from tests.simulation.history import alike, runs_of
 from tests.simulation.news import known_at, stored_at
 from tests.simulation.troubles import Fault
@@ -201,8 +201,29 @@ def its_result_takes_longer_to_cross_the_link_than_the_client_waits(request):
     return request.intent.plan.transfer_seconds > request.client.kind.deadline and runs_of(request)
 
 
-LATE = (its_result_takes_longer_to_cross_the_link_than_the_client_waits,)
-HUNG = (its_reply_was_held_up_until_its_process_or_token_died, *LATE)
+def a_gateway_kept_cutting_it_behind_a_taken_board(request):
+    """The proxy was not told of a gateway's limit, which is shorter than the wait in the queue."""
+    world = request.world
+    is_cut_first = not world.settings.max_stream_seconds and world.write_timeout < world.settings.lock_wait_seconds
+    cannot_resume = world.settings.hold == "json" or not request.client.kind.resumes
+    return is_cut_first and cannot_resume and not request.executions and boards.stays_taken(request)
+
+
+def a_cancelled_call_waited_for_a_legacy_session_that_had_died(request):
+    """Had nobody cancelled it, the call would have ended as `vanished` at the same moment."""
+    is_unconfirmed = request.outcome == "cancelled" and not any(run.cancels for run in runs_of(request))
+    return is_unconfirmed and a_legacy_upstreams_session_died_with_the_process(request, request.answers[0])
+
+
+LATE = (
+    its_result_takes_longer_to_cross_the_link_than_the_client_waits,
+    a_cancelled_call_waited_for_a_legacy_session_that_had_died,
+)
+HUNG = (
+    its_reply_was_held_up_until_its_process_or_token_died,
+    its_result_takes_longer_to_cross_the_link_than_the_client_waits,
+    a_gateway_kept_cutting_it_behind_a_taken_board,
+)
 
 
 # An agent was refused until it gave up
