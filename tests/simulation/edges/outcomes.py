@@ -160,7 +160,17 @@ def a_new_token_could_not_be_tried_for_a_result_that_had_been_written(request, a
     )
 
 
+def a_new_token_could_not_be_tried_for_a_call_that_was_cancelled(request, answer):
+    """A cancelled call takes no repeats, so the client is not told to resume later."""
+    stream = answer.stream
+    return history.upstream_failed(request.world, stream.opened_at, answer.at) and any(
+        history.has_new_token(run, stream.opened_at) and run.cancels and run.ended_at < answer.at
+        for run in request.executions
+    )
+
+
 LOST = (
+    a_new_token_could_not_be_tried_for_a_call_that_was_cancelled,
     a_new_token_could_not_be_tried_for_a_result_that_had_been_written,
     a_round_or_a_redirect_could_not_be_matched_to_its_call,
     the_call_was_parked_and_its_caller_has_no_name_but_its_token,
