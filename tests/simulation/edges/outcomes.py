@@ -32,7 +32,20 @@ def a_replica_that_started_without_the_store_misjudged_the_order(delivery, inten
     return any(history.started_without_the_store(each) and each.loop.skew for each in processes)
 
 
-STALE = (the_delivery_was_not_stored_yet, a_replica_that_started_without_the_store_misjudged_the_order)
+def a_paused_replica_read_an_abandoned_request_after_its_repeat(delivery, intent):
+    """The old request joins as the latest, and never gets the result, which therefore counts as undelivered."""
+    repeat = next(each for each in intent.requests[0].world.requests if delivery.stream in each.streams)
+    return any(
+        post.left_at <= repeat.sent_at < post.taken_at < delivery.at and post.process is not repeat.posts[0].process
+        for post in history.posts_of(repeat.intent)
+    )
+
+
+STALE = (
+    the_delivery_was_not_stored_yet,
+    a_replica_that_started_without_the_store_misjudged_the_order,
+    a_paused_replica_read_an_abandoned_request_after_its_repeat,
+)
 
 
 # The caller was told that the outcome is unknown
