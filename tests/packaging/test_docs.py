@@ -1,13 +1,16 @@
 """The manual: its links lead somewhere, and the settings that the guide and the README print are valid."""
 
 import re
+import subprocess
 import sys
 import tomllib
 
 import pytest
 
 from mcp_task_proxy.config import load_settings
-from tests.support import PROXY_COMMAND, ROOT, free_port
+from tests.support import PROXY_COMMAND, ROOT, free_port, wait_until
+from tests.support.calls import metric
+from tests.support.environment import child_environment, require
 from tests.support.processes import Process
 
 README, GUIDE = ROOT / "README.md", ROOT / "docs/guide.md"
@@ -99,3 +102,24 @@ def test_the_guides_job_flashes_the_simulated_board(launch, connect, tmp_path):
 
     answer = connect(f"http://127.0.0.1:{proxy_port}/lab/mcp").call("flash", {"board": "7", "seconds": 0.5})
     assert answer.text() == "Flashed 7 (flashes so far: 1)"
+
+
+def test_the_guides_ci_step_waits_past_a_gateways_limit_and_fails_with_the_flash(upstream, start_proxy, tmp_path):
+    require("curl"), require("jq")
+    proxy = start_proxy(upstream, max_stream_seconds=3)
+    [step] = [body for _, body in FENCED.findall(GUIDE.read_text("utf-8")) if "Idempotency-Key" in body]
+    command = ["sh", "-c", step.replace("http://127.0.0.1:8080/lab/mcp", proxy.url)]
+
+    def start_step(pipeline):
+        return subprocess.Popen(command, cwd=tmp_path, env=child_environment({"CI_PIPELINE_ID": pipeline}))
+
+    with start_step(1) as first:
+        task = upstream.wait_for_task(0)
+        wait_until(lambda: metric(proxy, "rejoins_total") >= 1, "the step's second request")
+        task.complete("flashed")
+        assert first.wait() == 0
+    assert (start_step(1).wait(), upstream.executions) == (0, 1)
+
+    with start_step(2) as second:
+        upstream.wait_for_task(1).fail()
+        assert second.wait() != 0
