@@ -171,7 +171,9 @@ def _waited_until(request):
     left_at = min(
         (each.left_at for each in request.streams if not (each.is_rotated or each.status == 307)), default=inf
     )
-    sent_on_at = request.world.upstream.reached_at.get(request, inf)
+    reached_at = request.world.upstream.reached_at
+    twin_sent_on_at = min(reached_at.get(each, inf) for each in history.alike(request))  # It may have joined a twin.
+    sent_on_at = reached_at.get(request, twin_sent_on_at)
     return min(left_at, sent_on_at, request.ended_at, request.posts[0].process.stopping_at)
 
 

@@ -101,3 +101,15 @@ def test_a_hold_that_was_released_during_a_replicas_pause_stays_released(start_w
         world.clock.advance(5)
         assert told(request) == ["result"]
     check(world)
+
+
+def test_a_resume_is_let_in_if_another_request_confirmed_its_token_while_its_own_check_hung(start_world):
+    world = start_world(poll_interval_ms=500)
+    request = call(world.client("alice", RESUMING), seconds=30, asks_after=0.1)
+    request.refuses_questions, request.thinks_for = True, 2
+    world.clock.advance(1)
+    world.users["alice"].refresh_token()
+    world.cause(Fault.HANGS, 0.01)
+    request.resume()
+    world.clock.advance(20)
+    assert (told(request), statuses(world)) == (["input_unavailable"], ["cancelled"])

@@ -34,7 +34,9 @@ async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, 
             raise
         finding = Finding.FORBIDDEN
     except (UpstreamFailure, TimeoutError):
-        finding = Finding.NO_ANSWER
+        # While this request waited, the upstream may have confirmed the same credentials for another one.
+        is_confirmed = access.by_record(live.call, caller, proof, live.caller) is Access.GRANTED
+        finding = Finding.ACCEPTED if is_confirmed else Finding.NO_ANSWER
     return inquiry.verdict(finding)
 
 
