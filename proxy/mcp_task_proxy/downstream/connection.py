@@ -1,7 +1,7 @@
 """A client's connection: uvicorn's HTTP/1.1 protocol, with added limits on a request's head and on slow clients.
 
 The time left for reading and for writing is counted down by one periodic timer per connection, so that a request need
-not read the clock or set a timer.
+not set a timer. For the same reason, one timer outlives many requests to close the connection once it is idle.
 
 Uvicorn accepts a custom protocol class, but does not promise to keep the attributes that this subclass uses. So
 pyproject.toml gives its version an upper bound.
@@ -14,7 +14,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from logging import INFO, WARNING
 from math import inf
-from typing import cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -57,6 +56,8 @@ class Connection(HttpToolsProtocol):
     __slots__ = (
         "_half_closes",
         "_head_room",
+        "_idle_timer",
+        "_idle_until",
         "_on_hang_up",
         "_read_wait",
         "_readable",
@@ -73,6 +74,8 @@ class Connection(HttpToolsProtocol):
         self._readable = select.poll()
         self._readable.register(transport.get_extra_info("socket"), select.POLLIN)
         self._timer: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._idle_until: float | None = None
         self._head_room = limits.REQUEST_HEAD_BYTES
         self._read_wait: float | None = None
         self._write_wait: float | None = None
@@ -84,9 +87,9 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._settle_receipt(self._idle_seconds() if exc and self._receipt else None)
-        self._stop_idle_timer()
-        if self._timer:
-            self._timer.cancel()
+        for timer in (self._timer, self._idle_timer):
+            if timer:
+                timer.cancel()
         if self._on_hang_up:
             self.loop.call_soon(self._on_hang_up)
             self._on_hang_up = None
@@ -94,7 +97,7 @@ class Connection(HttpToolsProtocol):
     # Reading
 
     def data_received(self, data: bytes) -> None:
-        self._stop_idle_timer()
+        self._idle_until = None
         self._expect_request()
         while data and not self._refused:
             piece, data = data[: self._head_room], data[self._head_room :]
@@ -133,7 +136,7 @@ class Connection(HttpToolsProtocol):
             return
         super().on_headers_complete()
         if self.scope["method"] == "POST":
-            self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
+            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         # Trailers (headers sent after the body) may come next. Reset the byte allowance, so that they get the same size
@@ -148,8 +151,8 @@ class Connection(HttpToolsProtocol):
         if self._offers_upgrade():
             return
         super().on_message_complete()
-        # The response may have been sent before the request's body had all arrived. The rest of the body then stopped
-        # the timer that closes an idle connection, so have uvicorn start that timer again.
+        # The response may have been sent before the request's body had all arrived. The rest of the body then ended
+        # the connection's idle time, so begin that again.
         if self.cycle.response_complete:
             self.on_response_complete()
 
@@ -260,7 +263,12 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._on_hang_up = None
-        super().on_response_complete()
+        if self.pipeline or self.transport.is_closing():
+            super().on_response_complete()
+        else:  # Uvicorn would set a new timer here, and cancel it at the next request.
+            self.flow.resume_reading()
+            self._idle_until = self.loop.time() + self.timeout_keep_alive
+            self._idle_timer = self._idle_timer or self.loop.call_at(self._idle_until, self._close_if_idle)
         if self._half_closes:
             self._refused = True
             with suppress(OSError):
@@ -296,10 +304,14 @@ class Connection(HttpToolsProtocol):
 
     # Timeouts
 
-    def _stop_idle_timer(self) -> None:
-        if self.timeout_keep_alive_task:
-            self.timeout_keep_alive_task.cancel()
-            self.timeout_keep_alive_task = None
+    def _close_if_idle(self) -> None:
+        self._idle_timer = None
+        if self._idle_until is None:
+            return
+        if self.loop.time() >= self._idle_until:
+            self.transport.close()
+        else:
+            self._idle_timer = self.loop.call_at(self._idle_until, self._close_if_idle)
 
     def _schedule_check(self) -> None:
         if not self._timer:
