@@ -1,10 +1,9 @@
 """An MCP route: reads each request, and picks who answers it."""
 
-from contextlib import suppress
 from functools import partial
 from logging import WARNING
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from mcp_task_proxy import limits
@@ -43,7 +42,7 @@ class Endpoint:
         self._context.open_replies[reply] = None
         try:
             with self._context.service.budget.intake.share() as share:
-                responder = await self._route(Request(scope, receive), reply, share)
+                responder = await self._route(scope, receive, reply, share)
             await responder
         except HttpError as turned:
             await reply.text(*turned.answer)
@@ -53,32 +52,31 @@ class Endpoint:
             del self._context.open_replies[reply]
             reply.close()
 
-    async def _route(self, http: Request, reply: Reply, share: Share) -> Responder:
-        received = read_headers(http)
+    async def _route(self, scope: Scope, receive: Receive, reply: Reply, share: Share) -> Responder:
+        method, received = scope["method"], read_headers(scope)
         reply.accepts = headers.accepts(received.get("accept", ""))
-        identified = self._authenticator.identify(received, http.scope.get("query_string", b""))
+        identified = self._authenticator.identify(received, scope.get("query_string", b""))
         if identified is None:
             reason = "its token is not one of the proxy's" if "authorization" in received else "it has no token"
-            route, peer = self._context.upstream.route.name, http.client and http.client.host
+            route, peer = self._context.upstream.route.name, (scope.get("client") or [None])[0]
             self._log_refusal(WARNING, "request refused", upstream=route, peer=peer, reason=reason)
             raise HttpError(
                 401, "Send a bearer token from the proxy's auth_tokens or callers.", {"www-authenticate": "Bearer"}
             )
         exchange = Exchange(self._context, reply, *identified)
-        if http.method not in ("POST", "GET", "DELETE"):
+        if method not in ("POST", "GET", "DELETE"):
             raise HttpError(405, "Use POST, GET or DELETE.", {"allow": "GET, POST, DELETE"})
-        body = (
-            await read_body(http, received, share, self._context.service.budget.spool) if http.method == "POST" else b""
-        )
-        reply.watch(http.receive, http.scope.get("state"))
+        disk = self._context.service.budget.spool
+        body = await read_body(receive, received, share, disk) if method == "POST" else b""
+        reply.watch(receive, scope.get("state"))
         body = await permissions.screen(exchange, body)
-        if http.method == "POST":
+        if method == "POST":
             try:
                 return await self._post(exchange, body)
             except Malformed as error:
                 return exchange.complain(error, status=400)
         try:
-            return await (self._get(exchange) if http.method == "GET" else self._delete(exchange))
+            return await (self._get(exchange) if method == "GET" else self._delete(exchange))
         except StoreUnavailable as error:
             raise HttpError(503, "The proxy's store is unavailable.", {"retry-after": "1"}) from error
 
@@ -92,11 +90,11 @@ class Endpoint:
         # separate steps, and the event loop can run in between.
         fields = await offload(len(body), members, value)
         message = await offload(len(body), jsonrpc.read_message, fields)
-        if jsonrpc.wants_answer(message) and message.method == gateway_probe.METHOD:
-            return await self._gateway_probes.serve(exchange, message)
+        request = message if jsonrpc.wants_answer(message) else None
+        if request and request.method == gateway_probe.METHOD:
+            return await self._gateway_probes.serve(exchange, request)
         if isinstance(message, jsonrpc.Request) and modern.is_modern(message, exchange.protocol):
             return await modern.handle(exchange, message, body)
-        request = message if jsonrpc.wants_answer(message) else None
         if request and request.method == "initialize":
             relay = partial(self._legacy_upstream.initialize, exchange, request, body)
             return await legacy.initialize(exchange, request, relay)
@@ -152,9 +150,10 @@ class Endpoint:
 
     async def _session_in_sight(self, exchange: Exchange) -> Session | None:
         """The request's session, or None if it is not in memory and the store cannot be asked."""
-        with suppress(StoreUnavailable):
+        try:
             return await self._session(exchange)
-        return None
+        except StoreUnavailable:
+            return None
 
     async def _session(self, exchange: Exchange) -> Session:
         context, caller = self._context, exchange.caller

@@ -4,7 +4,6 @@ import re
 from fnmatch import fnmatchcase
 from logging import WARNING
 
-from starlette.datastructures import Headers as RequestHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -35,14 +34,16 @@ class BrowserGuard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._pick(RequestHeaders(scope=scope))(scope, receive, send)
+        first_values = dict(reversed(list(scope["headers"])))
+        await self._pick(first_values)(scope, receive, send)
 
-    def _pick(self, headers: RequestHeaders) -> ASGIApp:
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
+    def _pick(self, headers: dict[bytes, bytes]) -> ASGIApp:
+        host = headers.get(b"host", b"").decode("latin-1").lower()
         if not _LOOPBACK_HOST.fullmatch(host) and not self._allows_host(host):
             return self._refuse("Host", host, "allowed_hosts")
-        if origin is None:
+        if b"origin" not in headers:
             return self._app
+        origin = headers[b"origin"].decode("latin-1")
         if not self._allows_origin(origin.lower()):
             return self._refuse("Origin", origin, "allowed_origins")
         return self._with_cors

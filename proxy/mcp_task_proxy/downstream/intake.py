@@ -2,7 +2,8 @@
 
 from contextlib import closing
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.budget import Allowance, Share
@@ -25,8 +26,8 @@ def unknown_session() -> HttpError:
     return HttpError(404, "Unknown session. Initialize again.")
 
 
-def read_headers(http: Request) -> Headers:
-    received = headers.from_pairs(http.scope["headers"])
+def read_headers(scope: Scope) -> Headers:
+    received = headers.from_pairs(scope["headers"])
     for name in headers.SINGLE_VALUED:
         # Repeated headers arrive joined by a comma and a space. A session id may itself have a comma, but no space.
         separator = ", " if name == headers.SESSION else ","
@@ -35,7 +36,7 @@ def read_headers(http: Request) -> Headers:
     return received
 
 
-async def read_body(http: Request, received: Headers, share: Share, disk: Allowance) -> bytes:
+async def read_body(receive: Receive, received: Headers, share: Share, disk: Allowance) -> bytes:
     """Read and return a request's body. Raises `HttpError` if it is too large, compressed or not labelled as JSON.
 
     `share` is the request's reservation in the memory budget. It grows with the bytes that arrive, not with
@@ -45,13 +46,19 @@ async def read_body(http: Request, received: Headers, share: Share, disk: Allowa
     plain = received.get("content-encoding", "identity").lower() == "identity"
     if not plain or headers.media_type(received.get("content-type", headers.JSON)) != headers.JSON:
         raise HttpError(415, f"Send the body as {headers.JSON}, uncompressed.")
+    message = await receive()
+    chunk: bytes = message.get("body", b"")
+    # A small body that comes in one piece needs no reservation, and no collecting.
+    if chunk and len(chunk) <= limits.SMALL_BYTES and not message.get("more_body"):
+        return chunk
     with closing(ArrivingMessage(share, disk)) as body:
-        while (message := await http.receive())["type"] == "http.request":
-            chunk: bytes = message.get("body", b"")
+        while message["type"] == "http.request":
+            chunk = message.get("body", b"")
             _check_size(body.size + len(chunk))
             await body.add(chunk)
             if not message.get("more_body"):
                 return await body.whole()
+            message = await receive()
     raise ClientDisconnect
 
 

@@ -25,25 +25,29 @@ App: TypeAlias = ASGIApp
 _ANY_PATH = "/{path:path}"
 
 
-class _ByPath:
-    """Finds an app by its exact path. With a Starlette route for each, a reload would compile thousands of patterns."""
-
-    def __init__(self) -> None:
-        self.apps: dict[str, ASGIApp] = {}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.apps.get("/" + scope["path_params"]["path"]) or request_response(_not_found)
-        await app(scope, receive, send)
-
-
 class Web(Router):
+    """Finds an app by its exact path, and leaves only the lifespan to Starlette's router.
+
+    With a Starlette route for each path, a reload would compile thousands of patterns.
+    """
+
     def __init__(
         self, deadlines: Deadlines, metrics: Metrics, lifespan: Callable[[], AbstractAsyncContextManager[None]]
     ) -> None:
-        self._by_path = _ByPath()
-        super().__init__([Route(_ANY_PATH, self._by_path)], redirect_slashes=False, lifespan=lambda _: lifespan())
+        super().__init__(redirect_slashes=False, lifespan=lambda _: lifespan())
+        self._apps: dict[str, ASGIApp] = {}
         self._deadlines, self._metrics = deadlines, metrics
         self._log_refusal = ThrottledLog()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await super().__call__(scope, receive, send)
+        path = scope["path"]
+        # An application that embeds the proxy under a prefix gives that prefix as `root_path`.
+        if (root := scope.get("root_path")) and f"{path}/".startswith(f"{root}/"):
+            path = path.removeprefix(root)
+        app = self._apps.get(path) or request_response(_not_found)
+        return await app(scope, receive, send)
 
     def serve(self, settings: Settings, endpoints: Sequence[tuple[Upstream, ASGIApp]]) -> None:
         """Replace every route. A request that is under way keeps the handler that it began with."""
@@ -67,7 +71,7 @@ class Web(Router):
         apps |= {path: Route(_ANY_PATH, page) for path, page in pages.items()}
         # Serve each path both with and without the path prefix of `public_url`, since a gateway may or may not strip
         # it.
-        self._by_path.apps = {prefix + path: app for path, app in apps.items()} | apps
+        self._apps = {prefix + path: app for path, app in apps.items()} | apps
 
     async def _readiness(self, _: Request) -> Response:
         return PlainTextResponse("draining\n", 503) if self._deadlines.draining else PlainTextResponse("ready\n")
