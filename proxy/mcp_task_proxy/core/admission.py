@@ -3,7 +3,7 @@
 The checks raise `Refused`. Whose turn it is to use a locked board is decided in `locks`.
 """
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.operation import Operation
@@ -15,7 +15,7 @@ _ROOM_FOR_OTHER_REQUESTS = 1000
 """Requests other than tool calls may exceed `max_held_calls` by this many, so that a full proxy still lists tools."""
 
 
-class Conditions(NamedTuple):
+class Conditions(Struct, frozen=True):
     """What a replica knows of itself, and of a request's upstream and caller, when it admits the request."""
 
     unfinished: int

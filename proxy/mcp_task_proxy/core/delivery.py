@@ -7,7 +7,8 @@ close as a reset. So a reset shortly after a large answer is the sign that the a
 
 from collections.abc import Container, Iterable
 from math import inf
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome, Ticket
@@ -24,7 +25,7 @@ HAProxy also resets connections whose answers did arrive, but only after they ha
 _FRESH_SECONDS = 1
 
 
-class Head(NamedTuple):
+class Head(Struct, frozen=True):
     """The HTTP status to send to the client, and whether the upstream's headers and body are passed on with it."""
 
     status: int = 200

@@ -8,6 +8,8 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.deadlines import IMMEDIATE_SECONDS
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Outcome, Reason
@@ -63,7 +65,7 @@ class Failure(NamedTuple):
     unread_answer: str = ""
 
 
-class Ending(NamedTuple):
+class Ending(Struct, frozen=True):
     event: on.Ended
     payload: Object | None = None
     """The upstream's `result` or `error`, to be kept for the client."""

@@ -1,9 +1,8 @@
 """Reduces a tool call to digests, by which the proxy recognizes a repeat of it and knows what it locks."""
 
-from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from mcp_task_proxy.core.locks.boards import Named, as_text, format_2_lock, named_by
 from mcp_task_proxy.digests import digest
@@ -14,7 +13,7 @@ from mcp_task_proxy.wire.values import Json, canonical, detached, fingerprint, i
 _LONGEST_SHOWN = 256
 
 
-class Operation(NamedTuple):
+class Operation(Struct, frozen=True):
     signatures: tuple[str, ...] = ()
     """Digests of the tool and its arguments, by which a repeat of the call is recognized.
 
@@ -22,13 +21,13 @@ class Operation(NamedTuple):
     that it matches an earlier call that was made before the tool's defaults were known.
     """
     lock: str = ""
-    shown: dict[str, Raw] = {}  # noqa: RUF012
+    shown: dict[str, Raw] = {}
     boards: Named = Named()
 
 
 def describe(upstream_id: str, tool: str, query: str, arguments: Json, known: Defaults, policy: Policy) -> Operation:
     key, spellings = upstream_id.encode(), spellings_of(arguments, known)
-    signatures = tuple(digest(key, tool, query, fingerprint(each)) for each in spellings)
+    signatures = tuple([digest(key, tool, query, fingerprint(each)) for each in spellings])
     if not (policy.takes_lock or policy.show_arguments):
         return Operation(signatures)
     defaults = {each.name: each.value for each in known}

@@ -12,7 +12,9 @@ client retries by itself, or the answer "still running, call again".
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from msgspec import Struct
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import answers, delivery
@@ -155,7 +157,7 @@ class Do(Enum):
     QUIT = auto()
 
 
-class Sleep(NamedTuple):
+class Sleep(Struct, frozen=True):
     """The response has nothing to send but keepalives before the time `until`, unless the call changes."""
 
     until: float

@@ -133,7 +133,7 @@ class Authenticator:
         ), protocol
 
     def _identity(self, tenant: str, received: Headers) -> str:
-        return "\n".join([tenant, *(received.get(name, "") for name in self._identity_headers)])
+        return "\n".join([tenant] + [received.get(name, "") for name in self._identity_headers])
 
 
 def _key(token: str) -> bytes:

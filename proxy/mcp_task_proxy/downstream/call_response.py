@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Iterable
 from math import inf
-from typing import NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import answers, delivery
@@ -34,7 +33,7 @@ from mcp_task_proxy.wire.values import Object, encode, without
 _MEMORY_CHECK_SECONDS = 0.1
 
 
-class _Answer(NamedTuple):
+class _Answer(Struct, frozen=True):
     """An encoded JSON-RPC response, and the call's record as it was when the response was made.
 
     That record is kept because the call may get a newer one from the store before the response is sent.
@@ -272,7 +271,8 @@ class CallResponse(StreamLoop):
 
     async def _deliver(self) -> None:
         assert self._answer
-        (data, call), live, reply, response = self._answer, self._live, self._reply, self._stream
+        data, call = self._answer.data, self._answer.call
+        live, reply, response = self._live, self._reply, self._stream
         http = live.http if reply.takes_status else None
         head = delivery.head(call, self._ticket, http.status if http else None)
         response.written()

@@ -10,6 +10,8 @@ from logging import WARNING
 from math import inf
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from mcp_task_proxy.core import answers
 from mcp_task_proxy.core.stream import Stream
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
@@ -172,7 +174,7 @@ class Relay(StreamLoop):
         data, settled = await self._settle(answer.body, answer.headers)
         self._unsent += settled
         if reply.takes_status and (not self._owed or answer.status == _ACCEPTED or 400 <= answer.status < 500):
-            await reply.pass_on(answer._replace(body=bytes(data)))
+            await reply.pass_on(replace(answer, body=bytes(data)))
         elif self._owed:
             raise failure
         else:

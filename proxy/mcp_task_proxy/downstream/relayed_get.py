@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from logging import WARNING
 
+from msgspec.structs import replace
+
 from mcp_task_proxy import limits
 from mcp_task_proxy.core.stream import Stream
 from mcp_task_proxy.downstream.authenticator import HOP_PARAMETER
@@ -177,7 +179,7 @@ class _UpstreamStream(Feed):
                 if isinstance(failure, OwnCredentialRefused):
                     raise failure
                 allows = self.caller.allows_tool
-                self.refusal = answer._replace(body=bytes(only_allowed(answer.body, allows))) if allows else answer
+                self.refusal = replace(answer, body=bytes(only_allowed(answer.body, allows))) if allows else answer
                 return
             self.headers = relayable(incoming.headers)
             self.wake_reader()

@@ -26,7 +26,7 @@ async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], A
                 raise Refused("the proxy has no room for another large request now (max_buffered_mib)")
             if first:
                 await first(live)
-            answer, task = await live.driver.start(link, outgoing)
+            started = await live.driver.start(link, outgoing)
     except (Refused, TooManyRounds) as refusal:
         live.apply(endings.after_refusal(refusal))
         return
@@ -39,6 +39,7 @@ async def send(live: LiveCall, outgoing: Outgoing, first: Callable[[LiveCall], A
             live.http = failure.answer
         live.apply(ended)
         return
+    answer, task = started.answer, started.task
     if task is None:
         ending = endings.after_answer(live.call, answer.body, _waited(link), takes_tasks=outgoing.takes_tasks)
         passes_cookies = outgoing.takes_tasks or live.call.relayed

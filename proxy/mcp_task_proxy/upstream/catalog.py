@@ -81,8 +81,11 @@ class Catalog:
         self._listings: LRUCache[str, _Listing] = LRUCache(_KEPT_BYTES, lambda listing: listing.size)
 
     def known(self, tool: str, viewer: str) -> Traits | None:
-        listing = self._listings.get(viewer)
-        return None if listing is None or listing.is_stale else listing.get(tool)
+        try:
+            listing = self._listings[viewer]
+        except KeyError:
+            return None
+        return None if listing.is_stale else listing.get(tool)
 
     async def traits(
         self, tool: str, viewer: str, list_tools: ListTools, *, fresh: bool = False, patience: float = 0

@@ -1,6 +1,6 @@
 """The one interface between a call and its upstream. Each kind of upstream implements `Driver`."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from msgspec import Raw, Struct
 
@@ -35,7 +35,7 @@ class Outgoing(Struct):
     """Whether the request calls a tool that starts work and returns a job id, which the proxy uses as a task's id."""
 
 
-class Started(NamedTuple):
+class Started(Struct, frozen=True):
     answer: Answer
     task: Task | None = None
     """The new task, if the upstream answered by creating one and not with the tool's result."""

@@ -3,7 +3,9 @@
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from time import time
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+from msgspec import Struct
 
 from mcp_task_proxy.core.endings import Failure, Fate
 from mcp_task_proxy.errors import Malformed
@@ -12,7 +14,7 @@ from mcp_task_proxy.wire.headers import Headers
 _KEPT_BYTES = 4096
 
 
-class HttpAnswer(NamedTuple):
+class HttpAnswer(Struct, frozen=True):
     status: int
     headers: Headers
     body: bytes = b""

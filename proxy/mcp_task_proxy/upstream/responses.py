@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from msgspec import Struct
 
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.limits import SMALL_BYTES
@@ -24,7 +26,7 @@ _STREAM_END_SECONDS = 0.05
 _NO_ANSWER = "the upstream's stream ended with no answer"
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True):
     body: Object
     """The JSON-RPC response without its id. It has a `result` or an `error`."""
     status: int

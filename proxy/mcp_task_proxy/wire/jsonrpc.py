@@ -87,7 +87,7 @@ def read_message(value: Json) -> Request | Response:
         raise Malformed('"params" must be an object', INVALID_PARAMS, request_id=message_id)
     params = members(params)
     meta = params.get("_meta")
-    if not (is_object(meta) or is_null(meta)):
+    if not (is_null(meta) or is_object(meta)):
         raise Malformed('"_meta" must be an object', INVALID_PARAMS, request_id=message_id)
     return Request(message_id, method, params, members(meta), fields, size(value))
 
@@ -118,7 +118,7 @@ def _response_body(fields: Object) -> Object:
 
 
 def error_code(body: Object) -> float | None:
-    return number(members(body.get("error")).get("code"))
+    return number(members(body["error"]).get("code")) if "error" in body else None
 
 
 def error_message(body: Object) -> str:
