@@ -1,9 +1,11 @@
 """Who may talk to the proxy at all: `Host`, `Origin`, CORS, and the refusal to start exposed."""
 
+import asyncio
 import subprocess
 
 import httpx
 import pytest
+from starlette.routing import Mount, Router
 
 from mcp_task_proxy import create_app
 from mcp_task_proxy.errors import StartupError
@@ -188,3 +190,14 @@ def test_the_command_refuses_to_start_exposed_in_one_line(tmp_path):
 
     [line] = run.stderr.splitlines()
     assert run.returncode != 0 and "auth_tokens" in line and "hunter2" not in line
+
+
+@pytest.mark.parametrize(("path", "status"), [("/lab/healthz", 200), ("/lab/lab/healthz", 404), ("/lab/", 404)])
+def test_an_application_can_mount_the_proxy_under_a_prefix(tmp_path, path, status):
+    app = create_app(Settings(upstream_url="http://127.0.0.1:1/mcp", store_url=f"sqlite:///{tmp_path}/store.db"))
+
+    async def get():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(Router([Mount("/lab", app)]))) as http:
+            return await http.get(f"http://localhost{path}")
+
+    assert asyncio.run(get()).status_code == status

@@ -87,7 +87,8 @@ class RawServer(ThreadedServer):
     ],
 )
 async def test_each_framing_of_a_response_is_read(reach, running, answer):
-    status, headers, body, _ = await fetch(reach(running(RawServer(answer)).url))
+    got = await fetch(reach(running(RawServer(answer)).url))
+    status, headers, body = got.status, got.headers, got.body
     assert (status, body) == (200, b"hello")
     assert "x-extra" not in headers
 
