@@ -455,9 +455,10 @@ def _closing(call: Call, ticket: Ticket, response: Response, *, is_due: bool, no
     """The event that ends the client's request without the call's outcome, or None if the request can go on waiting."""
     reason = ""
     too_large = response.state is State.HELD_BACK and _refuses_answer(response)
-    if _is_to_ask(call, ticket) and (reason := _why_not_ask(call, ticket, response)):
+    is_to_ask = _is_to_ask(call, ticket)
+    if is_to_ask and (reason := _why_not_ask(call, ticket, response)):
         closing = Closing.UNANSWERABLE
-    elif _is_to_ask(call, ticket) and response.revision.modern:
+    elif is_to_ask and response.revision.modern:
         closing = Closing.ASKED
     elif call.phase is Phase.UNREACHABLE and call.poller == response.replica:
         closing, reason = Closing.OUT_OF_CONTACT, call.detail

@@ -103,7 +103,10 @@ class Authenticator:
         if holder.name:
             received = received | {"authorization": tenant}
         forwarded, protocol = {}, {}
-        for name, value in http_headers.end_to_end(received).items():
+        one_hop = http_headers.one_hop(received)
+        for name, value in received.items():
+            if name in one_hop:
+                continue
             if name in http_headers.PROTOCOL or name.startswith(http_headers.PARAM_PREFIX):
                 protocol[name] = value
             elif name not in self._withheld:

@@ -28,7 +28,7 @@ from mcp_task_proxy.translate.revisions import REVISIONS
 from mcp_task_proxy.translate.visible_tools import only_allowed
 from mcp_task_proxy.upstream.failures import ClientCredentialRefused
 from mcp_task_proxy.wire import headers, jsonrpc, sse
-from mcp_task_proxy.wire.values import Object, encode, without
+from mcp_task_proxy.wire.values import Object, encode
 
 _MEMORY_CHECK_SECONDS = 0.1
 
@@ -84,13 +84,14 @@ class CallResponse(StreamLoop):
             self._drop_answer()
             # A quick call (one that is not `held`) is not in the store, so its result is lost once this response
             # detaches from it, below. Before that, wait to learn whether the client received the answer.
-            if not self._live.call.held:
-                await self._watch_for_cut(holds_memory=True)
+            if self._receipt and not self._live.call.held:
+                await self._watch_for_cut(self._receipt, holds_memory=True)
         finally:
             reply.on_gone = None
             self._drop_answer()
             self._service.detach(self._live, reply.waker, self._detached())
-        await self._watch_for_cut(holds_memory=False)
+        if self._receipt:
+            await self._watch_for_cut(self._receipt, holds_memory=False)
 
     async def _take_turn(self) -> float | None:
         # If the background task that fetches the result has crashed, raise its error here, so that the request fails
@@ -286,7 +287,7 @@ class CallResponse(StreamLoop):
             self._service.results.stop_counting(live)
         is_watched = delivery.is_watched(call, len(data))
         receipt = reply.watch_receipt() if is_watched else None
-        passed_on = without(relayable(http.headers), *headers.PROTOCOL) if http and head.passes_headers else None
+        passed_on = relayable(http.headers, headers.PROTOCOL) if http and head.passes_headers else None
         await self._finish(data, head.status, passed_on)
         if reply.complete and (live.call.held or receipt):
             self._receipt = receipt
@@ -299,15 +300,13 @@ class CallResponse(StreamLoop):
         if len(data) > limits.MIB and self._reply.streaming:
             self._live.apply(on.LargeEventSent(len(data)))
 
-    async def _watch_for_cut(self, *, holds_memory: bool) -> None:
+    async def _watch_for_cut(self, receipt: Receipt, *, holds_memory: bool) -> None:
         """After writing a large answer, wait to see if the connection breaks. If so, record the answer as undelivered.
 
         `holds_memory` says that waiting keeps the result in memory. The wait then ends as soon as other results need
         room.
         """
-        reply, receipt, self._receipt = self._reply, self._receipt, None
-        if receipt is None:
-            return
+        reply, self._receipt = self._reply, None
         receipt.add_done_callback(lambda _: reply.waker.wake())
         while not receipt.done():
             now, until = reply.clock.now(), delivery.watch_until(self._stream)

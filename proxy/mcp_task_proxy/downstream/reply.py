@@ -1,7 +1,7 @@
 """One HTTP response: whole, or begun early and kept alive as an event stream or as padded JSON."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from typing import Any
 
 from starlette.types import Receive, Send
@@ -192,7 +192,11 @@ class Reply:
         await self.send({"type": "http.response.body", "body": body, "more_body": more})
 
 
-def relayable(headers: Headers) -> Headers:
-    """The upstream's response headers that may be passed to the client: all but hop-by-hop and CORS headers."""
-    passing = http_headers.end_to_end(headers)
-    return {name: value for name, value in passing.items() if not name.startswith("access-control-")}
+def relayable(headers: Headers, withheld: Container[str] = ()) -> Headers:
+    """The upstream's response headers that may be passed to the client: all but hop-by-hop, CORS and withheld ones."""
+    one_hop = http_headers.one_hop(headers)
+    return {
+        name: value
+        for name, value in headers.items()
+        if not (name in one_hop or name in withheld or name.startswith("access-control-"))
+    }

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from secrets import token_urlsafe
-from typing import NamedTuple
 
 import msgspec
 from cachetools import LRUCache
@@ -61,7 +60,7 @@ def name_of(session_id: str) -> str:
 _decode = msgspec.json.Decoder(Session).decode
 
 
-class _Use(NamedTuple):
+class _Use(Struct):
     at: float
     identity: int
 
@@ -124,8 +123,13 @@ class Sessions:
         now = self._now()
         if now > session.saved_at + _TOUCH_SECONDS:
             self._save(name, session)
-        before, self._last_use[name] = self._last_use.get(name), _Use(now, hash(identity))
-        return before is None or before.identity != hash(identity)
+        try:
+            use = self._last_use[name]
+        except KeyError:
+            self._last_use[name] = _Use(now, hash(identity))
+            return True
+        before, use.at, use.identity = use.identity, now, hash(identity)
+        return before != use.identity
 
     async def run(self) -> None:
         while True:
@@ -171,7 +175,10 @@ class Sessions:
                 self._forget(name)
 
     def _in_memory(self, name: str) -> Session | None:
-        return self._known.get(name) or self._pinned.get(name)
+        try:
+            return self._known[name]
+        except KeyError:
+            return self._pinned.get(name)
 
     def _busy(self) -> set[str]:
         calls = (live.call for live in self._service.repository.calls.values())

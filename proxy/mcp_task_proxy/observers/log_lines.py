@@ -121,5 +121,6 @@ def _attached(live: LiveCall, event: on.Attached) -> None:
 def _ended(live: LiveCall) -> None:
     call = live.call
     level = (INFO if call.held else DEBUG) if call.outcome in _ORDINARY else WARNING
-    seconds = round(call.since - call.started_at, 3)
-    log_call(live, level, "ended", outcome=call.outcome, reason=call.detail, seconds=seconds)
+    if is_logged(level):
+        seconds = round(call.since - call.started_at, 3)
+        log_call(live, level, "ended", outcome=call.outcome, reason=call.detail, seconds=seconds)

@@ -3,9 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import events as on
@@ -43,8 +42,7 @@ class Backlog:
         return self._messages[-min(self.last - number, len(self._messages))]
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class LiveCall:
+class LiveCall(Struct, eq=False):
     call: Call
     """The call's record. Merging in another replica's changes replaces the object, so reread it after each `await`."""
     driver: Driver
@@ -94,6 +92,10 @@ class LiveCall:
     runner_waker: Waker = field(default_factory=Waker)
     timer: asyncio.TimerHandle | None = None
     settled_at: float = 0
+
+    def __repr__(self) -> str:
+        """Name only the call, since the other fields hold credentials."""
+        return f"<LiveCall {self.call.id}>"
 
     @property
     def upstream(self) -> Upstream:

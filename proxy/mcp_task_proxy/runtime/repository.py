@@ -184,7 +184,8 @@ class Repository:
 
     def _reindex(self, live: LiveCall) -> None:
         call = live.call
-        tags = [*(ticket.session for ticket in call.tickets), *call.keys]
+        tags = [ticket.session for ticket in call.tickets]
+        tags += call.keys
         if call.gives_handle and not call.outcome:
             tags.append(f"handle:{call.task_id}")
         if call.caller and call.counts_for_quota:

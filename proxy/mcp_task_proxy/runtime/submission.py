@@ -50,7 +50,7 @@ class Submission(NamedTuple):
             lock=asked.lock,
             caller=caller.name,
             user=caller.user,
-            needs_client=any(name in sent for name in (*settings.identity_headers, headers.QUERY, headers.SESSION)),
+            needs_client=not sent.keys().isdisjoint((*settings.identity_headers, headers.QUERY, headers.SESSION)),
             envelope=detached({key: meta[key] for key in _POLL_META if key in meta}),
             trace={key: sent[key] for key in headers.TRACE_CONTEXT if key in sent},
             keep_on_cancel=request.method == TOOL_CALL and policy.on_cancel == "keep",

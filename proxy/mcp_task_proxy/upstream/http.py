@@ -181,14 +181,21 @@ class HttpClient:
         if method == "POST":
             headers["content-length"] = str(len(body))
         url = self._url.copy_with(raw_path=path.encode()) if path else self._with_query(query)
-        incoming = await self._send(method, url, headers, body, read_timeout)
-        for _ in range(_REDIRECTS):
+        redirects_left = _REDIRECTS
+        while True:
+            try:
+                response = await self._transport.send(method, url, headers, body, read_timeout)
+            except _FAILURES as error:
+                self._note_contact(is_up=False)
+                raise _classify(error) from error
+            self._note_contact(is_up=response.status not in _GATEWAY_FAILURES)
+            incoming = Incoming(response, self._results.share())
             # A POST that gets 307 or 308 has not run, so it is safe to send on. A GET follows any redirect.
             is_redirect = incoming.status in (REDIRECT_STATUSES if method == "GET" else (307, 308))
-            if not is_redirect or not (hop := _redirect_target(url, headers, incoming.headers)):
+            if not (is_redirect and redirects_left and (hop := _redirect_target(url, headers, incoming.headers))):
                 break
             await incoming.close()
-            incoming = await self._send(method, url := hop, headers, body, read_timeout)
+            url, redirects_left = hop, redirects_left - 1
         if "location" in incoming.headers and self._url.query:
             # Remove the query from `Location`. The header may be passed on to a client, and the query could reveal a
             # secret from the configured upstream URL.
@@ -197,17 +204,6 @@ class HttpClient:
 
     async def close(self) -> None:
         await self._transport.aclose()
-
-    async def _send(
-        self, method: str, url: httpx.URL, headers: Headers, body: bytes, read_timeout: float | None
-    ) -> Incoming:
-        try:
-            response = await self._transport.send(method, url, headers, body, read_timeout)
-        except _FAILURES as error:
-            self._note_contact(is_up=False)
-            raise _classify(error) from error
-        self._note_contact(is_up=response.status not in _GATEWAY_FAILURES)
-        return Incoming(response, self._results.share())
 
     def _note_contact(self, *, is_up: bool) -> None:
         self.is_up, self.contact_at = is_up, asyncio.get_running_loop().time()

@@ -1,6 +1,7 @@
 """Calls to an upstream of the 2026-07-28 revision, with the Tasks extension."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from mcp_task_proxy import limits
 from mcp_task_proxy.core import resending
@@ -54,7 +55,8 @@ class ModernDriver:
 
     async def start(self, link: Link, outgoing: Outgoing) -> Started:
         params = _for_job(outgoing.request.params, tasks.STARTS_JOB) if outgoing.starts_job else outgoing.request.params
-        is_proxys_choice = link.call.method == TOOL_CALL and not (outgoing.takes_tasks or outgoing.starts_job)
+        method = link.call.method
+        is_proxys_choice = method == TOOL_CALL and not (outgoing.takes_tasks or outgoing.starts_job)
         stays_plain = is_proxys_choice and not self.upstream.route.policy(link.call.name).use_tasks
         for _ in range(limits.INPUT_ROUNDS + 1):
             answer = await self._request(link, outgoing, _without_tasks(params) if stays_plain else params)
@@ -62,7 +64,7 @@ class ModernDriver:
                 stays_plain = False
                 answer = await self._request(link, outgoing, params)
             result = answer.result
-            if link.call.method == "tools/list" and result:
+            if method == "tools/list" and result:
                 self._catalog.saw(link.caller.credentials, params, result)
                 if self.upstream.route.jobs:
                     answer.body["result"] = with_jobs(result, self.upstream.route)
@@ -109,21 +111,23 @@ class ModernDriver:
         if not outgoing.translated or call.method != TOOL_CALL:
             return await self._post(link, outgoing, params, outgoing.headers)
 
-        async def post(traits: Traits) -> Answer:
-            if traits.invalid:
-                raise Refused(f"the tool is hidden because {traits.invalid}")
-            wraps_output = traits.wraps_output and not outgoing.starts_job
-            return await self._post(link, outgoing, params, traits.headers_for(arguments), wraps_output)
-
         # Look up which arguments the tool wants copied into `Mcp-Param-*` headers. If the tools cannot be listed, the
         # call goes without those headers, and a server that needs them refuses it.
         tool, arguments = text(params.get("name")) or "", params.get("arguments")
         traits = await self.traits(tool, link.caller, outgoing) or ORDINARY
-        answer = await post(traits)
+        answer = await self._post_tool(link, outgoing, params, traits)
         if not resending.blames_headers(answer.status, answer.body):
             return answer
         listed = await self._look_up(tool, link.caller, call.envelope, fresh=True)
-        return await post(listed) if listed and resending.confirms_other_headers(listed, traits, arguments) else answer
+        if listed and resending.confirms_other_headers(listed, traits, arguments):
+            return await self._post_tool(link, outgoing, params, listed)
+        return answer
+
+    def _post_tool(self, link: Link, outgoing: Outgoing, params: Object, traits: Traits) -> Awaitable[Answer]:
+        if traits.invalid:
+            raise Refused(f"the tool is hidden because {traits.invalid}")
+        wraps_output = traits.wraps_output and not outgoing.starts_job
+        return self._post(link, outgoing, params, traits.headers_for(params.get("arguments")), wraps_output)
 
     async def _post(
         self, link: Link, outgoing: Outgoing, params: Object, headers: Headers, wraps_output: bool = False

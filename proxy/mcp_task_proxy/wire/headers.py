@@ -83,11 +83,11 @@ def to_pairs(headers: Headers) -> list[tuple[bytes, bytes]]:
     ]
 
 
-def end_to_end(headers: Headers) -> Headers:
-    dropped = _ONE_HOP
+def one_hop(headers: Headers) -> frozenset[str]:
+    """The names of the headers that must not pass a proxy: the usual ones, and those that `Connection` lists."""
     if named := headers.get("connection"):
-        dropped = dropped.union(named.lower().replace(",", " ").split())
-    return {name: value for name, value in headers.items() if name not in dropped}
+        return _ONE_HOP.union(named.lower().replace(",", " ").split())
+    return _ONE_HOP
 
 
 def read_cookies(header: str) -> Headers:

@@ -42,6 +42,8 @@ _open_object = msgspec.json.Decoder(dict[str, Raw]).decode
 _open_array = msgspec.json.Decoder(list[Raw]).decode
 _open_text = msgspec.json.Decoder(str).decode
 _open_number = msgspec.json.Decoder(int | float).decode
+_OBJECT_START, _ARRAY_START, _NULL_START = memoryview(b"{"), memoryview(b"["), memoryview(b"n")
+_BOOLEANS = {b"t": True, b"f": False}
 _ESCAPES = {b"\\": rb"\\", b'"': rb"\"", b"\n": rb"\n", b"\r": rb"\r", b"\t": rb"\t"}
 
 # JavaScript writes half a surrogate pair when it cuts a string inside an emoji, and msgspec refuses that. So parsing
@@ -128,7 +130,10 @@ def encode(value: Json) -> bytes:
 def size(value: Json) -> int:
     """About how many bytes `encode` would give, without copying any."""
     if type(value) is dict:
-        return sum(map(len, value)) + sum(map(size, value.values()))
+        total = 0
+        for key, each in value.items():
+            total += len(key) + (len(each) if type(each) is Raw else size(each))
+        return total
     if type(value) is list:
         return sum(map(size, value))
     return len(value) if type(value) in (Raw, str) else 1
@@ -285,28 +290,22 @@ def number(value: Json) -> float | None:
     return found if type(found) in (int, float) and -1e300 < found < 1e300 else None
 
 
-def _begins(value: Json, first: bytes) -> bool:
-    return type(value) is Raw and memoryview(value)[:1] == first
-
-
 def is_object(value: Json) -> bool:
-    return type(value) is dict or _begins(value, b"{")
+    return memoryview(value)[:1] == _OBJECT_START if type(value) is Raw else type(value) is dict
 
 
 def is_array(value: Json) -> bool:
-    return type(value) is list or _begins(value, b"[")
+    return memoryview(value)[:1] == _ARRAY_START if type(value) is Raw else type(value) is list
 
 
 def is_null(value: Json) -> bool:
-    return value is None or _begins(value, b"n")
+    return memoryview(value)[:1] == _NULL_START if type(value) is Raw else value is None
 
 
 def boolean(value: Json) -> bool | None:
-    if value is None:
-        return None
-    if value is True or _begins(value, b"t"):
-        return True
-    return False if value is False or _begins(value, b"f") else None
+    if type(value) is Raw:
+        return _BOOLEANS.get(bytes(memoryview(value)[:1]))
+    return value if type(value) is bool else None
 
 
 def without(fields: Object, *keys: str) -> Object:
