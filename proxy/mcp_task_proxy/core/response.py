@@ -9,7 +9,6 @@ supports: a stream to resume, an `input_required` result with no questions, a re
 client retries by itself, or the answer "still running, call again".
 """
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
 from typing import TypeAlias
@@ -65,7 +64,6 @@ _NEXT_STATES = {
 }
 
 
-@dataclass(slots=True)
 class Response(Stream):
     """The state of one HTTP response to a call's client.
 

@@ -1,8 +1,9 @@
 """The timing and size rules for any response that stays open, which depend on its client and on the gateway."""
 
-from dataclasses import dataclass
 from math import inf
 from typing import Protocol
+
+from msgspec import Struct
 
 from mcp_task_proxy.core.clients import Client
 from mcp_task_proxy.core.deadlines import Deadlines
@@ -25,8 +26,7 @@ class Http(Protocol):
     def takes_status(self) -> bool: ...
 
 
-@dataclass(slots=True)
-class Stream:
+class Stream(Struct):
     """One HTTP response, with the client that reads it and the time limits that apply to it."""
 
     http: Http

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from mcp_task_proxy.downstream.asgi_state import Receipt
 from mcp_task_proxy.downstream.exchange import Exchange, Responder

@@ -6,7 +6,7 @@ from functools import lru_cache
 from secrets import token_hex
 from typing import TypeAlias
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from mcp_task_proxy.core import answers, clients
@@ -72,8 +72,7 @@ class RouteContext:
     feeds: Feeds = field(default_factory=Feeds)
 
 
-@dataclass(slots=True)
-class Exchange:
+class Exchange(Struct):
     context: RouteContext
     reply: Reply
     caller: Caller

@@ -4,7 +4,6 @@ The session is the upstream's own. The proxy runs and tracks tool calls itself, 
 """
 
 import asyncio
-import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -49,7 +48,7 @@ def with_session(exchange: Exchange) -> Exchange:
     session_id, caller = exchange.protocol.get(SESSION), exchange.caller
     if not session_id or sessions.is_ours(session_id):
         return exchange
-    return dataclasses.replace(exchange, caller=replace(caller, headers=caller.headers | {SESSION: session_id}))
+    return replace(exchange, caller=replace(caller, headers=caller.headers | {SESSION: session_id}))
 
 
 class LegacyUpstream:

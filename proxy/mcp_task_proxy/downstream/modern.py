@@ -1,7 +1,5 @@
 """Serves requests of the 2026-07-28 revision. For a client without task support, the proxy waits for the task."""
 
-import dataclasses
-
 from msgspec.structs import replace
 
 from mcp_task_proxy.core import answers
@@ -43,7 +41,7 @@ def is_modern(request: jsonrpc.Request, protocol: Headers) -> bool:
 async def handle(exchange: Exchange, request: jsonrpc.Request, body: bytes) -> Responder:
     # The modern revision has no sessions, so a session id in the headers must not give access to one.
     if exchange.caller.session:
-        exchange = dataclasses.replace(exchange, caller=replace(exchange.caller, session=""))
+        exchange = replace(exchange, caller=replace(exchange.caller, session=""))
     if request.id is not None and (fault := envelope_fault(request, exchange.protocol)):
         return exchange.answer(request.id, fault, status=400)
     if request.id is None and request.method == "notifications/cancelled":
