@@ -67,7 +67,7 @@ def test_failing_polls_are_shown_and_a_cancel_waits_for_them(page, client, upstr
     button(page, "Cancel call…").click()
     expect(page.get_by_role("alertdialog")).to_contain_text("The order will have to wait")
     button(page, "Cancel call").click()
-    expect(panel).to_contain_text("It waits, because the proxy cannot reach the upstream")
+    expect(panel).to_contain_text("It waits, because the proxy gets no usable answer from the upstream")
     expect(button(page, "Cancel call…")).to_be_hidden()
 
     upstream.methods |= methods

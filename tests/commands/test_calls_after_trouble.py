@@ -172,7 +172,7 @@ def test_failing_polls_and_a_waiting_cancel_are_told_and_audited_once(
     assert re.search(r"Polls have failed for \d+s: .*503", calls("list").text)
 
     for _ in range(2):
-        assert "because the proxy cannot reach the upstream" in calls("cancel", task.id, "--wait", "0").text
+        assert "gets no usable answer from the upstream" in calls("cancel", task.id, "--wait", "0").text
     assert "Cancel waits" in calls("list").text
     upstream.methods |= methods
     assert calls.wait_for(state="cancelled")["cancelledBy"].startswith("ada@")

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from mcp_task_proxy.cli import main
-from tests.support import wait_until
-from tests.support.calls import outcome_and_repeat, start_flash
+from tests.support import text_result, wait_until
+from tests.support.calls import disconnect, outcome_and_repeat, start_flash
+from tests.support.job_server import JobTools
 from tests.support.observed import audit_lines
 from tests.support.proxies import to_toml
 from tests.support.queues import enqueue
@@ -109,6 +110,43 @@ def test_only_force_frees_the_board_of_a_running_task(start, upstream, connect, 
     assert actions(audit, "event", "tool", "forced") == [("release", "flash", True)]
     task.complete("late")
     assert first.text() == "late"
+
+
+@pytest.mark.parametrize("settings", [{}, {"replay_seconds": 600}])
+def test_after_a_forced_release_only_a_new_key_runs_the_call_again(start, upstream, connect, locks, settings):
+    client = connect(proxy := start(**settings))
+    old_key, new_key = ({"headers": {"Idempotency-Key": key}} for key in ("old", "new"))
+    first, task = start_flash(client, upstream, SEVEN, **old_key)
+    disconnect(first, proxy)
+    assert "new idempotency key" in locks("release", "7", "--force")[1]
+
+    second, second_task = start_flash(client, upstream, SEVEN, **new_key)
+    second_task.complete("second")
+    assert second.text() == "second"
+    task.complete("first")
+    assert ("first" in client.call("flash", SEVEN, **old_key).text(), upstream.executions) == (True, 2)
+
+
+def test_a_forced_release_ends_a_job_whose_server_answers_only_errors(
+    start, upstream, connect, locks, listed, capsys, tmp_path
+):
+    lab = JobTools(upstream)
+    proxy = start(upstreams=lab.upstreams())
+    client = connect(proxy.url_of("lab"))
+    first = client.call("flash", SEVEN)
+    lab.wait_for_job().wait_for_poll()
+    upstream.tool("flash_status", lambda _: text_result("Error executing tool", isError=True))
+    (lock,) = wait_until(lambda: [each for each in listed() if each["reason"]], "polls to fail", interval=0.1)
+    assert "may still be running" in locks("release", "7")[1]
+    assert main(["calls", "release", lock["callId"], "--config", str(tmp_path / "lab.toml")]) == 1
+    assert "locks release BOARD --force" in "".join(capsys.readouterr())
+
+    assert locks("release", "7", "--force")[0] == 0
+    assert outcome_and_repeat(first) == ("unknown", "runs_again")
+    restarted = JobTools(upstream)
+    second = client.call("flash", SEVEN)
+    restarted.wait_for_job().finish("second")
+    assert second.text() == "second"
 
 
 def test_a_lock_whose_value_is_not_stored_is_released_by_value_or_by_id(start, upstream, connect, locks, listed):

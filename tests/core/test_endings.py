@@ -7,7 +7,7 @@ from mcp_task_proxy.core import endings
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.call import apply
 from mcp_task_proxy.core.endings import Failure, Fate
-from mcp_task_proxy.core.polling import Polling, cancel_reached_server
+from mcp_task_proxy.core.polling import Polling, reached_server
 from mcp_task_proxy.core.record import Outcome, Phase, Reason
 from mcp_task_proxy.wire.tasks import IN_DOUBT_META_KEY, NOT_STARTED_KEY, read_task
 from tests.core.script import START, Script
@@ -101,7 +101,7 @@ def test_the_record_says_since_when_polls_fail_and_why():
     [(Fate.UNANSWERED, 200, True), (Fate.UNANSWERED, 503, False), (Fate.REJECTED, 404, False)],
 )
 def test_a_failed_cancel_counts_only_if_the_server_itself_answered(fate, status, counts):
-    assert cancel_reached_server(Failure(fate, "words", status)) is counts
+    assert reached_server(Failure(fate, "words", status)) is counts
 
 
 def test_an_event_that_the_table_lacks_is_an_error():

@@ -156,28 +156,45 @@ def test_replay_seconds_needs_no_key(start_proxy, upstream, connect):
     assert flash(client, upstream) == rejoined_text(client.call("flash", SEVEN)) == "run 1"
 
 
-def test_a_replay_says_when_another_caller_has_used_the_board_since(start_proxy, upstream, connect):
+def test_a_pipeline_under_one_key_is_replayed_whole_until_another_caller_uses_the_board(start_proxy, upstream, connect):
     proxy = start_proxy(upstream, lock=["board"])
     ci = connect(proxy, token="ci")
     flash(ci, upstream, **KEY)
-    flash(ci, upstream, SEVEN | {"image": "test"})
+    ci.call("echo", SEVEN, **KEY).result()
     assert rejoined_text(ci.call("flash", SEVEN, **KEY)) == "run 1"
+    assert rejoined_text(ci.call("echo", SEVEN, **KEY)) == "echo"
 
     proxy.restart()
-    flash(connect(proxy, token="qa"), upstream)
+    connect(proxy, token="qa").call("echo", SEVEN, **KEY).result()
     assert outcome_and_repeat(ci.call("flash", SEVEN, **KEY)) == ("superseded", "replays")
 
 
-def test_a_replay_does_not_pass_one_image_off_as_flashed_after_another(start_proxy, upstream, connect):
+@pytest.mark.parametrize(
+    ("tool", "options"), [("flash", KEY), ("flash", {}), ("flash", LONG_KEY), ("echo", {}), ("echo", LONG_KEY)]
+)
+def test_the_callers_own_call_outside_the_pipeline_supersedes_a_result(start_proxy, upstream, connect, tool, options):
+    ci = connect(start_proxy(upstream, lock=["board"]), token="ci")
+    flash(ci, upstream, **KEY)
+    if tool == "flash":
+        flash(ci, upstream, SEVEN | {"image": "other"}, **options)
+    else:
+        ci.call(tool, SEVEN, **options).result()
+    runs = upstream.executions
+
+    replay = ci.call("flash", SEVEN, **KEY)
+    assert (outcome_and_repeat(replay), upstream.executions) == (("superseded", "replays"), runs)
+    assert "up to 24 hours" in replay.text() and "a new idempotency key" in replay.text()
+
+
+def test_replay_seconds_make_no_pipeline(start_proxy, upstream, connect):
     client = connect(start_proxy(upstream, lock=["board"], replay_seconds=600))
     flash(client, upstream)
-    client.call("echo", SEVEN).result()
     assert rejoined_text(client.call("flash", SEVEN)) == "run 1"
 
-    flash(client, upstream, SEVEN | {"image": "other"})
+    client.call("echo", SEVEN).result()
     replay = client.call("flash", SEVEN)
     assert outcome_and_repeat(replay) == ("superseded", "replays")
-    assert "key" not in replay.text()
+    assert "up to 600 s" in replay.text() and "key" not in replay.text()
 
 
 # Clients that take the task's handle

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from time import monotonic, time
 
 from mcp_task_proxy.admin.summary import Summary, summarize
+from mcp_task_proxy.admin.wording import how_it_runs
 from mcp_task_proxy.core import duties, events
 from mcp_task_proxy.core.record import WITH_PAYLOAD, Outcome
 from mcp_task_proxy.errors import Refused, StartupError
@@ -104,8 +105,8 @@ class StoredCalls:
             raise Refused("The call holds no lock, so there was nothing to release.")
         if not call.releasable:
             raise Refused(
-                "The call is still running, so its lock stays: another call would overlap it. "
-                "Wait, or cancel it. The lock is freed when the upstream ends the operation."
+                f"The call {how_it_runs(are_polls_failing=bool(call.failing_since))}, so its lock stays. "
+                "Wait, cancel it, or use `locks release BOARD --force` if you have seen that the operation has stopped."
             )
         call, _ = await self._apply(call.call_id, events.Released(), "release")
         return call

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mcp_task_proxy.admin.lock_summary import ID_PREFIX, Locks, LockSummary, Target
 from mcp_task_proxy.admin.stored_calls import operator_name
+from mcp_task_proxy.admin.wording import how_it_runs
 from mcp_task_proxy.core import events as on
 from mcp_task_proxy.core.locks.boards import key_of, scope_of
 from mcp_task_proxy.core.locks.claims import Claim, Hold, Kind
@@ -66,8 +67,8 @@ class StoredLocks:
             await self._store.write([lock_records.hold_entry(hold)])
             locks = await self._read()
             await self._audit(hold, "hold", lock=locks.summary(target).name, reason=reason)
-            running = [each.call.id for each in locks.claims_on(target) if each.kind is Kind.IN_USE]
-            still = f" The call {running[0]} is still running on it." if running else ""
+            running = [each.call for each in locks.claims_on(target) if each.kind is Kind.IN_USE]
+            still = f" {_runs_on_it(running[0])}." if running else ""
             changes.append(Change(locks.summary(target), f"It is out of service.{still}", done=True))
         return changes
 
@@ -88,11 +89,14 @@ class StoredLocks:
             await self._free(claim, target.board)
             await self._audit(claim.record, "release", lock=before.name, forced=locks.is_followed(claim))
         if running:
-            words = f"The call {running[0].call.id} is still running on it, so its lock stays."
+            words = f"{_runs_on_it(running[0].call)}, so its lock stays."
             remedy = "Wait, cancel the call, or use --force if you have seen that the operation has stopped."
             words = f"It is back in service. {words}" if freed else f"{words} {remedy}"
         elif any(claim.kind in (Kind.IN_USE, Kind.IN_DOUBT) for claim in freed):
-            words = "It is released, so the next call can start. That does not stop the earlier call's operation."
+            words = (
+                "It is released, so the next call can start. That does not stop the earlier call's operation. "
+                "To run the same call again, send a new idempotency key, or a repeat may get the earlier one's outcome."
+            )
         else:
             words = "It is released." if freed else "It is not locked, so there was nothing to release."
         after = await self._read()
@@ -149,6 +153,10 @@ class StoredLocks:
             raise Refused(f"A lock here has {len(names)} values, in this order: {', '.join(names)}.")
         each_board = [tuple(values)] if len(values) in lengths else [(value,) for value in values]
         return [Target(scope, Board(key_of(each), each)) for each in each_board]
+
+
+def _runs_on_it(call: Call) -> str:
+    return f"The call {call.id} {how_it_runs(are_polls_failing=bool(call.failing_since))} on it"
 
 
 def _chosen(names: Iterable[str], upstream: str | None) -> str:

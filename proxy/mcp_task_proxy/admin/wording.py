@@ -58,6 +58,8 @@ def status(call: Summary) -> str:
         return call.status_message
     if call.state == Outcome.COMPLETED or not (words := call.status_message or call.status):
         return ""
+    if call.reason and call.reason.rstrip(".") in words:  # The reason is shown already.
+        return ""
     return f"Last seen: {words}" if call.ended_at or call.stalled or call.failing_since else words
 
 
@@ -75,6 +77,11 @@ def advice(call: Summary) -> str:
     return " ".join(each for each in sentences if each)
 
 
+def how_it_runs(*, are_polls_failing: bool) -> str:
+    """What is known of a call whose lock needs `--force`, as words to follow "The call"."""
+    return "has failing polls, and may still be running" if are_polls_failing else "is still running"
+
+
 def cancel_obstacle(call: Summary) -> str:
     """Why a cancel cannot reach the upstream now. It is empty if nothing is known to be in the way."""
     if call.state == Phase.QUEUED:
@@ -86,7 +93,7 @@ def cancel_obstacle(call: Summary) -> str:
     if call.cancel_given_up:
         return "the proxy has stopped trying to reach the upstream until the call is repeated, or cancelled again"
     if call.state == Phase.UNREACHABLE or call.failing_since:
-        return "the proxy cannot reach the upstream"
+        return "the proxy gets no usable answer from the upstream"
     return ""
 
 

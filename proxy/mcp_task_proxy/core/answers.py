@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from mcp_task_proxy.core.locks.wording import UNTIL_RELEASED
 from mcp_task_proxy.core.record import TOOL_CALL, Call, Closing, Outcome, Phase, Ticket
+from mcp_task_proxy.core.rejoin import REPLAY_PREFIX
 from mcp_task_proxy.errors import Forbidden, OverLimit
 from mcp_task_proxy.settings import Policy
 from mcp_task_proxy.translate import results
@@ -23,7 +24,7 @@ class Repeat(Enum):
 
     JOINS = "Call this tool again with the same arguments to keep waiting: that will not start the operation again."
     RUNS_AGAIN = "Calling again would run the operation again, so check its effects first."
-    REPLAYS = "For now, calling again with the same arguments would only bring this answer again."
+    REPLAYS = "Calling again with the same arguments would only bring this answer again."
     SAFE = "It is safe to call again."
     REFUSED = "Calling again would be refused too."
 
@@ -68,6 +69,18 @@ def after_delivery(call: Call, ticket: Ticket) -> Repeat:
     return Repeat.REPLAYS if any(map(call.keys.get, ticket.keys)) else Repeat.RUNS_AGAIN
 
 
+def _advice(repeat: Repeat, ticket: Ticket) -> str:
+    """Say what calling again would do. If it would replay the answer, add for how long, and any way round that."""
+    if repeat is not Repeat.REPLAYS:
+        return str(repeat.value)
+    seconds = max(ticket.keys.values())
+    lasting = f"That lasts for up to {f'{seconds / 3600:g} hours' if seconds > 3600 else f'{seconds:g} s'}."
+    # Under `replay_seconds`, a request with a new key gets the replay too.
+    if any(key.startswith(REPLAY_PREFIX) and lasts for key, lasts in ticket.keys.items()):
+        return f"{repeat.value} {lasting}"
+    return f"{repeat.value} {lasting} To run the operation again, check its effects, then send a new idempotency key."
+
+
 def _handle(call: Call, ticket: Ticket) -> Object:
     body = members(Raw(call.handle))
     return body | {"result": _marked_as_joined(members(body["result"]), call)} if ticket.joined else body
@@ -89,8 +102,9 @@ def _superseded(call: Call, ticket: Ticket, result: Object) -> Object:
         "by another call since, so its result may no longer hold. It was not run again. Its old result follows"
     )
     repeat = after_delivery(call, ticket)
-    body = problem(call.method, REVISIONS[ticket.revision], "superseded", words, repeat, _facts(call))
-    old = result if call.relayed else results.for_revision(REVISIONS[ticket.revision], call.method, result)
+    revision, advice = REVISIONS[ticket.revision], _advice(repeat, ticket)
+    body = problem(call.method, revision, "superseded", words, repeat, _facts(call), advice=advice)
+    old = result if call.relayed else results.for_revision(revision, call.method, result)
     body["result"]["content"] = array([*body["result"]["content"], *each_item(old.get("content"))])
     return body
 
@@ -146,6 +160,8 @@ def _why_closed(call: Call, ticket: Ticket) -> tuple[str, str]:
             return "still_running", _because(words, ticket.reason)
         case _ if call.phase is Phase.QUEUED:
             return "still_running", "The operation is waiting its turn, and keeps its place if you call again soon"
+        case _ if call.failing_since:
+            return "still_running", "The operation may still be running, but the proxy cannot learn its state for now"
         case _:
             return "still_running", "The operation is still running, and has not failed"
 
@@ -163,7 +179,14 @@ def unknown(method: str, revision: Revision, why: Exception | str) -> Object:
 
 
 def problem(
-    method: str, revision: Revision, kind: str, words: str, repeat: Repeat, facts: Object | None = None
+    method: str,
+    revision: Revision,
+    kind: str,
+    words: str,
+    repeat: Repeat,
+    facts: Object | None = None,
+    *,
+    advice: str = "",
 ) -> Object:
     """Build the body of an answer in which the proxy itself reports a problem.
 
@@ -174,7 +197,7 @@ def problem(
         return jsonrpc.error(jsonrpc.PROXY_ERROR, f"{words}.", {META_KEY: meta})
     has_own_advice = repeat is Repeat.SAFE and words.endswith(UNTIL_RELEASED)
     result = {
-        "content": [results.text_block(f"{words}." if has_own_advice else f"{words}. {repeat.value}")],
+        "content": [results.text_block(f"{words}." if has_own_advice else f"{words}. {advice or repeat.value}")],
         "isError": True,
         "_meta": {META_KEY: meta},
     }
@@ -188,7 +211,8 @@ def _about(call: Call, ticket: Ticket, kind: str, words: str, repeat: Repeat, er
         # would contradict the message that the outcome is unknown.
         if not (call.outcome is Outcome.UNKNOWN and call.status == "failed"):
             words += f". Latest status: {_because(call.status, call.message)}"
-    return problem(call.method, REVISIONS[ticket.revision], kind, words, repeat, _facts(call) | (error or {}))
+    facts = _facts(call) | (error or {})
+    return problem(call.method, REVISIONS[ticket.revision], kind, words, repeat, facts, advice=_advice(repeat, ticket))
 
 
 def _facts(call: Call) -> Object:

@@ -31,8 +31,6 @@ META_KEY = "mcp-task-proxy/key"
 KEY_SECONDS = 24 * 3600
 RACE_SECONDS = 2
 _LONG_KEY_CHARACTERS = 16
-_REPLAY_PREFIX = "replay:"
-"""This prefix marks the idempotency keys that the proxy makes up, to tell them from keys that a client sent."""
 
 LOST_RACE = "the same call has just reached another replica, and calling again will join it"
 
@@ -76,14 +74,15 @@ def of_request(
         for each in asked.signatures
     }
     return long_keys | {
-        ("" if key else _REPLAY_PREFIX) + tag: seconds
+        ("" if key else rejoin.REPLAY_PREFIX) + tag: seconds
         for key, seconds in lasting.items()
         for tag in rejoin.tags((digest(b"key", each, key) for each in asked.signatures), caller)
     }
 
 
-def has_clients_key(call: Call) -> bool:
-    return any(not key.startswith(_REPLAY_PREFIX) for key in call.keys)
+def pipeline(given: Sequence[str], caller: Caller) -> str:
+    """Return a digest that all of one caller's requests with the keys `given` share, or "" if it sent no key."""
+    return digest(b"pipeline", caller.name or caller.subject or caller.identity, *given) if given else ""
 
 
 def race(rivals: Sequence[Call], call: Call, recorded_at: float, now: float) -> Race:

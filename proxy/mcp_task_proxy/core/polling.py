@@ -70,6 +70,11 @@ class Polling:
             return self._park()
         if not self.failures:
             self.failing_since = now
+        # A release says that the operation is over. If the server answers but cannot say how it ended, it has probably
+        # forgotten the task, and more polls would only keep the call's clients waiting.
+        if call.released and reached_server(failure) and now >= self.failing_since + VANISH_SECONDS:
+            why = f"its lock was released, and the upstream cannot say how it ended: {failure.detail}"
+            return [on.Ended(Outcome.UNKNOWN, why, unread_answer=failure.unread_answer)]
         self.throttled |= failure.status == 429
         backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(self.failures, 10), _LONGEST_BACKOFF_SECONDS)
         if self.throttled or not early_polls:
@@ -113,8 +118,8 @@ class Polling:
         return [on.Claimed(self.replica), on.CredentialsRefused()]
 
 
-def cancel_reached_server(failure: Failure) -> bool:
-    """Whether a cancel that got a bad answer still reached the MCP server, and so need not be sent again.
+def reached_server(failure: Failure) -> bool:
+    """Whether a poll or a cancel that got a bad answer still reached the MCP server.
 
     The HTTP status tells: one such as 503 comes from a gateway in front of the server.
     """

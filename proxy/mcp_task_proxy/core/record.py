@@ -131,6 +131,8 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     """Digests of the tool, its arguments and the caller. A retry has the same ones, and finds the call by them."""
     keys: dict[str, float] = {}
     """The digests of the request's idempotency keys, each with the seconds for which it stays valid after delivery."""
+    pipeline: str = ""
+    """A digest of the caller and the idempotency key that it sent, if any. Unlike `keys`, it leaves out the tool."""
     takes_tasks: bool = False
     """The client supports tasks: it is answered with the task's id, and polls by itself."""
     progress_token: str = ""

@@ -18,6 +18,8 @@ from mcp_task_proxy.translate.revisions import REVISIONS
 
 LONG_KEY_PREFIX = "long:"
 """This marks the digests of an idempotency key that is too long for two callers to have chosen it by chance."""
+REPLAY_PREFIX = "replay:"
+"""This marks the idempotency keys that the proxy makes up, to tell them from keys that a client sent."""
 _NEWS_SECONDS = 0.4
 """After another replica has delivered a result, this replica may take this long to learn of that."""
 _CLOCK_ERROR_SECONDS = 0.1
@@ -135,6 +137,7 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
 
     `earlier` are the stored calls with the same tool, arguments and caller, or with one of its idempotency keys.
     """
+    earlier = [call for call in earlier if not _starts_afresh(call, arrival)]
     if keyed := [call for call in earlier if _has_its_key(call, arrival, now)]:
         return Join(keyed)
     joinable = [call for call in earlier if _is_joinable(call, arrival, view, now)]
@@ -192,6 +195,16 @@ def choose(matches: Mapping[str, Match]) -> str | Run | Refuse:
             is_final=True,
         )
     return Run() if matches[best] is Match.NONE else best
+
+
+def _starts_afresh(call: Call, arrival: Arrival) -> bool:
+    """Whether the request has a new idempotency key, and the call's board was released with its outcome unknown.
+
+    The release says that the call's operation is over, and the new key says that the client wants another.
+    """
+    is_written_off = (call.released or call.freed) and (call.in_doubt or not call.outcome)
+    sent_keys = [key for key in arrival.keys if not key.startswith(REPLAY_PREFIX)]
+    return bool(is_written_off and sent_keys) and call.keys.keys().isdisjoint(sent_keys)
 
 
 def _has_its_key(call: Call, arrival: Arrival, now: float) -> bool:

@@ -71,6 +71,7 @@ class Admission:
             asked, refusal = await self.describer.describe(submission, has_key=has_key)
             admission.check_allowed(submission.caller, submission.name)
             ticket.keys = keys.of_request(given_keys, asked, submission.caller, submission.policy, ticket)
+            ticket.pipeline = keys.pipeline(given_keys, submission.caller)
             return await self._call_for_tool(submission, asked, ticket, reply, refusal)
         except (Refused, ClientCredentialRefused) as why:
             self.report_refusal(submission, str(why), asked)

@@ -7,7 +7,7 @@ from random import uniform
 
 from mcp_task_proxy.core import endings
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core.polling import Polling, cancel_reached_server
+from mcp_task_proxy.core.polling import Polling, reached_server
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.runtime.clock import Clock
 from mcp_task_proxy.runtime.link import CallLink, answers_by_key
@@ -90,7 +90,7 @@ class Poller:
         try:
             knew_task = await live.driver.cancel(CallLink(live))
         except UpstreamFailure as failure:
-            if not cancel_reached_server(failure.facts):
+            if not reached_server(failure.facts):
                 raise
             knew_task = True
         self._apply(self._polling.after_cancel(live.call, knew_task=knew_task))

@@ -162,6 +162,7 @@ def _read_status(job: JobSettings, job_id: str, status: Object) -> tuple[str, st
     if not is_working and jobs.denies_job(status, job_id):
         return None
     if state is None:
-        raise Unanswered(f"no state was found in the answer of {job.status}, which was: {jobs.excerpt(status)}")
+        problem = f"no state was found in the answer of {job.status}, which was: {jobs.excerpt(status)}"
+        raise Unanswered(problem, HttpAnswer(200, {}))  # The status marks this as the server's answer, not a gateway's.
     message = jobs.select(result, job.message) if job.message else None
     return state, (message or state)[:_LONGEST_MESSAGE]

@@ -10,7 +10,6 @@ from math import inf
 from typing import NamedTuple, TypeAlias
 
 from mcp_task_proxy.core import events as on
-from mcp_task_proxy.core import keys
 from mcp_task_proxy.core.access import Caller
 from mcp_task_proxy.core.locks import wording
 from mcp_task_proxy.core.locks.claims import AWAY_SECONDS, Claim, Kind, expected_until
@@ -125,7 +124,7 @@ def confirm(call: Call, table: LockTable, now: float) -> Confirmation:
     rivals = [each for board in mine.boards for each in _holders_and_reservation(mine, board, table, now)]
     if not rivals:
         stale = {each.call.id: each.call for board in mine.boards for each in table.undelivered(mine.scope, board)}
-        return Send([each for each in stale.values() if _makes_stale(call, each)])
+        return Send([each for each in stale.values() if not _is_next_step(call, each)])
     race_ends_at = call.since + RACE_SECONDS
     if now < race_ends_at and all(_may_step_back(rival, call) for rival in rivals):
         return Stay(race_ends_at)
@@ -209,17 +208,13 @@ def _streak(mine: Claim, table: LockTable, now: float) -> int:
     return max(streaks)
 
 
-def _makes_stale(call: Call, earlier: Call) -> bool:
-    """Whether a retry of `earlier` must be warned that its result is out of date, once `call` has used the same board.
+def _is_next_step(call: Call, earlier: Call) -> bool:
+    """Whether `call` continues the pipeline of `earlier`: it calls another tool, with the same caller and key.
 
-    No warning is needed if one caller made both calls and has received the earlier result, as with a reboot after a
-    flash. The exception is the same tool with other arguments. If a caller flashes image A, then B, then A again, the
-    setting `replay_seconds` would answer the third call with the first result, although the board has image B.
+    A pipeline such as flash, reboot and test may be retried whole, so its steps do not outdate each other's results.
     """
-    # A result with no key is fetched again only if it proves to have been missed, so its caller never had it.
-    if earlier.awaited or not any(earlier.keys.values()) or earlier.locking.owner != call.locking.owner:
-        return True
-    return earlier.name == call.name and earlier.signature != call.signature and not keys.has_clients_key(earlier)
+    pipeline = call.tickets[0].pipeline
+    return bool(pipeline) and pipeline == earlier.tickets[0].pipeline and call.name != earlier.name
 
 
 def _may_step_back(rival: Claim, call: Call) -> bool:

@@ -29,6 +29,8 @@ def _state(claim: Claim) -> str:
     match claim.kind:
         case Kind.IN_USE if claim.call.phase is Phase.PARKED:
             return f"locked by {holder}, whose end cannot be seen until its caller returns. An operator can release it"
+        case Kind.IN_USE if claim.call.failing_since:
+            return f"in use by {holder}, whose state the proxy cannot learn for now"
         case Kind.IN_USE:
             return f"in use by {holder}, which is still running"
         case Kind.IN_DOUBT:
