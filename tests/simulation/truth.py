@@ -5,6 +5,7 @@ from tests.simulation.troubles import OF_THE_UPSTREAM, Fault
 from tests.simulation.users import OVERLAP_SECONDS
 
 _KEEPS_A_CALL_UNSENT = (Fault.REFUSES, Fault.THROTTLES)
+_SLOW_RECORDING_SECONDS = 2
 
 
 def is_true(request, answer):
@@ -104,7 +105,12 @@ def _raced_its_own_repeat(request):
     """An identical request was still being recorded, and this one lost to it, or joined it just as it was given up."""
 
     def unsent_until(other):
-        return min([other.posts[0].handled_at, *(run.started_at for run in other.executions)])
+        # A call goes on being recorded after its client has left, which takes seconds if the store is slow.
+        handled_at = other.posts[0].handled_at
+        is_slow = request.world.troubles.between(handled_at, handled_at, [Fault.STORE_SLOW])
+        return min(
+            [handled_at + _SLOW_RECORDING_SECONDS * bool(is_slow), *(run.started_at for run in other.executions)]
+        )
 
     # Users with no token of their own have the same keys, until the upstream has told them apart.
     others = [each for each in request.world.boards[request.board] if each is not request and each.posts]

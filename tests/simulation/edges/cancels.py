@@ -31,8 +31,8 @@ def the_token_expired_first(run, request):
 
 
 def it_looked_like_a_timeout(run, request):
-    """The cancel came at about the time when some framework that looks the same on the wire gives up."""
-    age = request.cancelled_at - request.posts[-1].opened_at
+    """The proxy read the cancel at about the time when some framework that looks the same on the wire gives up."""
+    age = (request.cancels[-1].taken_at if request.cancels else request.cancelled_at) - request.posts[-1].taken_at
     return request.client.kind.user_agent and any(abs(age - each) < 0.1 * each + 0.2 for each in (5, 20, 30, 60))
 
 

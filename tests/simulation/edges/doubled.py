@@ -93,7 +93,8 @@ def another_program_called_and_the_upstream_could_not_vouch_for_it(first, second
     """Without the upstream's word, a request with another User-Agent counts as another caller's."""
     world = first.request.world
     has_no_task = first.reported_at > second.request.sent_at or not history.has_known_task(first)
-    cannot_vouch = world.legacy or has_no_task or first.forgotten_at < second.started_at
+    denies_its_tasks = world.troubles.between(second.request.sent_at, second.started_at, [Fault.LAGS])
+    cannot_vouch = world.legacy or has_no_task or denies_its_tasks or first.forgotten_at < second.started_at
     return not world.keys and history.is_another_program(first.request, second.request) and cannot_vouch
 
 
