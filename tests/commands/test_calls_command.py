@@ -50,6 +50,7 @@ def test_a_result_that_its_client_never_got_is_listed_and_shown(calls, flash):
     heading, row = (line.split() for line in calls("list").text.splitlines())
     assert heading == ["CALL", "TOOL", "TASK", "STATE", "AGE", "CLIENT", "STATUS"]
     assert row[:4] + row[5:] == [call_id[:8], "flash", task.id, "running", "attached", "Writing:", "50%"]
+    assert " \n" not in calls("list").text
 
     call.cut()
     calls.wait_for(attached=False)
@@ -61,6 +62,15 @@ def test_a_result_that_its_client_never_got_is_listed_and_shown(calls, flash):
     assert calls.json("show", call_id)["result"]["structuredContent"] == {"serial": 10**30}
     assert call.text() == "Flashed\nVerified"  # looking is not taking delivery
     calls.wait_for(delivered=True)
+
+
+def test_a_status_that_only_repeats_the_reason_is_not_shown(calls, flash):
+    _, task = flash
+    task.status_message = "The outcome is not known: the server was killed."
+    calls.wait_for(statusMessage=task.status_message)
+    task.fail(task.status_message, data={"mcp-task-proxy/inDoubt": True})
+    shown = calls("show", calls.wait_for(state="unknown")["callId"]).text
+    assert ("the server was killed" in shown, "Last seen" in shown) == (True, False)
 
 
 def test_two_flashes_are_told_apart_by_caller_upstream_and_shown_arguments(

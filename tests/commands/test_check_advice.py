@@ -36,12 +36,27 @@ def test_a_job_that_fits_its_server_passes(check, lab):
         ({"start": "start_flsh"}, "upstreams.lab.jobs.flash.start names start_flsh, which the server does not list"),
         ({"cancel": "abort"}, "upstreams.lab.jobs.flash.cancel names abort"),
         ({"id_argument": "job"}, "flash_status has no argument job. Set id_argument to job_id."),
+        ({"cancel": "stop_board"}, "by the same name as flash_status. If it cannot, leave cancel out."),
         ({"result": "read_log"}, "read_log also needs offset"),
     ],
 )
 def test_a_job_that_does_not_fit_fails(check, lab, change, phrase):
     lab.server.tool("read_log", None, inputSchema=takes(job_id="string", offset="integer"))
+    lab.server.tool("stop_board", None, inputSchema=takes(board="string"))
     assert_says(check(upstreams=lab.upstreams(jobs={"flash": FLASH_JOB | change})), 1, phrase)
+
+
+def test_a_result_tool_with_its_own_name_for_the_id_passes_with_a_note(check, lab):
+    lab.server.tool("flash_result", None, inputSchema=takes(run_number="string"))
+    assert_says(check(upstreams=lab.upstreams()), 0, "flash_result is given the job's id as run_number")
+
+
+def test_a_draft_says_where_a_result_tool_would_go(check, lab):
+    assert "# result" not in check(upstream_url=lab.server.url).text
+    del lab.server.tools["flash_result"]
+    report = check(upstream_url=lab.server.url)
+    assert_says(report, 0, '# result = "TOOL"')
+    assert check(**suggested_settings(report)).status == 0
 
 
 def test_a_triplet_is_pointed_out_with_a_job_that_then_passes(check, lab):
@@ -166,6 +181,7 @@ def test_a_locked_tool_with_no_task_leads_to_adapt(check, running):
     assert "adapt" not in check(upstream_url=upstream.url).text
     report = check(upstream_url=upstream.url, lock=["board"])
     assert_says(report, 0, "take a lock but have no task: slow.", f"mcp-task-proxy adapt --url {upstream.url}")
+    assert_says(report, 0, "only starts the work and returns an id, make it a job")
     report = check(upstream_url=upstream.url, lock=["board"], use_tasks=False)
     assert_says(report, 0, "have no task: flash, slow.", "leave use_tasks on")
 

@@ -91,7 +91,7 @@ def test_it_needs_the_same_token_as_a_call(check, start_upstream, start_proxy, c
     upstream = start_upstream(tokens={"hunter2": "alice"} if checked_by == "upstream" else None)
     proxy = start_proxy(upstream, auth_tokens=["hunter2"] if checked_by == "proxy" else None)
 
-    assert_says(check("--through", proxy.url), 1, "HTTP 401", "Send the token of a client")
+    assert_says(check("--through", proxy.url), 1, "(HTTP 401) refuses the request", "Send the token of a client")
     report = check("--through", proxy.url, "--wait", "2.5", "--header", "Authorization: Bearer hunter2")
     assert_says(report, 0, "ok      gateway", "total timeout: none within 2.5 s")
     assert "hunter2" not in report.text

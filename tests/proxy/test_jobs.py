@@ -312,6 +312,16 @@ def test_a_job_that_the_server_denies_has_vanished_and_keeps_the_board(lab, serv
     assert outcome_and_repeat(client.call("flash", SEVEN))[0] == "not_started"
 
 
+@both_upstreams
+@pytest.mark.parametrize(("kind", "sent"), [("integer", 17), ("string", "17")])
+def test_the_result_tool_may_have_its_own_name_for_the_id(lab, serve, kind, sent):
+    answering(lab, "start_flash", '{"job": {"id": 17}}')
+    polls = answering(lab, "flash_status", '{"status": "done"}')
+    reads = answering(lab, "flash_result", "the log", argument="run_number", kind=kind)
+    assert serve()[0].call("flash", SEVEN).text() == "the log"
+    assert (polls, reads) == ([{"job_id": "17"}], [{"run_number": sent}])
+
+
 LABGRID = {"id": "job", "id_argument": None, "state": "state", "succeeded": ["completed"]}
 MESHTASTIC = {"id": "job_id", "id_argument": None}
 ESP = {

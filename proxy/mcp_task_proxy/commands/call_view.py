@@ -30,6 +30,13 @@ def console() -> Console:
     return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
 
 
+def print_unpadded(output: Console, picture: RenderableType) -> None:
+    """Print without the spaces that would make every row of a table as long as its longest."""
+    with output.capture() as capture:
+        output.print(picture)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
+
+
 def listing(calls: Sequence[Summary], total: int, width: int) -> RenderableType:
     rows = [_cells(call) for call in calls]
     used = [heading for heading in _ONLY_IF_USED if any(row[heading] for row in rows)]

@@ -241,7 +241,7 @@ async def _display(frames: AsyncIterator[_Frame], *, as_json: bool, watch: bool)
             if as_json or isinstance(picture, str):
                 print(view.as_json(data) if as_json else picture, flush=True)
             else:
-                console.print(picture)
+                view.print_unpadded(console, picture)
 
 
 async def _frames(store: StoredCalls, look: Callable[[], Awaitable[_Frame]], *, watch: bool) -> AsyncIterator[_Frame]:

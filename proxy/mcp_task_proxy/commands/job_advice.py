@@ -36,10 +36,13 @@ def job_faults(tools: list[Tool], route: Route) -> Iterator[str]:
                 yield f"{where} names {tool_name}, which the server does not list. Is it misspelt?"
             elif role == "start":
                 continue
-            elif not tool.takes(job.id_parameter):
+            elif not tool.takes(argument := job.id_parameter_of(tool_name, tool.required_arguments)):
                 required = " or ".join(tool.required_arguments) or "the argument that takes the job's id"
-                yield f"{where}: {tool_name} has no argument {job.id_parameter}. Set id_argument to {required}."
-            elif others := [each for each in tool.required_arguments if each != job.id_parameter]:
+                remedy = f"Set id_argument to {required}."
+                if role != "status":
+                    remedy = f"It must take the id by the same name as {job.status}. If it cannot, leave {role} out."
+                yield f"{where}: {tool_name} has no argument {argument}. {remedy}"
+            elif others := [each for each in tool.required_arguments if each != argument]:
                 yield f"{where}: {tool_name} also needs {' and '.join(others)}, but is given only the job's id."
 
 
@@ -47,6 +50,9 @@ def job_notes(tools: list[Tool], route: Route) -> Iterator[str]:
     for tool in tools:
         if tool.name in route.jobs and not route.job_started_by(tool.name):
             yield f"The job {tool.name} hides the server's own tool of that name."
+        for job in (job for job in route.jobs.values() if job.result == tool.name):
+            if (argument := job.id_parameter_of(tool.name, tool.required_arguments)) != job.id_parameter:
+                yield f"{tool.name} is given the job's id as {argument}, its only required argument. Is that right?"
     if triplets := [each for each in _triplets(tools) if not route.job_started_by(each.start.name)]:
         starts = name_list([each.start for each in triplets])
         yield f"These tools seem only to start an operation, which the model must then poll: {starts}."
@@ -130,7 +136,10 @@ def _as_settings(triplets: list[_Triplet], tools: list[Tool], route: Route) -> I
             name = triplet.start.name
         taken.add(name)
         yield f"[upstreams.{_key(route.name)}.jobs.{_key(name)}]"
-        yield from (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in _draft(triplet, tools).items())
+        for key, value in (draft := _draft(triplet, tools)).items():
+            yield f"{key} = {json.dumps(value, ensure_ascii=False)}"
+            if key == "status" and "result" not in draft:
+                yield '# result = "TOOL"  # Name any tool that returns the output, or the last status is the result.'
 
 
 def _draft(triplet: _Triplet, tools: list[Tool]) -> dict[str, object]:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from mcp_task_proxy.translate import legacy_tasks
 from mcp_task_proxy.translate.defaults import resolved
-from mcp_task_proxy.translate.tools import TaskSupport
-from mcp_task_proxy.wire.values import Object, boolean, items, member, members, text
+from mcp_task_proxy.translate.tools import TaskSupport, required_arguments
+from mcp_task_proxy.wire.values import Object, boolean, member, members, text
 
 _MOST_NAMES = 100
 
@@ -22,8 +22,8 @@ class Tool(NamedTuple):
         return text(self.definition.get("description")) or ""
 
     @property
-    def required_arguments(self) -> list[str]:
-        return [text(name) or "" for name in items(member(self.definition.get("inputSchema"), "required"))]
+    def required_arguments(self) -> tuple[str, ...]:
+        return required_arguments(self.definition.get("inputSchema"))
 
     @property
     def is_read_only(self) -> bool:

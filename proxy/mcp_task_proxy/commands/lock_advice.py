@@ -71,6 +71,7 @@ class LockAdvice:
                 yield "To prevent that, leave use_tasks on for them."
             else:
                 yield f"To prevent that, run `{adapt_command(route)}` and make it the upstream."
+            yield "But if a tool only starts the work and returns an id, make it a job (docs/reference/jobs.md)."
         yield from self._locks_that_never_meet()
 
     def _lock_arguments(self, tool: Tool) -> set[str]:

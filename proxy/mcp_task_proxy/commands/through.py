@@ -112,7 +112,9 @@ class _Probe:
             raise _Unmeasurable(f"No answer: {reason}.", "Check the URL, and that the gateway is running.") from None
         with suppress(Malformed, msgspec.ValidationError):
             return msgspec.json.decode(encode(member(parse(body), "result")), type=InUse)
-        raise _Unmeasurable(f"The answer (HTTP {status}) is not the proxy's.", _remedy(status))
+        is_refusal = status in (401, 403)  # The proxy itself may have sent one of these.
+        problem = "refuses the request" if is_refusal else "is not the proxy's"
+        raise _Unmeasurable(f"The answer (HTTP {status}) {problem}.", _remedy(status))
 
     async def _passes(self, size: int) -> bool:
         """Whether a request of just under this size reaches the proxy."""

@@ -1,6 +1,7 @@
 """The settings of a job: a server's start, status and result tools, which the proxy shows to clients as one tool."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Self, TypeAlias
 
@@ -74,8 +75,16 @@ class JobSettings(BaseModel, frozen=True):
 
     @property
     def id_parameter(self) -> str:
-        """The name of the argument in which the job's status, result and cancel tools take its id."""
+        """The name of the argument in which the job's status tool takes its id."""
         return self.id_argument or (self.id[-1] if isinstance(self.id, tuple) else "")
+
+    def id_parameter_of(self, tool: str, required: Sequence[str]) -> str:
+        """The argument in which one of the job's tools takes its id, given the arguments that the tool requires.
+
+        Only the result tool may use a name of its own. A wrong guess for the cancel tool could stop other work.
+        """
+        has_own_name = tool == self.result != self.status and len(required) == 1
+        return required[0] if has_own_name else self.id_parameter
 
     @property
     def follow_up_tools(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from mcp_task_proxy.translate.defaults import defaults
-from mcp_task_proxy.translate.tools import TaskSupport, Traits, number_arguments
+from mcp_task_proxy.translate.tools import TaskSupport, Traits, number_arguments, required_arguments
 from mcp_task_proxy.wire.tasks import RELATED_TASK, Task
 from mcp_task_proxy.wire.values import Json, Object, is_object, items, member, members, text, without
 
@@ -17,7 +17,10 @@ def offers_tasks(capabilities: Json) -> bool:
 def traits(tool: Object) -> Traits:
     schema = tool.get("inputSchema")
     return Traits(
-        defaults=defaults(schema), task_support=_task_support(tool), number_arguments=number_arguments(schema)
+        defaults=defaults(schema),
+        task_support=_task_support(tool),
+        number_arguments=number_arguments(schema),
+        required_arguments=required_arguments(schema),
     )
 
 

@@ -56,6 +56,7 @@ class Traits(NamedTuple):
 
     The proxy stores the id of a server's background job as text, and must send it to such an argument as a number.
     """
+    required_arguments: tuple[str, ...] = ()
 
     def headers_for(self, arguments: Json) -> headers.Headers:
         mirrored = {}
@@ -85,12 +86,17 @@ def traits(tool: Object) -> Traits:
         wraps_output=_needs_wrapping(tool.get("outputSchema")),
         defaults=defaults(tool.get("inputSchema")),
         number_arguments=number_arguments(tool.get("inputSchema")),
+        required_arguments=required_arguments(tool.get("inputSchema")),
     )
 
 
 def number_arguments(input_schema: Json) -> tuple[str, ...]:
     properties = members(member(input_schema, "properties"))
     return tuple(name for name, schema in properties.items() if text(member(schema, "type")) in ("integer", "number"))
+
+
+def required_arguments(input_schema: Json) -> tuple[str, ...]:
+    return tuple(text(name) or "" for name in items(member(input_schema, "required")))
 
 
 def _annotated(node: Json, path: tuple[str, ...] | None) -> Iterator[tuple[Object, tuple[str, ...] | None]]:

@@ -125,12 +125,12 @@ class JobDriver:
 
         The id is sent as a number if the tool's schema asks for one.
         """
-        job_id: str | Raw = link.call.task_id
-        if _INTEGER.fullmatch(link.call.task_id):
-            traits = await self._carrier.traits_of(link, tool)
-            if traits and job.id_parameter in traits.number_arguments:
-                job_id = Raw(link.call.task_id)
-        answer = await self._carrier.call_tool(link, tool, {job.id_parameter: job_id})
+        job_id, traits = link.call.task_id, Traits()
+        if (is_integer := _INTEGER.fullmatch(job_id)) or tool == job.result:
+            traits = await self._carrier.traits_of(link, tool) or traits
+        name = job.id_parameter_of(tool, traits.required_arguments)
+        as_number = is_integer and name in traits.number_arguments
+        answer = await self._carrier.call_tool(link, tool, {name: Raw(job_id) if as_number else job_id})
         if answer.status in _TRY_LATER:  # A gateway's error, even in JSON-RPC, must not pass for the tool's answer.
             problem = f"{tool} got HTTP {answer.status}: {jobs.excerpt(answer.body)}"
             raise Unanswered(problem, HttpAnswer(answer.status, answer.headers))
