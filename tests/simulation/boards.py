@@ -55,8 +55,9 @@ def first_come_first_served(world, requests):
     for earlier, later in combinations(requests if world.settings.lock_wait_seconds else (), 2):
         for run in later.executions:
             arrived_at = history.alike(later)[0].sent_at
-            is_known = known_at(run.process, earlier.posts[0].process, _queued_at(earlier)) if earlier.posts else inf
-            came_first = is_known < history.turn_began_after(run) + 0.5 and _queued_at(earlier) < arrived_at
+            is_known = known_at(run.process, earlier.posts[0].process, _admitted_at(earlier)) if earlier.posts else inf
+            turn_taken_by = min(history.turn_began_after(run) + 0.5, run.started_at)
+            came_first = is_known < turn_taken_by and _queued_at(earlier) < arrived_at
             if came_first and _waited_until(earlier) > run.started_at + 0.5 and not _may_have_reservation(run):
                 yield "queue jumped", f"{run} began while {earlier} waited", excuse(locks.JUMPED, earlier, run)
 
@@ -155,6 +156,12 @@ _DELAYS = (*history.NO_WRITES, Fault.STORE_SLOW, Fault.KILLED, Fault.TERMINATED)
 
 def _queued_at(request):
     return request.posts[0].taken_at + _CLOCK_ERROR_SECONDS if request.posts else inf
+
+
+def _admitted_at(request):
+    """By when a request's process has asked the store all that it must before it queues the call."""
+    post = request.posts[0]
+    return min(post.began_at, post.taken_at + _ROUND_TRIPS * 2 * request.world.database.latency)
 
 
 def _took_its_turn_at(request):
