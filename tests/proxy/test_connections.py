@@ -205,15 +205,16 @@ def test_silence_half_a_head_and_half_a_body_are_closed_but_an_idle_connection_i
     assert answer(line)[0] == 200
 
 
-def test_an_idle_connection_is_closed_in_the_end_but_never_while_it_has_a_request(tmp_path, upstream):
+@pytest.mark.parametrize("late_body", [b"", b"{}"], ids=["plain", "after a body that outlasted its response"])
+def test_an_idle_connection_is_closed_in_the_end_but_never_while_it_has_a_request(tmp_path, upstream, late_body):
     hasty = f"from mcp_task_proxy.commands import serve; serve._IDLE_CONNECTION_SECONDS = {WAIT}"
     proxy = PreparedProxy(tmp_path, hasty, upstream_url=upstream.url)
     head, body = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n", b"{}"
     try:
         with dial(proxy.start()) as busy, dial(proxy) as idle:
-            busy.sendall(HEALTH + b"\r\n")
+            busy.sendall(HEALTH + b"Content-Length: %d\r\n\r\n" % len(late_body))
             answer(busy)
-            busy.sendall(head)
+            busy.sendall(late_body + head)
             for _ in range(2):
                 idle.sendall(HEALTH + b"\r\n")
                 answer(idle)

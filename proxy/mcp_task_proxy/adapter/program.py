@@ -33,7 +33,7 @@ async def run(supervisor: Supervisor, settings: Settings, listener: socket.socke
     calls, changes = Calls(supervisor), Changes(supervisor)
     tokens = [token.get_secret_value() for token in settings.auth_tokens]
     app = BrowserGuard(HttpApp(Endpoint(supervisor, calls, changes).handle, tokens), settings, ThrottledLog())
-    http = _HttpServer(server_config(app, http=Connection, backlog=BACKLOG))
+    http = _HttpServer(server_config(app, http=_PatientConnection, backlog=BACKLOG))
 
     async def serve() -> None:
         await supervisor.connected(seconds=None)
@@ -83,6 +83,15 @@ async def _wait_to_stop(calls: Calls) -> bool:
             reported = left
         await asyncio.sleep(_DRAIN_CHECK_SECONDS)
     return True
+
+
+class _PatientConnection(Connection):
+    """Waits for a client that stops reading, as a proxy does while it has no memory for a result.
+
+    The adapter keeps only the results of tasks, so dropping the connection could lose the result.
+    """
+
+    drops_stalled_reader = False
 
 
 class _HttpServer(uvicorn.Server):

@@ -53,6 +53,8 @@ class _HeadWithBody:
 
 
 class Connection(HttpToolsProtocol):
+    drops_stalled_reader = True
+
     __slots__ = (
         "_half_closes",
         "_head_room",
@@ -115,6 +117,7 @@ class Connection(HttpToolsProtocol):
         return None
 
     def on_message_begin(self) -> None:
+        self._idle_until = None  # The same read may have ended the last request, and so begun the idle time.
         self._expect_request()
         # A client sends its next request only once it has read the last response, so report that one as received.
         self._settle_receipt(None)
@@ -240,8 +243,9 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._write_wait = limits.STALLED_READER_SECONDS
-        self._schedule_check()
+        if self.drops_stalled_reader:
+            self._write_wait = limits.STALLED_READER_SECONDS
+            self._schedule_check()
 
     def resume_writing(self) -> None:
         super().resume_writing()
