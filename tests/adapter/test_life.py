@@ -1,13 +1,16 @@
 """How `adapt` starts, stops, and outlives its server."""
 
 import os
+import pwd
 import signal
+import socket
 import subprocess
 import sys
 
 import psutil
 import pytest
 
+from mcp_task_proxy.adapter import pid_file
 from tests.support import PROXY_COMMAND, child_environment, text_of, wait_until
 from tests.support.adapters import STDIO_SERVER, Adapter
 
@@ -131,6 +134,35 @@ def test_a_state_folder_that_cannot_be_written_costs_only_a_warning(start_adapte
     adapter = start_adapter(env={"XDG_STATE_HOME": os.devnull})
     assert task_client(adapter).text("echo") == "{}"
     assert "cannot keep a pid file" in adapter.log
+
+
+def test_a_pid_file_that_cannot_be_removed_costs_no_result(start_adapter, task_client, board):
+    adapter = start_adapter()
+    client = task_client(adapter)
+    task_id = client.start("flash", board=board)
+    adapter.finish(board)
+    client.settled(task_id)
+    [path] = adapter.folder.rglob("*.pid")
+    path.unlink()
+    path.mkdir()  # Even root cannot unlink a folder, as on a file system that has turned read-only.
+    client.outcome("crash")
+    assert client.text("echo") == "{}"
+    assert client.task(task_id)["status"] == "completed"
+
+
+def test_a_user_with_no_home_folder_gets_no_pid_file(monkeypatch):
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert pid_file.path_for("127.0.0.1", 8000) is None
+
+
+def test_machines_that_share_a_home_folder_do_not_share_a_pid_file(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with pid_file.locked(pid_file.path_for("127.0.0.1", 8000)) as first:
+        monkeypatch.setattr(socket, "gethostname", lambda: "another-bench")
+        with pid_file.locked(pid_file.path_for("127.0.0.1", 8000)) as second:
+            assert first and second
 
 
 def test_a_signal_during_the_handshake_stops_the_server(launch):

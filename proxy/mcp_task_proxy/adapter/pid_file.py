@@ -4,11 +4,12 @@ That server is left to run, since it may be in the middle of a flash. A second o
 """
 
 import fcntl
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging import WARNING
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from platformdirs import user_state_path
 
@@ -18,7 +19,12 @@ from mcp_task_proxy.logs import log
 
 def path_for(host: str, port: int) -> Path | None:
     """The pid file of the adapter at this address. Port 0, which means any free port, identifies no adapter."""
-    return user_state_path("mcp-task-proxy", appauthor=False) / f"adapt-{host}-{port}.pid" if port else None
+    name = f"adapt-{socket.gethostname()}-{host}-{port}.pid"  # Several machines may share one home folder.
+    try:
+        return user_state_path("mcp-task-proxy", appauthor=False) / name if port else None
+    except RuntimeError:
+        _warn(reason="the user has no home folder")
+        return None
 
 
 @contextmanager
@@ -33,7 +39,8 @@ def locked(path: Path | None) -> Iterator[TextIO | None]:
     finally:
         if path and file:
             # The file is removed, since a daemon that the server started, such as adb, may have inherited the lock.
-            path.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.unlink()
             file.close()
 
 
@@ -53,6 +60,10 @@ def _open_locked(path: Path) -> TextIO | None:
                 f"the server of an adapter that was killed is still running (process group {path.read_text().strip()})"
                 f": let it finish or end it. If only a daemon that it started is left, delete {path}"
             ) from None
-        event = "cannot keep a pid file, so a server that outlives a killed adapter will go unnoticed"
-        log(WARNING, event, path=path, reason=error.strerror, remedy="set XDG_STATE_HOME to a writable folder")
+        _warn(path=path, reason=error.strerror)
         return None
+
+
+def _warn(**fields: Any) -> None:
+    event = "cannot keep a pid file, so a server that outlives a killed adapter will go unnoticed"
+    log(WARNING, event, **fields, remedy="set XDG_STATE_HOME to a writable folder")
