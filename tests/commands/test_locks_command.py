@@ -124,7 +124,25 @@ def test_after_a_forced_release_only_a_new_key_runs_the_call_again(start, upstre
     second_task.complete("second")
     assert second.text() == "second"
     task.complete("first")
-    assert ("first" in client.call("flash", SEVEN, **old_key).text(), upstream.executions) == (True, 2)
+    late = client.call("flash", SEVEN, **old_key)
+    assert ("first" in late.text(), upstream.executions) == (True, 2)
+    assert late.result().get("isError") and outcome_and_repeat(late) == ("superseded", "replays")
+    assert "second" in client.call("flash", SEVEN, **new_key).text()
+
+
+def test_a_retry_joins_the_call_with_its_own_key_although_replay_seconds_cover_another(start, upstream, connect, locks):
+    client = connect(proxy := start(replay_seconds=600))
+    old_key, new_key = ({"headers": {"Idempotency-Key": key}} for key in ("old", "new"))
+    first, task = start_flash(client, upstream, SEVEN, **old_key)
+    locks("release", "7", "--force")
+    second, second_task = start_flash(client, upstream, SEVEN, **new_key)
+    disconnect(second, proxy)
+    task.complete("first")
+    assert first.text() == "first"
+
+    second_task.complete("second")
+    assert "second" in client.call("flash", SEVEN, **new_key).text()
+    assert "second" in client.call("flash", SEVEN).text()
 
 
 def test_a_forced_release_ends_a_job_whose_server_answers_only_errors(

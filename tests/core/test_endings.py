@@ -104,6 +104,18 @@ def test_a_failed_cancel_counts_only_if_the_server_itself_answered(fate, status,
     assert reached_server(Failure(fate, "words", status)) is counts
 
 
+@pytest.mark.parametrize(("lock", "outcome"), [("board", Outcome.UNKNOWN), ("", None)])
+def test_the_servers_errors_end_a_call_after_the_release_of_a_lock_but_not_of_a_quota(lock, outcome):
+    script, polling = Script(call_fields={"lock": lock, "caller": "ci"}).with_task(), Polling("a", 60, START, START)
+    script.then(on.CredentialsRefused(), on.Released(), on.Claimed("a"))
+    for _ in range(2):
+        script.then(
+            *polling.after_failure(script.call, Failure(Fate.UNANSWERED, "", 200), script.now, early_polls=True)
+        )
+        script.after(10)
+    assert (script.call.released, script.call.outcome) == (True, outcome)
+
+
 def test_an_event_that_the_table_lacks_is_an_error():
     with pytest.raises(KeyError):
         apply(Script().call, on.Event(), START)

@@ -27,6 +27,16 @@ def test_a_twin_runs_and_a_late_repeat_joins():
     assert (verdict(script.after(4)), verdict(script.after(26))) == ("Run", "Join")
 
 
+@pytest.mark.parametrize(("lock", "expected"), [("board", "Run"), ("", "Join")])
+def test_a_new_key_runs_after_the_release_of_a_lock_but_not_of_a_quota(lock, expected):
+    script = Script(call_fields={"lock": lock, "caller": "ci"}, keys={"old": 60}).with_task()
+    script.cut()
+    script.then(on.CredentialsRefused(), on.Released())
+    repeat = Arrival("one", 30, rejoin_after_is_set=False, keys=["new"])
+    assert script.call.released
+    assert type(decide(repeat, [script.call], HERE, script.now)).__name__ == expected
+
+
 def test_a_replica_whose_clock_is_far_behind_does_not_take_a_repeat_for_a_twin():
     assert (verdict(Script().with_task().after(-0.2)), verdict(Script().with_task().after(-60))) == ("Run", "Join")
 

@@ -476,7 +476,7 @@ _ROWS = (
     _Row(on.Queued,             (Phase.QUEUED,),    _hold),
     _Row(on.Adopted,            (Phase.QUEUED,),    _lose_sender),
     _Row(on.Locked,             _UNFINISHED,        _lock),
-    _Row(on.Superseded,         (Phase.FINISHED,),  _supersede),
+    _Row(on.Superseded,         _ANY,               _supersede),
     _Row(on.Claimed,            (Phase.POLLING,),   _claim),
 
     _Row(on.TurnTaken,          (Phase.QUEUED,),    _take_turn,     upstream_side=True),

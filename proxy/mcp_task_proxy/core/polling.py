@@ -70,9 +70,9 @@ class Polling:
             return self._park()
         if not self.failures:
             self.failing_since = now
-        # A release says that the operation is over. If the server answers but cannot say how it ended, it has probably
-        # forgotten the task, and more polls would only keep the call's clients waiting.
-        if call.released and reached_server(failure) and now >= self.failing_since + VANISH_SECONDS:
+        # A lock's release says that the operation is over. If the server answers but cannot say how it ended, it has
+        # probably forgotten the task, and more polls would only keep the call's clients waiting.
+        if call.lock and call.released and reached_server(failure) and now >= self.failing_since + VANISH_SECONDS:
             why = f"its lock was released, and the upstream cannot say how it ended: {failure.detail}"
             return [on.Ended(Outcome.UNKNOWN, why, unread_answer=failure.unread_answer)]
         self.throttled |= failure.status == 429

@@ -438,8 +438,10 @@ class Call(Struct, omit_defaults=True):
         """Whether a retry could still fetch this call's result, which a later call on its board would make outdated.
 
         That includes a result that counts as delivered, since a timeout or a reset may yet show that it was missed.
+        It also includes a result that has yet to come, if the call's lock has been released.
         """
-        return bool(self.lock) and not self.superseded and self.outcome is Outcome.COMPLETED
+        may_have_result = self.outcome is Outcome.COMPLETED or (self.released and not self.outcome)
+        return bool(self.lock) and not self.superseded and may_have_result
 
     @property
     def reserved_until(self) -> float:

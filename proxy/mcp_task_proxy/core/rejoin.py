@@ -44,6 +44,11 @@ class Arrival(NamedTuple):
     asked_at: float = inf
     keys: Collection[str] = ()
 
+    @property
+    def sent_keys(self) -> list[str]:
+        """The digests of the idempotency keys that the client itself sent."""
+        return [key for key in self.keys if not key.startswith(REPLAY_PREFIX)]
+
     @classmethod
     def of(cls, ticket: Ticket, caller: Caller, earlier: Iterable[Call], policy: Policy, deadlines: Deadlines) -> Self:
         """Describe the request that `ticket` stands for. `earlier` are the calls that it might repeat."""
@@ -139,7 +144,9 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
     """
     earlier = [call for call in earlier if not _starts_afresh(call, arrival)]
     if keyed := [call for call in earlier if _has_its_key(call, arrival, now)]:
-        return Join(keyed)
+        # After a lock's release, `replay_seconds` can cover two runs. The request gets the one that has the client's
+        # own key, or else the one that is not out of date.
+        return Join(sorted(keyed, key=lambda call: (call.keys.keys().isdisjoint(arrival.sent_keys), call.superseded)))
     joinable = [call for call in earlier if _is_joinable(call, arrival, view, now)]
     if not joinable:
         return Run()
@@ -202,9 +209,8 @@ def _starts_afresh(call: Call, arrival: Arrival) -> bool:
 
     The release says that the call's operation is over, and the new key says that the client wants another.
     """
-    is_written_off = (call.released or call.freed) and (call.in_doubt or not call.outcome)
-    sent_keys = [key for key in arrival.keys if not key.startswith(REPLAY_PREFIX)]
-    return bool(is_written_off and sent_keys) and call.keys.keys().isdisjoint(sent_keys)
+    is_written_off = call.lock and (call.released or call.freed) and (call.in_doubt or not call.outcome)
+    return bool(is_written_off and arrival.sent_keys) and call.keys.keys().isdisjoint(arrival.sent_keys)
 
 
 def _has_its_key(call: Call, arrival: Arrival, now: float) -> bool:
