@@ -52,7 +52,7 @@ class RouteTable:
         transport: Transport | None,
     ) -> None:
         self._service, self._sessions, self._open_replies = service, sessions, open_replies
-        service.repository.observers.append(partial(end_calls_with_reused_id, service.repository))
+        service.repository.on_task_created.append(partial(end_calls_with_reused_id, service.repository))
         self._metrics, self._transport = metrics, transport
         self._wanted: dict[str, _Mount] = {}
         """The upstreams that the current settings name, by path."""

@@ -6,13 +6,13 @@ from mcp_task_proxy.runtime.live import LiveCall
 from mcp_task_proxy.runtime.repository import Repository
 
 
-def end_calls_with_reused_id(repository: Repository, live: LiveCall, event: on.Event) -> None:
+def end_calls_with_reused_id(repository: Repository, live: LiveCall) -> None:
     """When a job starts, end any unfinished call that is still polling an older job with the same id.
 
     A job is an operation that a server starts with one tool and reports on with another. The older call would otherwise
     take the new job's result for its own, or cancel the new job.
     """
-    if type(event) is not on.TaskCreated or not live.call.is_job:
+    if not live.call.is_job:
         return
     for other in list(repository.calls.values()):
         if other.call.task_id == live.call.task_id and other is not live and _share_ids(live, other):

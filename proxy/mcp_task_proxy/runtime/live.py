@@ -46,6 +46,7 @@ class LiveCall(Struct, eq=False):
     call: Call
     """The call's record. Merging in another replica's changes replaces the object, so reread it after each `await`."""
     driver: Driver
+    upstream: Upstream
     on_event: Callable[["LiveCall", on.Event], None]
     version: str = ""
     """The version of the store's entry that this replica last read or wrote. The next write must replace that one."""
@@ -96,10 +97,6 @@ class LiveCall(Struct, eq=False):
     def __repr__(self) -> str:
         """Name only the call, since the other fields hold credentials."""
         return f"<LiveCall {self.call.id}>"
-
-    @property
-    def upstream(self) -> Upstream:
-        return self.driver.upstream
 
     def apply(self, event: on.Event) -> None:
         self.on_event(self, event)

@@ -33,10 +33,6 @@ class SlowTools:
         if call.method == TOOL_CALL and self._until.get(key, 0) < until - _RENEW_SECONDS:
             self._save(key, until)
 
-    def observe(self, live: LiveCall, event: on.Event) -> None:
-        if type(event) is on.TaskCreated:
-            self.remember(live.call)
-
     async def take_in(self, changes: Changes) -> None:
         store = self._buffer.store
         for key, until in list(self._until.items()) if changes.lost else ():

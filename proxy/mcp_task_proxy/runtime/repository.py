@@ -65,6 +65,7 @@ class Repository:
         A stored call whose driver is not here is ignored, since it belongs to a proxy with other settings.
         """
         self.observers: list[Observer] = []
+        self.on_task_created: list[Callable[[LiveCall], None]] = []
         self.on_change: Callable[[LiveCall], None] = lambda live: None
         self.on_lock_change: Callable[[Call], None] = lambda call: None
         """This is called after every change to a call that has a lock or waits for one."""
@@ -75,7 +76,7 @@ class Repository:
 
     def new(self, call: Call, driver: Driver) -> LiveCall:
         """Wrap a record so that events can be applied to it. The repository keeps it only after `add`."""
-        return LiveCall(call, driver, self._on_event)
+        return LiveCall(call, driver, driver.upstream, self._on_event)
 
     def add(self, live: LiveCall) -> None:
         self.calls[live.call.id] = live
@@ -170,6 +171,9 @@ class Repository:
             self._changed(live, reindex=live.call.held or type(event) is on.Attached)
 
     def _observe(self, live: LiveCall, event: on.Event) -> None:
+        if type(event) is on.TaskCreated:
+            for callback in self.on_task_created:
+                callback(live)
         for observer in self.observers:
             observer(live, event)
 

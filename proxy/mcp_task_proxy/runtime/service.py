@@ -72,7 +72,7 @@ class CallService:
         self._admission = Admission(
             store, repository, feed, repeats, self.locks, self._slow_tools, self.supervisor, self.deadlines, clock
         )
-        repository.observers.append(self._slow_tools.observe)
+        repository.on_task_created.append(lambda live: self._slow_tools.remember(live.call))
         feed.readers += [repository.take_in, self.locks.take_in, self._slow_tools.take_in]
 
     # These methods handle a new request.

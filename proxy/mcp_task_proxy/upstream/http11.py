@@ -128,20 +128,13 @@ class Response:
         self._read_timeout = read_timeout
         self._chunks: list[bytes] = []
         self._parser = ResponseParser(self._chunks.append)
+        self.status, self.headers = 0, self._parser.headers
         self.is_flowing = False
         """Whether a long body is being consumed steadily: the consumer took a large chunk, and came back for more."""
         self._unread = self._last_chunk_bytes = 0
         self._closed = False
         self._error: Exception | None = None
         self._arrival: asyncio.Future[None] | None = None
-
-    @property
-    def status(self) -> int:
-        return self._parser.status
-
-    @property
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        return self._parser.headers
 
     async def with_head(self) -> Self:
         """Wait for the head, and close the response if none comes."""
@@ -151,6 +144,7 @@ class Response:
         except BaseException:
             self.close()
             raise
+        self.status = self._parser.status
         return self
 
     def __aiter__(self) -> Self:
