@@ -322,6 +322,19 @@ def test_the_result_tool_may_have_its_own_name_for_the_id(lab, serve, kind, sent
     assert (polls, reads) == ([{"job_id": "17"}], [{"run_number": sent}])
 
 
+@both_upstreams
+def test_a_result_is_not_lost_because_the_tools_could_not_be_listed_at_first(lab, serve):
+    def read(request):
+        return "the log" if "run_number" in request.arguments else request.error(-32602, "run_number is required")
+
+    answering(lab, "start_flash", '{"job": {"id": "a"}}')
+    answering(lab, "flash_status", '{"status": "done"}')
+    lab.server.tool("flash_result", read, inputSchema=takes(run_number="string"))
+    client, _ = serve()
+    lab.server.intercept("tools/list", lambda request: request.error(-32603, "busy"))
+    assert client.call("flash", SEVEN).text() == "the log"
+
+
 LABGRID = {"id": "job", "id_argument": None, "state": "state", "succeeded": ["completed"]}
 MESHTASTIC = {"id": "job_id", "id_argument": None}
 ESP = {

@@ -32,7 +32,7 @@ _INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")
 class ToolDriver(Driver, Protocol):
     """A `Driver` that can also call the tools that give a started job's status or result, or cancel the job."""
 
-    async def traits_of(self, link: Link, tool: str) -> Traits | None:
+    async def traits_of(self, link: Link, tool: str, *, fresh: bool = False) -> Traits | None:
         """What the proxy needs from the tool's definition, as `tools/list` shows it to this call's caller."""
 
     async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
@@ -138,6 +138,14 @@ class JobDriver:
             raise Unanswered(f"{tool} answered with a task or a question, and a job's tools must answer plainly")
         return answer.body
 
+    async def _fetch_result(self, link: Link, job: JobSettings, tool: str) -> Object:
+        was_listed = await self._carrier.traits_of(link, tool) is not None
+        fetched = await self._call(link, job, tool)
+        # Without the tool's definition, the name and type of its argument were a guess, which may be why it failed.
+        if not was_listed and jobs.is_failure(fetched) and await self._carrier.traits_of(link, tool, fresh=True):
+            return await self._call(link, job, tool)
+        return fetched
+
     async def _ending(self, link: Link, job: JobSettings, state: str, message: str, status: Object) -> Task:
         if self._starts:
             # A restarted server may have reused this job's id for a new job, and then this final status is the new
@@ -146,7 +154,7 @@ class JobDriver:
             await asyncio.wait(self._starts, timeout=_STARTS_SECONDS)
         if link.call.cancel_sent and job.cancel and not job.has_succeeded(state):
             return Task(link.call.task_id, "cancelled", message)
-        fetched = await self._call(link, job, job.result) if job.result else None
+        fetched = await self._fetch_result(link, job, job.result) if job.result else None
         result = jobs.final_result(job, state, status, fetched)
         return Task(link.call.task_id, "completed", message, body={"result": result})
 

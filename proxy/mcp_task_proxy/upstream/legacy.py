@@ -55,9 +55,9 @@ class LegacyDriver:
         list_tools = partial(LegacySession(self.upstream, lambda: headers).request, "tools/list")
         return await self._catalog.traits(tool, _viewer(caller), list_tools, fresh=fresh, patience=patience)
 
-    async def traits_of(self, link: Link, tool: str) -> Traits | None:
+    async def traits_of(self, link: Link, tool: str, *, fresh: bool = False) -> Traits | None:
         list_tools = partial(self._session(link).request, "tools/list")
-        return await self._catalog.traits(tool, _viewer(link.caller), list_tools)
+        return await self._catalog.traits(tool, _viewer(link.caller), list_tools, fresh=fresh)
 
     async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
         params = {"name": tool, "arguments": arguments}

@@ -43,8 +43,8 @@ class ModernDriver:
         meta = outgoing.request.params["_meta"]
         return await self._look_up(tool, caller, {key: meta[key] for key in ENVELOPE if key in meta}, patience=patience)
 
-    async def traits_of(self, link: Link, tool: str) -> Traits | None:
-        return await self._look_up(tool, link.caller, link.call.envelope)
+    async def traits_of(self, link: Link, tool: str, *, fresh: bool = False) -> Traits | None:
+        return await self._look_up(tool, link.caller, link.call.envelope, fresh=fresh)
 
     async def call_tool(self, link: Link, tool: str, arguments: Object) -> Answer:
         mirrored = (await self.traits_of(link, tool) or ORDINARY).headers_for(arguments)
