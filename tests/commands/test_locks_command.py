@@ -145,6 +145,18 @@ def test_a_retry_joins_the_call_with_its_own_key_although_replay_seconds_cover_a
     assert "second" in client.call("flash", SEVEN).text()
 
 
+def test_a_late_result_is_out_of_date_if_one_of_its_boards_was_released_and_used(start, upstream, connect, locks):
+    client, both = connect(proxy := start()), {"board": [7, 8]}
+    first, task = start_flash(client, upstream, both)
+    disconnect(first, proxy)
+    locks("release", "7", "--force")
+    second, second_task = start_flash(client, upstream, SEVEN)
+    second_task.complete("second")
+    assert second.text() == "second"
+    task.complete("first")
+    assert outcome_and_repeat(client.call("flash", both)) == ("superseded", "runs_again")
+
+
 def test_a_forced_release_ends_a_job_whose_server_answers_only_errors(
     start, upstream, connect, locks, listed, capsys, tmp_path
 ):
