@@ -11,8 +11,14 @@ import psutil
 import pytest
 
 from mcp_task_proxy.adapter import pid_file
-from tests.support import PROXY_COMMAND, child_environment, text_of, wait_until
+from mcp_task_proxy.spec import CLIENT_CAPABILITIES_META_KEY
+from mcp_task_proxy.translate.handshake import envelope
+from mcp_task_proxy.wire.values import encode
+from tests.support import MODERN, PROXY_COMMAND, child_environment, text_of, wait_until
 from tests.support.adapters import STDIO_SERVER, Adapter
+from tests.support.environment import LOOPBACK
+
+TAKES_TASKS = envelope({}) | {CLIENT_CAPABILITIES_META_KEY: {"extensions": {"io.modelcontextprotocol/tasks": {}}}}
 
 
 def is_gone(pid):
@@ -95,6 +101,29 @@ def test_a_signal_waits_for_a_running_call_and_for_its_result_to_be_fetched(star
     assert text_of(client.task(task_id)["result"]) == f"Flashed {board}"
     assert adapter.wait() == 0
     assert is_gone(child_of(adapter))
+
+
+def test_a_poll_that_hangs_up_has_not_fetched_the_result(start_adapter, task_client, board):
+    adapter = start_adapter()
+    client = task_client(adapter)
+    task_id = client.start("flash", board=board)
+    adapter.finish(board)
+    adapter.wait_for_log("call ended")
+    body = encode(
+        {"jsonrpc": "2.0", "id": 1, "method": "tasks/get", "params": {"taskId": task_id, "_meta": TAKES_TASKS}}
+    )
+    head = (
+        f"POST /mcp HTTP/1.1\r\nhost: {LOOPBACK}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n"
+        f"mcp-protocol-version: {MODERN}\r\nmcp-method: tasks/get\r\nmcp-name: {task_id}\r\n\r\n"
+    )
+    with adapter.paused(), socket.create_connection((LOOPBACK, adapter.port)) as poll:
+        poll.sendall(head.encode() + body)
+    client.text("echo")
+    adapter.terminate()
+
+    adapter.wait_for_log("running_calls=0 unfetched_results=1")
+    assert text_of(client.task(task_id)["result"]) == f"Flashed {board}"
+    assert adapter.wait() == 0
 
 
 def test_a_second_signal_does_not_wait_and_leaves_no_process(start_adapter, task_client, board):

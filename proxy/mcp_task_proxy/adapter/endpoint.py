@@ -117,9 +117,10 @@ class Endpoint:
         elif call is None:
             await _answer(reply, request, jsonrpc.error(INVALID_PARAMS, "Unknown task"))
         elif request.method == "tasks/get":
-            had_ended = call.ended
-            await _answer(reply, request, {"result": _task(call) | _details(call)})
-            if had_ended:
+            answer = jsonrpc.response(request.id, {"result": _complete(_task(call) | _details(call))})
+            if not call.ended:
+                await reply.finish(answer)
+            elif await reply.deliver(answer):
                 self._calls.note_fetched(call)
         else:
             if request.method == "tasks/cancel":

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any, TypeAlias
 
 from mcp_task_proxy import limits
-from mcp_task_proxy.downstream.asgi_state import ON_HANG_UP
+from mcp_task_proxy.downstream.asgi_state import HAS_HUNG_UP, ON_HANG_UP
 from mcp_task_proxy.errors import Malformed
 from mcp_task_proxy.logs import ThrottledLog
 from mcp_task_proxy.wire import headers, jsonrpc, sse
@@ -31,6 +31,7 @@ class Reply:
         """Whether the client has hung up. It is always False before the first `wait`, which starts the watching."""
         self._receive, self._send, self._takes_stream = receive, send, takes_stream
         self._call_on_hang_up: Callable[[Callable[[], None]], bool] = scope["state"][ON_HANG_UP]
+        self._has_hung_up: Callable[[], bool] = scope["state"][HAS_HUNG_UP]
         self._is_stream = self._is_watching = False
         self._disconnect: asyncio.Future[_Message] | None = None
 
@@ -64,6 +65,19 @@ class Reply:
             await self._end(_event(message))
         else:
             await self.whole(status, encode(message), {"content-type": headers.JSON})
+
+    async def deliver(self, message: Object) -> bool:
+        """Answer with plain JSON, and return whether the client was still connected when all of it had been written.
+
+        A final newline is held back until then, so that a client cannot have closed simply because it was done.
+        """
+        body = encode(message)
+        await self._begin(200, {"content-type": headers.JSON, "content-length": str(len(body) + 1)})
+        for data in (body, b""):  # The empty write waits for the buffer to drain.
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        is_connected = not self._has_hung_up()
+        await self._end(b"\n")
+        return is_connected
 
     async def whole(self, status: int, body: bytes, fields: Headers) -> None:
         await self._begin(status, fields | {"content-length": str(len(body))})
