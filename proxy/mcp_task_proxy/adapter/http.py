@@ -36,7 +36,10 @@ class Reply:
         self._disconnect: asyncio.Future[_Message] | None = None
 
     async def wait(self, changed: asyncio.Event, seconds: float = inf) -> None:
-        """Wait until the event is set, the client hangs up or `seconds` pass, or else send a keepalive in time."""
+        """Wait until `changed` is set, the client hangs up or `seconds` pass.
+
+        If a keepalive falls due first, this sends it and returns early.
+        """
         if not self._is_watching:
             self._watch(changed)
         try:
@@ -67,13 +70,16 @@ class Reply:
             await self.whole(status, encode(message), {"content-type": headers.JSON})
 
     async def deliver(self, message: Object) -> bool:
-        """Answer with plain JSON, and return whether the client was still connected when all of it had been written.
+        """Answer with plain JSON, and return whether the client was still connected when the JSON had been written.
 
-        A final newline is held back until then, so that a client cannot have closed simply because it was done.
+        A client may hang up as soon as it has the whole body, which would look like a lost answer. So the body ends
+        with a newline, which is sent only after the connection has been checked.
         """
         body = encode(message)
         await self._begin(200, {"content-type": headers.JSON, "content-length": str(len(body) + 1)})
-        for data in (body, b""):  # The empty write waits for the buffer to drain.
+        # The server makes each write wait until its buffer has drained, so the empty write waits for the body to go
+        # out.
+        for data in (body, b""):
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
         is_connected = not self._has_hung_up()
         await self._end(b"\n")

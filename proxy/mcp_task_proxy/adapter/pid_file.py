@@ -1,6 +1,6 @@
-"""Keeps a new adapter from starting its server while the server of a killed adapter still runs.
+"""Keeps a new adapter from starting its MCP server while the server of a killed adapter still runs.
 
-That server is left to run, since it may be in the middle of a flash. A second one would share its serial port.
+The old server is left to run, since it may be flashing a board. A second server would compete for its serial port.
 """
 
 import fcntl
@@ -18,8 +18,12 @@ from mcp_task_proxy.logs import log
 
 
 def path_for(host: str, port: int) -> Path | None:
-    """The pid file of the adapter at this address. Port 0, which means any free port, identifies no adapter."""
-    name = f"adapt-{socket.gethostname()}-{host}-{port}.pid"  # Several machines may share one home folder.
+    """Return the path of the pid file for the adapter that listens at this address.
+
+    An adapter on port 0 has none, since it gets a different free port each time that it starts.
+    """
+    # The name includes the machine's, because several machines may share one home folder.
+    name = f"adapt-{socket.gethostname()}-{host}-{port}.pid"
     try:
         return user_state_path("mcp-task-proxy", appauthor=False) / name if port else None
     except RuntimeError:
@@ -38,7 +42,8 @@ def locked(path: Path | None) -> Iterator[TextIO | None]:
         yield file
     finally:
         if path and file:
-            # The file is removed, since a daemon that the server started, such as adb, may have inherited the lock.
+            # A daemon that the server started, such as adb, may have inherited the file and would keep it locked.
+            # Removing the file lets the next adapter create and lock a new one.
             with suppress(OSError):
                 path.unlink()
             file.close()

@@ -86,9 +86,10 @@ async def _wait_to_stop(calls: Calls) -> bool:
 
 
 class _PatientConnection(Connection):
-    """Waits for a client that stops reading, as a proxy does while it has no memory for a result.
+    """A connection that stays open when its client stops reading the response.
 
-    The adapter keeps only the results of tasks, so dropping the connection could lose the result.
+    The adapter's client is a proxy, which pauses while it has no memory for a result. Unless the call is a task, the
+    adapter keeps no copy of the result, so dropping the connection would lose it.
     """
 
     drops_stalled_reader = False

@@ -179,8 +179,8 @@ class _Connection:
         denies_session = status == 404 or (status == 400 and "session" in error.message.lower())
         if post.had_session and denies_session and post.was_turned_away:
             return SessionForgotten("the server has forgotten the session")
-        # A modern server sends some of its own errors with HTTP 400 or 404. But a late one with no JSON-RPC error in
-        # its body may be from a gateway, after the tool has run.
+        # A modern server sends some of its own JSON-RPC errors with HTTP 400 or 404. But if such a status comes late
+        # and has no JSON-RPC error in its body, a gateway may have sent it after the tool ran.
         is_own_error = status in (400, 404) and (post.was_turned_away or error.code not in _BARE_STATUS_CODES)
         if is_own_error and self._session.revision == MODERN.name:
             return None

@@ -46,7 +46,8 @@ async def run_command(command: Sequence[str], pid_path: Path | None, session: Se
         log(INFO, "server started", program=command[0], pid=pid)
         try:
             if file:
-                with suppress(OSError):  # A full disk need not stop the server, since only a message uses the pid.
+                # A failed write, as on a full disk, is ignored, since the stored pid is used only in an error message.
+                with suppress(OSError):
                     os.write(file.fileno(), b"%d\n" % pid)
             yield child.send
         finally:

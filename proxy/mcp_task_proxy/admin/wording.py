@@ -58,7 +58,8 @@ def status(call: Summary) -> str:
         return call.status_message
     if call.state == Outcome.COMPLETED or not (words := call.status_message or call.status):
         return ""
-    if call.reason and call.reason.rstrip(".") in words:  # The reason is shown already.
+    # The reason for the call's end is shown separately, so a status that repeats it is left out.
+    if call.reason and call.reason.rstrip(".") in words:
         return ""
     return f"Last seen: {words}" if call.ended_at or call.stalled or call.failing_since else words
 
@@ -78,7 +79,7 @@ def advice(call: Summary) -> str:
 
 
 def how_it_runs(*, are_polls_failing: bool) -> str:
-    """What is known of a call whose lock needs `--force`, as words to follow "The call"."""
+    """Return the words that follow "The call" in the warning that releasing a running call's lock needs `--force`."""
     return "has failing polls, and may still be running" if are_polls_failing else "is still running"
 
 

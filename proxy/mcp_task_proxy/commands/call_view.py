@@ -26,7 +26,7 @@ _TWO_LINES = (("CALL", "AGE"), ("TOOL", "ARGUMENTS"), ("CALLER", "UPSTREAM"), ("
 
 
 def console() -> Console:
-    """Standard output. In a pipe it has no width to fit, so that nothing is cut from a row."""
+    """Return a console for standard output. In a pipe or a file its width is unlimited, so no row is cut short."""
     return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
 
 

@@ -112,7 +112,8 @@ class _Probe:
             raise _Unmeasurable(f"No answer: {reason}.", "Check the URL, and that the gateway is running.") from None
         with suppress(Malformed, msgspec.ValidationError):
             return msgspec.json.decode(encode(member(parse(body), "result")), type=InUse)
-        is_refusal = status in (401, 403)  # The proxy itself may have sent one of these.
+        # A 401 or 403 may come from the proxy itself, so the message must not say that something else answered.
+        is_refusal = status in (401, 403)
         problem = "refuses the request" if is_refusal else "is not the proxy's"
         raise _Unmeasurable(f"The answer (HTTP {status}) {problem}.", _remedy(status))
 

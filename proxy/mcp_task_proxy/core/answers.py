@@ -70,12 +70,16 @@ def after_delivery(call: Call, ticket: Ticket) -> Repeat:
 
 
 def _advice(repeat: Repeat, ticket: Ticket) -> str:
-    """Say what calling again would do. If it would replay the answer, add for how long, and any way round that."""
+    """Return the sentences that tell a client what calling the tool again would do.
+
+    If it would only get the same answer again, they also say how long that lasts, and how to run the tool anew.
+    """
     if repeat is not Repeat.REPLAYS:
         return str(repeat.value)
     seconds = max(ticket.keys.values())
     lasting = f"That lasts for up to {f'{seconds / 3600:g} hours' if seconds > 3600 else f'{seconds:g} s'}."
-    # Under `replay_seconds`, a request with a new key gets the replay too.
+    # With the setting `replay_seconds`, even a request with a new idempotency key gets the stored answer. So the client
+    # is not advised to send a new key.
     if any(key.startswith(REPLAY_PREFIX) and lasts for key, lasts in ticket.keys.items()):
         return f"{repeat.value} {lasting}"
     return f"{repeat.value} {lasting} To run the operation again, check its effects, then send a new idempotency key."

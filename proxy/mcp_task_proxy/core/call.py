@@ -202,7 +202,8 @@ def _answer(call: Call, event: on.Answered, _: float) -> bool:
 def _order_cancel(call: Call, event: on.CancelOrdered, now: float) -> bool:
     if call.cancelled_at and not call.cancel_given_up:
         return False
-    # A second order only makes the proxy try the upstream again. The record still names whoever cancelled first.
+    # If the call was cancelled before, this cancel only makes the proxy try to reach the upstream again. The record
+    # keeps the name of whoever cancelled first.
     if not call.cancelled_at:
         call.cancelled_by_operator, call.cancelling_operator = True, event.operator
     call.cancelled_at = now

@@ -70,8 +70,9 @@ class Polling:
             return self._park()
         if not self.failures:
             self.failing_since = now
-        # A lock's release says that the operation is over. If the server answers but cannot say how it ended, it has
-        # probably forgotten the task, and more polls would only keep the call's clients waiting.
+        # Once an operator has released the call's lock, or the lock has expired, the operation counts as over. If the
+        # server then keeps answering polls with errors, it has probably forgotten the task. So the call ends as
+        # unknown, since more polls would only keep its clients waiting.
         if call.lock and call.released and reached_server(failure) and now >= self.failing_since + VANISH_SECONDS:
             why = f"its lock was released, and the upstream cannot say how it ended: {failure.detail}"
             return [on.Ended(Outcome.UNKNOWN, why, unread_answer=failure.unread_answer)]
@@ -121,7 +122,8 @@ class Polling:
 def reached_server(failure: Failure) -> bool:
     """Whether a poll or a cancel that got a bad answer still reached the MCP server.
 
-    The HTTP status tells: one such as 503 comes from a gateway in front of the server.
+    An MCP server answers with HTTP 200, 400 or 404. Any other status, such as 503, may be from a gateway in front of
+    it.
     """
     return failure.fate in (Fate.UNANSWERED, Fate.OVERSIZED) and failure.status in _SERVERS_OWN_STATUSES
 

@@ -132,7 +132,11 @@ class Ticket(Struct, omit_defaults=True, gc=False):
     keys: dict[str, float] = {}
     """The digests of the request's idempotency keys, each with the seconds for which it stays valid after delivery."""
     pipeline: str = ""
-    """A digest of the caller and the idempotency key that it sent, if any. Unlike `keys`, it leaves out the tool."""
+    """A digest of the caller and the idempotency key that it sent, if any.
+
+    Calls to different tools that share this digest are steps of one sequence, such as flash and then test. A later step
+    does not mark an earlier step's result as out of date.
+    """
     takes_tasks: bool = False
     """The client supports tasks: it is answered with the task's id, and polls by itself."""
     progress_token: str = ""
@@ -194,7 +198,10 @@ class Question(Struct, omit_defaults=True):
     pushed: bool = False
     """A legacy upstream sent this question as a JSON-RPC request, which is relayed unchanged, as is the reply."""
     relayed: bool = False
-    """The session that made the call has had this question on its GET stream, so it is not sent the question again."""
+    """The question has already been passed to the calling client on its session's GET stream.
+
+    It is therefore not sent to that session again on the call's own response.
+    """
     answered: bool = False
     settled: bool = False
     """The upstream has received the client's answer to this question, or has withdrawn the question."""
@@ -360,7 +367,11 @@ class Call(Struct, omit_defaults=True):
     freed: tuple[str, ...] = ()
     """The keys of the boards that an operator has released one by one."""
     superseded: bool = False
-    """A later call has used this call's board, or has taken over the place that this call had in the board's queue."""
+    """A later call has used this call's board, or has taken over this call's place in the board's queue.
+
+    In the first case this call's result is out of date, so a retry gets an error that quotes the result. In the second,
+    the place is no longer kept for a retry.
+    """
     sender_lost: bool = False
     """The replica that was to send this queued call seemed dead. If it only paused, this flag stops it from sending."""
 
@@ -437,8 +448,9 @@ class Call(Struct, omit_defaults=True):
     def may_go_stale(self) -> bool:
         """Whether a retry could still fetch this call's result, which a later call on its board would make outdated.
 
-        That includes a result that counts as delivered, since a timeout or a reset may yet show that it was missed.
-        It also includes a result that has yet to come, if the call's lock has been released.
+        Even a delivered result counts, because the client may turn out to have missed it, and then retries. An
+        unfinished call counts if its lock was released, because another call can then use the board before the result
+        arrives.
         """
         may_have_result = self.outcome is Outcome.COMPLETED or (self.released and not self.outcome)
         return bool(self.lock) and not self.superseded and may_have_result
@@ -483,7 +495,10 @@ class Call(Struct, omit_defaults=True):
 
     @property
     def cancel_given_up(self) -> bool:
-        """Whether a cancel was ordered, and since then the proxy has given up on reaching the upstream."""
+        """Whether the call was cancelled, but the proxy has since given up on reaching the upstream.
+
+        The task may still be running, so an operator is allowed to cancel the call again.
+        """
         return self.phase is Phase.UNREACHABLE and 0 < self.cancelled_at <= self.since
 
     @property

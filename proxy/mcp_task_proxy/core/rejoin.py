@@ -144,8 +144,9 @@ def decide(arrival: Arrival, earlier: Sequence[Call], view: View, now: float) ->
     """
     earlier = [call for call in earlier if not _starts_afresh(call, arrival)]
     if keyed := [call for call in earlier if _has_its_key(call, arrival, now)]:
-        # After a lock's release, `replay_seconds` can cover two runs. The request gets the one that has the client's
-        # own key, or else the one that is not out of date.
+        # Two earlier calls can match if the tool has `replay_seconds` and ran again after the first call's lock was
+        # released. The call with the idempotency key that the client sent is preferred, and then one whose result is
+        # not out of date.
         return Join(sorted(keyed, key=lambda call: (call.keys.keys().isdisjoint(arrival.sent_keys), call.superseded)))
     joinable = [call for call in earlier if _is_joinable(call, arrival, view, now)]
     if not joinable:
@@ -205,9 +206,10 @@ def choose(matches: Mapping[str, Match]) -> str | Run | Refuse:
 
 
 def _starts_afresh(call: Call, arrival: Arrival) -> bool:
-    """Whether the request has a new idempotency key, and the call's board was released with its outcome unknown.
+    """Whether the arriving request should run the tool anew, and not be treated as a retry of `call`.
 
-    The release says that the call's operation is over, and the new key says that the client wants another.
+    That takes two things. The call's lock was released while its outcome was unknown, so its operation counts as over.
+    And the request has a different idempotency key, which shows that the client wants a new run.
     """
     is_written_off = call.lock and (call.released or call.freed) and (call.in_doubt or not call.outcome)
     return bool(is_written_off and arrival.sent_keys) and call.keys.keys().isdisjoint(arrival.sent_keys)

@@ -90,13 +90,17 @@ class Response(Stream):
     findable: bool = False
     """Whether a client's retry is sure to find the call, whichever replica the retry reaches. `committed` sets it."""
     cannot_move: bool = False
-    """The request retries an earlier call, but could not be moved to it. The client is told that nothing started."""
+    """This retry could not be attached to the earlier call, so its client is told that nothing started."""
     fetch_began_at: float = 0
     refetch_at: float = 0
     """After a failure to read the result back from the store or the upstream: the earliest time to try again."""
     answer_bytes: int = 0
     has_other_requests: bool = False
-    """Whether the client's session had other calls waiting when this response's answer turned out to be too large."""
+    """Whether the client was also waiting for other calls when the proxy held this answer back because of its size.
+
+    Some clients can be made to retry and so fetch a large answer, but they drop their session to do so. That would
+    break off their other calls, so the proxy does not ask for such a retry if this is true.
+    """
 
     def committed(self, *, stored: bool, has_peers: bool) -> None:
         """Set `findable` from whether the call was stored.
@@ -226,8 +230,8 @@ def _begin(call: Call, ticket: Ticket, response: Response) -> tuple[Step, ...]:
     begin = Do.BEGIN_EVENTS if _begins_as_events(call, ticket, response) else Do.BEGIN_JSON
     if call.outcome:
         return (begin,)
-    # The response begins without waiting until the call is stored (`COMMIT`), because the upstream's notifications
-    # would pile up meanwhile.
+    # The upstream's notifications are waiting to be passed on, and more would pile up during a write to the store. So
+    # the response begins without waiting until the call is stored (`COMMIT`).
     if response.has_notifications and not call.task_id:
         return Do.HOLD, begin
     # Once the client has the first event's id, it may resume with it, even after this process has crashed. So the call

@@ -117,7 +117,9 @@ class Connection(HttpToolsProtocol):
         return None
 
     def on_message_begin(self) -> None:
-        self._idle_until = None  # The same read may have ended the last request, and so begun the idle time.
+        # The connection is no longer idle. It may have been marked idle just now, if the previous request ended in the
+        # same read from the socket.
+        self._idle_until = None
         self._expect_request()
         # A client sends its next request only once it has read the last response, so report that one as received.
         self._settle_receipt(None)
@@ -154,8 +156,8 @@ class Connection(HttpToolsProtocol):
         if self._offers_upgrade():
             return
         super().on_message_complete()
-        # The response may have been sent before the request's body had all arrived. The rest of the body then ended
-        # the connection's idle time, so begin that again.
+        # The response may have been sent before the request's body had all arrived. The late bytes then stopped the
+        # countdown that closes an idle connection, so the countdown is started again here.
         if self.cycle.response_complete:
             self.on_response_complete()
 

@@ -48,7 +48,7 @@ async def read_body(receive: Receive, received: Headers, share: Share, disk: All
         raise HttpError(415, f"Send the body as {headers.JSON}, uncompressed.")
     message = await receive()
     chunk: bytes = message.get("body", b"")
-    # A small body that comes in one piece needs no reservation, and no collecting.
+    # A small body that arrives in one piece is returned at once, without reserving memory for it.
     if chunk and len(chunk) <= limits.SMALL_BYTES and not message.get("more_body"):
         return chunk
     with closing(ArrivingMessage(share, disk)) as body:

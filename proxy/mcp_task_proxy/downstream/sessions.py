@@ -154,7 +154,8 @@ class Sessions:
         was saved, is saved again instead of being deleted.
         """
         self._grown = False
-        # Finding the surplus sorts every session, and `_busy` visits every call, so first see whether there is work.
+        # Trimming is costly, since it sorts every stored session and visits every call. So it is skipped if a cheap
+        # count shows that the sessions are within the limit.
         if not self._pinned and await self._buffer.store.count(_TAG) <= self._limit:
             return
         surplus = [key.partition(":")[2] for key in await self._buffer.store.find(_TAG, skip=self._limit)]

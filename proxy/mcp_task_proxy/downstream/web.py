@@ -26,9 +26,9 @@ _ANY_PATH = "/{path:path}"
 
 
 class Web(Router):
-    """Finds an app by its exact path, and leaves only the lifespan to Starlette's router.
+    """Routes each HTTP request by looking up its exact path. Starlette's router handles only start-up and shutdown.
 
-    With a Starlette route for each path, a reload would compile thousands of patterns.
+    Starlette compiles a pattern for each of its routes, so reloading the settings could compile thousands of them.
     """
 
     def __init__(

@@ -34,7 +34,8 @@ async def admit(live: LiveCall, caller: Caller, proof: Ticket | None = None, *, 
             raise
         finding = Finding.FORBIDDEN
     except (UpstreamFailure, TimeoutError):
-        # While this request waited, the upstream may have confirmed the same credentials for another one.
+        # The upstream did not answer this check. But meanwhile it may have accepted the same credentials in another
+        # request's check, so the call's record is consulted again.
         is_confirmed = access.by_record(live.call, caller, proof, live.caller) is Access.GRANTED
         finding = Finding.ACCEPTED if is_confirmed else Finding.NO_ANSWER
     return inquiry.verdict(finding)

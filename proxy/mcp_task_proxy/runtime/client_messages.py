@@ -62,7 +62,9 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
     async def close_later() -> None:
         """Keep looking for the cancelled request, which may not have been given a call yet, or not been stored yet."""
         for pause in _RETRY_SECONDS:
-            # A renewed token can be confirmed only once the call has a task, so look again as soon as there is one.
+            # If the client renewed its token after making the call, the proxy must check that the cancel comes from the
+            # same user. It does that by polling the call's task with the new token. So if the call has no task yet,
+            # this pause ends as soon as it gets one.
             if (found := find()) and found[0].phase is Phase.SENDING:
                 live, give_up_at = repository.calls[found[0].id], service.clock.now() + pause
                 while live.call.phase is Phase.SENDING and service.clock.now() < give_up_at:
@@ -74,8 +76,9 @@ async def cancel(service: CallService, upstream: Upstream, caller: Caller, param
 
     if not caller.session:
         return False
-    # A cancel that comes right behind its request is applied the moment that the request has a call, without another
-    # reading of the store. A call that is recorded first is then never sent.
+    # A cancel may arrive while this replica is still creating the call for the cancelled request. The cancel then waits
+    # for that call, and is applied without first reading the store. That can be soon enough to keep the call from being
+    # sent upstream.
     is_current = await service.outlast_admission(wanted, _SEND_SECONDS)
     if await close(service.clock.now() + _SEND_SECONDS, is_current=is_current):
         return True
@@ -132,8 +135,9 @@ async def answer(service: CallService, upstream: Upstream, caller: Caller, respo
             return True
         live = found[0]
         question = next((each for each in live.call.questions if each.ref == ref), None)
-        # A client's error reply cancels the task, which would be wrong if the upstream has withdrawn the question.
-        # While the store is down, only the replica that polls the task can know that, so any other tries again later.
+        # A client's error reply cancels the task, so it must be ignored if the upstream has withdrawn the question.
+        # While the store is down, only the replica that polls the task learns of a withdrawal. Any other replica
+        # therefore returns False, and the reply is tried again later.
         if type(event) is on.Closed and live.call.poller != service.replica and not service.feed.reachable:
             return False
         if question and not question.settled:

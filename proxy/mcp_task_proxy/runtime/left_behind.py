@@ -13,9 +13,10 @@ from mcp_task_proxy.settings import Route
 from mcp_task_proxy.store import Store
 
 _MOST_READ = 2000
-"""How many of the newest stored calls, and of the newest open ones, are searched for an unconfigured upstream's.
+"""Limits the search of the store for calls whose upstream is no longer configured.
 
-The unfinished or undelivered calls of the configured upstreams do not count towards this limit.
+The search reads this many of the newest calls, and this many of the newest open calls. The unfinished or undelivered
+calls of the configured upstreams do not count towards the limit.
 """
 
 

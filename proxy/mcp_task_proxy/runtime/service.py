@@ -66,7 +66,10 @@ class CallService:
         self.supervisor = Supervisor(repository, self.results, self.locks, membership, feed, clock)
         self.replica = store.replica
         self._admitting: dict[asyncio.Event, tuple[str, str]] = {}
-        """The session and JSON-RPC id of each request with no call yet, by the event that ends its admission."""
+        """The session and JSON-RPC id of each request that has no call yet, so that a cancel can find it.
+
+        Each key is an event that is set once the request has a call or has been refused.
+        """
         self._slow_tools = SlowTools(buffer, clock)
         repeats = Repeats(repository, membership, feed, self.deadlines, clock)
         self._admission = Admission(
@@ -97,7 +100,10 @@ class CallService:
         return attachment
 
     async def outlast_admission(self, cancel: Cancel, seconds: float) -> bool:
-        """Return whether the request that a cancel names was being admitted here, once it has a call or is refused."""
+        """If the cancelled request has arrived here but has no call yet, wait until it gets one or is refused.
+
+        Returns False if there is no such request, or if `seconds` pass first.
+        """
         if is_over := next((event for event, request in self._admitting.items() if cancel.names(*request)), None):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):

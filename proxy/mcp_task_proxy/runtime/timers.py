@@ -15,7 +15,7 @@ class Timers:
 
     def __init__(self) -> None:
         self._queues: dict[float, OrderedDict[Callable[[], None], float]] = {}
-        """By length in seconds: each running timer's callback, and when it is due."""
+        """One queue for each timer length in seconds. A queue maps each running timer's callback to its due time."""
 
     def start(self, seconds: float, callback: Callable[[], None]) -> Callable[[], object]:
         """Start a timer, and return a function that cancels it. No two running timers may share a `callback`."""

@@ -79,9 +79,10 @@ class JobSettings(BaseModel, frozen=True):
         return self.id_argument or (self.id[-1] if isinstance(self.id, tuple) else "")
 
     def id_parameter_of(self, tool: str, required: Sequence[str]) -> str:
-        """The argument in which one of the job's tools takes its id, given the arguments that the tool requires.
+        """Return the name of the argument in which `tool` takes the job's id. `required` are its required arguments.
 
-        Only the result tool may use a name of its own. A wrong guess for the cancel tool could stop other work.
+        That is normally the name that the status tool uses. But if the result tool requires just one argument, that one
+        is taken to be the id. No such guess is made for the cancel tool, where a wrong one could stop other work.
         """
         has_own_name = tool == self.result != self.status and len(required) == 1
         return required[0] if has_own_name else self.id_parameter

@@ -9,7 +9,7 @@ from mcp_task_proxy.wire.headers import Headers, to_pairs
 
 
 class HttpxResponse:
-    """An httpx response, with the attributes by which an `http11.Response` is read."""
+    """Wraps an httpx response, so that the proxy can read it just as it reads its own `http11.Response`."""
 
     waited = None
 
@@ -25,7 +25,7 @@ class HttpxResponse:
 
 
 class HttpxTransport:
-    """An httpx transport, with the methods of a `ConnectionPool`."""
+    """Wraps an httpx transport, so that the proxy can use it in place of its own `ConnectionPool`."""
 
     def __init__(self, transport: httpx.AsyncBaseTransport) -> None:
         self._transport = transport
@@ -33,7 +33,7 @@ class HttpxTransport:
     async def send(
         self, method: str, url: httpx.URL, headers: Headers, body: bytes, read_timeout: float | None
     ) -> HttpxResponse:
-        # Given the body as `content`, httpx would add headers of its own.
+        # The body is passed as `stream`, because with `content` httpx would add headers of its own.
         stream, extensions = httpx.ByteStream(body), {"timeout": {"read": read_timeout}}
         request = httpx.Request(method, url, headers=to_pairs(headers), stream=stream, extensions=extensions)
         request.read()

@@ -141,7 +141,8 @@ class JobDriver:
     async def _fetch_result(self, link: Link, job: JobSettings, tool: str) -> Object:
         was_listed = await self._carrier.traits_of(link, tool) is not None
         fetched = await self._call(link, job, tool)
-        # Without the tool's definition, the name and type of its argument were a guess, which may be why it failed.
+        # If the server had not listed the result tool, the proxy had to guess the name and type of its job id argument.
+        # A wrong guess may have caused the failure, so the call is repeated if the tool is listed now.
         if not was_listed and jobs.is_failure(fetched) and await self._carrier.traits_of(link, tool, fresh=True):
             return await self._call(link, job, tool)
         return fetched
@@ -171,6 +172,7 @@ def _read_status(job: JobSettings, job_id: str, status: Object) -> tuple[str, st
         return None
     if state is None:
         problem = f"no state was found in the answer of {job.status}, which was: {jobs.excerpt(status)}"
-        raise Unanswered(problem, HttpAnswer(200, {}))  # The status marks this as the server's answer, not a gateway's.
+        # HTTP status 200 tells the polling code that the server itself answered, and not a gateway in front of it.
+        raise Unanswered(problem, HttpAnswer(200, {}))
     message = jobs.select(result, job.message) if job.message else None
     return state, (message or state)[:_LONGEST_MESSAGE]

@@ -24,7 +24,7 @@ class _Pending(NamedTuple):
     answer: asyncio.Future[Object]
     on_ping: Callable[[jsonrpc.Request], None]
     on_message: OnMessage | None
-    """Passes a message on to the client. A request of the proxy's own, such as a poll, has no way to do that."""
+    """Passes a server's message to the client that made the request. It is None for the proxy's own, such as polls."""
 
 
 class SessionStreams:

@@ -27,7 +27,11 @@ class Ending(StrEnum):
 
 
 class Tick(Struct):
-    """One event of a probe stream. A silent stream has only a first and a last."""
+    """One SSE event of the test stream with which the command `check --through` measures a gateway's timeouts.
+
+    The proxy sends one every `TICK_SECONDS`. To test an idle timeout, the command asks for a `silent` stream, which has
+    only one event at its start and one at its end.
+    """
 
     age: float
     """The response's age in seconds when the proxy wrote this event."""

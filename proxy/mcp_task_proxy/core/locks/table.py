@@ -76,7 +76,10 @@ class LockTable:
         return (claim for claim in reversed(self._on(_Shelf.RESERVATIONS, scope, board.key)) if now < claim.until)
 
     def undelivered(self, scope: str, board: Board) -> Sequence[Claim]:
-        """The calls that had this board, whose results a retry may still fetch, and which the next call outdates."""
+        """The earlier calls on this board whose results a retry may still fetch.
+
+        When another call uses the board, these results are marked as out of date.
+        """
         return self._on(_Shelf.UNDELIVERED, scope, board.key)
 
     def kept_place(self, scope: str, ticket: Ticket) -> Claim | None:
@@ -102,8 +105,8 @@ def _keys_of(claim: Claim) -> Iterator[_Key]:
         yield from ((_Shelf.KEPT_PLACES, scope, "", tag) for each in claim.call.tickets for tag in _repeat_tags(each))
     if not claim.boards:
         yield _Shelf.FORMAT_2_HOLDERS, scope, "", ""
-    # A call that was released from some of its boards still locks the others. Its result, once it comes, is out of date
-    # if another call has had one of the released boards.
+    # An operator may have released some of a running call's boards (`freed`). The call is listed under those boards, so
+    # that the next call to use one of them marks this call's result as out of date.
     if kind in (Kind.IN_USE, Kind.IN_DOUBT):
         yield from ((_Shelf.UNDELIVERED, scope, board, "") for board in claim.call.freed)
     for board in (each.key for each in claim.boards):

@@ -209,9 +209,10 @@ def _streak(mine: Claim, table: LockTable, now: float) -> int:
 
 
 def _is_next_step(call: Call, earlier: Call) -> bool:
-    """Whether `call` continues the pipeline of `earlier`: it calls another tool, with the same caller and key.
+    """Whether `call` follows `earlier` in one sequence of steps: another tool, but the same caller and idempotency key.
 
-    A pipeline such as flash, reboot and test may be retried whole, so its steps do not outdate each other's results.
+    A client may retry a whole sequence, such as flash, reboot and test, and should then get each step's stored result.
+    So a later step does not mark an earlier step's result as out of date, although it uses the same board.
     """
     pipeline = call.tickets[0].pipeline
     return bool(pipeline) and pipeline == earlier.tickets[0].pipeline and call.name != earlier.name
