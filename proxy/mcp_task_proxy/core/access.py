@@ -76,7 +76,7 @@ class Finding(Enum):
 
     ACCEPTED = auto()
     FORBIDDEN = auto()
-    """The upstream refused these credentials, or hides the task from them while it shows it to the original ones."""
+    """The upstream refused these credentials, or shows the task only to the credentials that made the call."""
     NO_SUCH_TASK = auto()
     NO_ANSWER = auto()
 

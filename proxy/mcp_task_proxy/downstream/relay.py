@@ -133,8 +133,8 @@ class Relay(StreamLoop):
     async def _exchange(self, method: str, body: bytes) -> None:
         incoming = await self._upstream.http.open(method, self._headers, body)
         try:
-            # The message was sent under another session's id, because it answers a request that the upstream made in
-            # that earlier session. Remove the id from the response's headers, since this client must not learn it.
+            # A client's reply to a question is sent in the session that asked it, which may not be that client's own.
+            # The other session's id is then removed from the response, since knowing it would let the client use it.
             if self._in_other_session:
                 incoming.headers.pop(SESSION, None)
             self._on_status(incoming.status)

@@ -50,8 +50,8 @@ class Presence:
         self.peers = self.peers | alive if time.monotonic() < self._settled_at else alive
         stuck_before = self._stuck_since
         self._beat, self._stuck_since = beat, (stuck_before or time.time()) if beat == self._beat else 0
-        # Other replicas need every heartbeat count. If there are none, the file is written only when the count stops or
-        # starts rising, because operators are shown such a stall.
+        # Other replicas need every heartbeat count. A lone replica writes its file only when its count gets stuck or
+        # moves again, because the dashboard tells operators of a stuck replica.
         if self.peers or self._stuck_since != stuck_before:
             self._write_beat(beat)
         return dict(self.peers)

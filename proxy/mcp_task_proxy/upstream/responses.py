@@ -100,8 +100,8 @@ async def answer_in_stream(
 async def _read_to_end(events: AsyncGenerator[sse.Event, None], answer: sse.Event) -> None:
     """Wait briefly for the stream to end after its answer, so that the connection can be reused.
 
-    This is skipped after a large answer, because reading further would free its share of the memory budget while the
-    answer is still in memory.
+    This is skipped after a large answer. Asking `events` for another event releases the memory budget that it reserved
+    for the last one, and the answer is still in memory.
     """
     if len(answer.data) <= SMALL_BYTES:
         with suppress(TimeoutError, UpstreamFailure):

@@ -195,9 +195,9 @@ class Upstream:
         return self.era is not Era.MODERN
 
     async def has_turned_legacy(self, headers: Headers) -> bool:
-        """Whether the server, modern when the proxy gave its clients sessions, has been replaced by a legacy one.
+        """Whether a server that was modern has been replaced by a legacy one.
 
-        A `server/discover` probe has to confirm that. It is sent only after an answer that looked like a legacy one's.
+        The server is probed only if one of its answers has put its era in doubt, or has shown it to be legacy.
         """
         return self.era in (Era.LEGACY, Era.DOUBTED) and await self._looks_legacy(headers)
 
