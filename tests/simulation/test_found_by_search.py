@@ -113,3 +113,17 @@ def test_a_resume_is_let_in_if_another_request_confirmed_its_token_while_its_own
     request.resume()
     world.clock.advance(20)
     assert (told(request), statuses(world)) == (["input_unavailable"], ["cancelled"])
+
+
+def test_another_users_call_within_replay_seconds_does_not_hide_an_undelivered_one(start_world):
+    world = start_world(replay_seconds=3)
+    first = call(world.client("fred", OLD), seconds=1)
+    world.clock.advance(0.5)
+    first.cut(away=inf)
+    world.clock.advance(6)
+    call(world.client("fay", OLD), seconds=5)
+    world.clock.advance(1)
+    second = repeat(first)
+    world.clock.advance(10)
+    assert (told(second), len(first.intent.executions)) == (["result"], 1)
+    check(world)

@@ -57,18 +57,25 @@ class Repeats:
         roll_call, clock = RollCall(self._membership, self._feed, self._clock), self._clock
         wait_until = clock.now() + rejoin.longest_wait(self._deadlines, has_peers=bool(self._membership.peers))
         await asyncio.sleep(_HANG_UP_SECONDS)
+        ruled_out: set[str] = set()
+        matches: dict[str, rejoin.Match] = {}
         while True:
             view = (await roll_call.view())._replace(may_wait=clock.now() < wait_until)
-            earlier = {live.call.id: live for live in (*at_arrival, *candidates())}
-            decision = rejoin.decide(arrival, [live.call for live in earlier.values()], view, clock.now())
-            if not isinstance(decision, rejoin.LookAgain):
+            earlier = {live.call.id: live for live in (*at_arrival, *candidates()) if live.call.id not in ruled_out}
+            choice: str | rejoin.Decision
+            choice = rejoin.decide(arrival, [live.call for live in earlier.values()], view, clock.now())
+            if isinstance(choice, rejoin.Join):
+                matches = await self._check([earlier[call.id] for call in choice.calls], caller, arrival, view)
+                choice = rejoin.choose(matches)
+                # Calls with the request's idempotency key are checked first, and alone. If all are other callers', the
+                # request may still be a retry of a call without that key, so decide again without them.
+                has_checked_keyed = any(live.call.id in matches for live in self._repository.keyed(ticket))
+                if isinstance(choice, rejoin.Run) and has_checked_keyed:
+                    ruled_out.update(matches)
+                    continue
+            if not isinstance(choice, rejoin.LookAgain):
                 break
             await asyncio.sleep(_LOOK_SECONDS)
-        choice: str | rejoin.Decision = decision
-        matches: dict[str, rejoin.Match] = {}
-        if isinstance(decision, rejoin.Join):
-            matches = await self._check([earlier[call.id] for call in decision.calls], caller, arrival, view)
-            choice = rejoin.choose(matches)
         if isinstance(choice, rejoin.Refuse):
             raise (Forbidden if choice.is_final else Refused)(choice.reason)
         if not isinstance(choice, str):
