@@ -3,7 +3,7 @@
 from tests.simulation.edges import locks, outcomes
 from tests.simulation.kinds import MODERN, OLD, RESUMING
 from tests.simulation.promises import check
-from tests.simulation.test_scenarios import REDIS, call, statuses, told, words
+from tests.simulation.test_scenarios import REDIS, call, repeat, statuses, told, words
 from tests.simulation.troubles import Fault
 
 
@@ -67,3 +67,14 @@ def test_a_refusal_that_comes_after_a_gateways_unknown_limit_is_not_heard(start_
     world.clock.advance(10)
     assert (told(queued), queued.is_waiting, statuses(world)) == ([], False, ["completed"])
     check(world, outcomes.a_gateway_kept_cutting_it_behind_a_taken_board)
+
+
+def test_a_model_hears_of_a_wait_that_ran_out_between_its_hand_off_and_its_repeat(start_world):
+    world = start_world(lock=["board"], lock_wait_seconds=6, client_deadline_seconds=5)
+    park_a_delivered_call(world)
+    queued = call(world.client("bob", MODERN), seconds=1)
+    world.clock.advance(8)
+    again = repeat(queued)
+    world.clock.advance(1)
+    assert (told(queued), told(again), statuses(world)) == (["still_running"], ["not_started"], ["completed"])
+    check(world)

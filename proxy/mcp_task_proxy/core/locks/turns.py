@@ -92,12 +92,17 @@ def next_turn(call: Call, here: Replica, now: float) -> Turn:
         return _not_started("it was cancelled first")
     if call.sender_lost or here.is_stopping:
         return STOPPED_IN_QUEUE
+    # If the wait runs out just after a hand-off, the call lasts until its client is back to hear the refusal. Otherwise
+    # the client's repeat would find no call, and would begin a whole new wait.
+    is_attached, is_handed_off = call.is_attached_at(here.alive), ticket.closing is Closing.HANDED_OFF
+    is_between_requests = is_handed_off and not (is_attached or ticket.replica)
+    if is_between_requests and 0 < wait_until <= now < (due_back_by := expected_until(call, here.alive)):
+        return Stay(due_back_by)
     if why := mine and refusal(mine, here.table, now):
         return _not_started(why)
 
     # A client that was answered "still running, call again" may never call again. Its call is not sent until it does.
-    is_attached = call.is_attached_at(here.alive)
-    is_wanted = is_attached or (now < expected_until(call, here.alive) and ticket.closing is not Closing.HANDED_OFF)
+    is_wanted = is_attached or (now < expected_until(call, here.alive) and not is_handed_off)
     has_left = not (is_wanted or ticket.replica)
     give_up_at = min(wait_until, ticket.left_at + AWAY_SECONDS) if has_left else wait_until
     if not is_wanted and now >= give_up_at:
