@@ -69,8 +69,10 @@ def no_call_waits_for_a_free_board(world, requests):
             ahead = [each for each in requests if each is not request and _took_its_turn_at(each) < until]
             free_at = max(_queued_at(request), _free_at(request.board, ahead, process, until))
             is_hindered = history.could_not_start_at_once(request, free_at, until)
-            if until > free_at + _HAND_OVER_SECONDS + _ROUND_TRIPS * 2 * world.database.latency and not is_hindered:
-                yield "idle board", f"{request} waited {until - free_at:.1f} s for a board that was free"
+            due = free_at + _HAND_OVER_SECONDS + _ROUND_TRIPS * 2 * world.database.latency
+            if until > due and not is_hindered:
+                words = f"{request} waited {until - free_at:.1f} s for a board that was free"
+                yield "idle board", words, excuse(locks.IDLE, request, until - due, until)
 
 
 def a_queue_hurries_the_polls(world, requests):
@@ -179,7 +181,9 @@ def _waited_until(request):
         (each.left_at for each in request.streams if not (each.is_rotated or each.status == 307)), default=inf
     )
     reached_at = request.world.upstream.reached_at
-    twin_sent_on_at = min(reached_at.get(each, inf) for each in history.alike(request))  # It may have joined a twin.
+    # The request may have joined a twin, unless the twin's run was over before the request was sent.
+    twins = [each for each in history.alike(request) if all(run.ended_at >= request.sent_at for run in each.executions)]
+    twin_sent_on_at = min((reached_at.get(each, inf) for each in twins), default=inf)
     sent_on_at = reached_at.get(request, twin_sent_on_at)
     return min(left_at, sent_on_at, request.ended_at, request.posts[0].process.stopping_at)
 

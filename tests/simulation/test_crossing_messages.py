@@ -7,7 +7,9 @@ import pytest
 from mcp_task_proxy.core import events
 from mcp_task_proxy.runtime.supervisor import _SETTLED_SECONDS
 from tests.simulation import kinds
+from tests.simulation.edges import outcomes
 from tests.simulation.kinds import RESUMING
+from tests.simulation.promises import check
 from tests.simulation.test_scenarios import REDIS, as_operator, call, repeat, statuses, told, words
 from tests.simulation.troubles import Fault
 
@@ -164,3 +166,19 @@ def test_a_question_that_two_pollers_numbered_differently_is_answered(start_worl
         world.clock.advance(2)
     world.clock.advance(40)
     assert (told(request), statuses(world)) == (["result"], ["completed"])
+
+
+def test_a_reply_on_a_new_session_is_lost_at_a_replica_that_has_not_heard_of_its_question(start_world):
+    world = start_world(**REDIS, legacy="with tasks", poll_interval_ms=500)
+    first = call(world.client("bob", RESUMING), seconds=8, asks_after=5)
+    new_session = world.client("bob", RESUMING)
+    world.clock.advance(1)
+    first.cut(away=inf)
+    world.clock.advance(1)
+    second = repeat(first, client=new_session)
+    world.clock.advance(1)
+    second.replica = 1
+    world.cause(Fault.STORE_FULL, 8)
+    world.clock.advance(20)
+    assert ([each.status for each in second.replies], told(second)) == ([202], [])
+    check(world, outcomes.its_reply_came_on_a_new_session_before_the_news_of_the_question)

@@ -1,4 +1,4 @@
-"""Why a call was sent to a board that was busy, held or due to another call."""
+"""Why a call was sent to a board that was busy, held or due to another call, or was late for one that was free."""
 
 from math import inf
 
@@ -9,6 +9,8 @@ from tests.simulation.upstream import HANG_SECONDS
 _LISTING_SECONDS = 1
 """How long any call waits for the list of tools. One that cannot do without it then waits for a keepalive's time."""
 _PROBE_SECONDS = 2
+_ADMISSION_SECONDS = 2
+_ROLL_CALL_ROUND_TRIPS = 10
 
 
 def the_lock_was_in_doubt_and_expired(first, second):
@@ -73,6 +75,25 @@ JUMPED = (
     the_waiting_call_was_held_up_by_the_list_of_tools,
     the_waiting_call_was_held_up_by_the_probe_of_the_era,
 )
+
+
+def it_first_had_to_be_told_from_a_retry_of_another_users_call(request, late_by, until):
+    """That call was the same operation, and its client had left it unsent. The check takes round trips to the store."""
+    is_in_admission = until < request.sent_at + _ADMISSION_SECONDS
+    is_slightly_late = late_by < _ROLL_CALL_ROUND_TRIPS * 2 * request.world.database.latency
+    has_lookalike = any(
+        each.client.user is not request.client.user
+        and each.intent.image == request.intent.image
+        and not any("authorization" in one.client.user.headers for one in (each, request))
+        and each.ended_at < request.sent_at
+        and not each.answers
+        and all(run.started_at > until for run in each.executions)
+        for each in request.world.boards[request.board]
+    )
+    return is_in_admission and is_slightly_late and has_lookalike
+
+
+IDLE = (it_first_had_to_be_told_from_a_retry_of_another_users_call,)
 
 
 def _came_while_it_waited_for(method, waiting, run, longest, *, shared_for):

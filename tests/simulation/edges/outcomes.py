@@ -2,7 +2,7 @@
 
 from math import inf
 
-from tests.simulation import boards, history
+from tests.simulation import boards, history, truth
 from tests.simulation.history import alike, runs_of
 from tests.simulation.news import known_at, stored_at
 from tests.simulation.troubles import Fault
@@ -220,6 +220,21 @@ def its_reply_was_held_up_until_its_process_or_token_died(request):
     return any(reply.status == 202 and died_first(reply) for reply in request.replies)
 
 
+def its_reply_came_on_a_new_session_before_the_news_of_the_question(request):
+    """The store kept the question from the reply's replica, which therefore relayed it into the wrong session."""
+
+    def was_unknown(reply, asker, run):
+        asked_at = max(run.asked_at, asker.opened_at)
+        is_held_up = any(history.store_failed(each.process, asked_at, reply.began_at) for each in (asker, reply))
+        is_news_late = asked_at <= reply.began_at < known_at(reply.process, asker.process, asked_at)
+        return asked_at < asker.left_at and is_held_up and is_news_late
+
+    replies = [each for each in truth.replies_outside_the_session(request) if each.status == 202]
+    return any(
+        was_unknown(reply, stream, run) for reply in replies for stream in request.streams for run in runs_of(request)
+    )
+
+
 def its_result_takes_longer_to_cross_the_link_than_the_client_waits(request):
     return request.intent.plan.transfer_seconds > request.client.kind.deadline and runs_of(request)
 
@@ -243,6 +258,7 @@ LATE = (
     a_cancelled_call_waited_for_a_legacy_session_that_had_died,
 )
 HUNG = (
+    its_reply_came_on_a_new_session_before_the_news_of_the_question,
     its_reply_was_held_up_until_its_process_or_token_died,
     its_result_takes_longer_to_cross_the_link_than_the_client_waits,
     a_gateway_kept_cutting_it_behind_a_taken_board,
