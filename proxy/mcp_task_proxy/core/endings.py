@@ -165,7 +165,8 @@ def _tool_error_text(body: Object) -> str:
     Some upstreams that are themselves proxies report their own timeout in this form.
     """
     result = body["result"]
-    if not boolean(member(result, "isError")) or size(result) > _LONGEST_DETAIL:
+    # The size is checked first, because finding a member takes a pass over the whole result.
+    if size(result) > _LONGEST_DETAIL or not boolean(member(result, "isError")):
         return ""
     blocks = items(member(result, "content"))
     return (text(member(blocks[0], "text")) or "") if len(blocks) == 1 else ""

@@ -9,13 +9,13 @@ from msgspec import Struct
 
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.limits import SMALL_BYTES
-from mcp_task_proxy.offload import decode_answer
+from mcp_task_proxy.offload import offload
 from mcp_task_proxy.spec import INVALID_PARAMS
 from mcp_task_proxy.upstream.failures import HttpAnswer, Oversized, Unanswered, UpstreamFailure
 from mcp_task_proxy.upstream.http import Incoming
 from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.headers import EVENT_STREAM, JSON, Headers
-from mcp_task_proxy.wire.values import Object, members
+from mcp_task_proxy.wire.values import Object, is_object, members, parse_tolerantly
 
 POSTING = {"content-type": JSON, "accept": f"{JSON}, {EVENT_STREAM}"}
 
@@ -51,6 +51,16 @@ class Answer(Struct, frozen=True):
         if self.error_code == INVALID_PARAMS:
             return None
         raise Unanswered(f"{method} failed: {jsonrpc.error_message(self.body)}", HttpAnswer(self.status, self.headers))
+
+
+async def decode_messages(data: bytes | bytearray) -> list[jsonrpc.Request | jsonrpc.Response]:
+    """The messages in an upstream's body or event. As in `decode_answer`, small ones do not queue for the thread."""
+    if len(data) <= SMALL_BYTES:
+        return jsonrpc.decode_from_upstream(data)
+    # Each pass over a large message holds the GIL, so each is offloaded by itself, and the event loop runs in between.
+    whole = await offload(len(data), parse_tolerantly, data)
+    opened = await offload(len(data), members, whole) if is_object(whole) else whole
+    return await offload(len(data), jsonrpc.read_all_from_upstream, opened)
 
 
 def answer_to(request_id: int | str, message: jsonrpc.Request | jsonrpc.Response) -> Object:
@@ -114,7 +124,7 @@ async def _answer_in_event(
 ) -> Object | None:
     if not event.data:
         return None
-    for message in await decode_answer(event.data, jsonrpc.decode_from_upstream):
+    for message in await decode_messages(event.data):
         if isinstance(message, jsonrpc.Request) and (is_legacy or message.id is None):
             if on_message:
                 await on_message(message)

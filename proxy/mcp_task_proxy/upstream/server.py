@@ -15,7 +15,6 @@ from mcp_task_proxy.budget import Budget
 from mcp_task_proxy.digests import digest
 from mcp_task_proxy.errors import Malformed, OverLimit
 from mcp_task_proxy.metrics import Metrics
-from mcp_task_proxy.offload import decode_answer
 from mcp_task_proxy.settings import Route
 from mcp_task_proxy.spec import (
     HEADER_MISMATCH,
@@ -36,7 +35,7 @@ from mcp_task_proxy.upstream.failures import (
     UpstreamFailure,
 )
 from mcp_task_proxy.upstream.http import REDIRECT_STATUSES, HttpClient, Incoming, Transport
-from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, answer_to
+from mcp_task_proxy.upstream.responses import POSTING, Answer, OnMessage, answer_in_stream, answer_to, decode_messages
 from mcp_task_proxy.upstream.session_streams import SessionStreams
 from mcp_task_proxy.wire import headers as http_headers
 from mcp_task_proxy.wire import jsonrpc
@@ -247,7 +246,7 @@ class Upstream:
         problem = f"the upstream answered HTTP {status}"
         if status not in (401, 403):
             try:
-                messages = await decode_answer(data, jsonrpc.decode_from_upstream)
+                messages = await decode_messages(data)
                 responses = [each for each in messages if isinstance(each, jsonrpc.Response)]
                 return as_answer((responses or messages)[0])
             except OverLimit as error:

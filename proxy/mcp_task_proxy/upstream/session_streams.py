@@ -10,9 +10,8 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import NamedTuple
 
 from mcp_task_proxy.errors import Malformed
-from mcp_task_proxy.offload import decode_answer
 from mcp_task_proxy.upstream.http import Incoming
-from mcp_task_proxy.upstream.responses import OnMessage
+from mcp_task_proxy.upstream.responses import OnMessage, decode_messages
 from mcp_task_proxy.wire import jsonrpc, sse
 from mcp_task_proxy.wire.headers import SESSION, Headers
 from mcp_task_proxy.wire.values import Object
@@ -85,7 +84,7 @@ class SessionStreams:
     async def _take(self, session_id: str, event: sse.Event, has_client: bool) -> bool:
         """Give the event's messages to the pending requests that they concern. Returns whether all were taken."""
         with suppress(Malformed):
-            messages = await decode_answer(event.data, jsonrpc.decode_from_upstream)
+            messages = await decode_messages(event.data)
             taken = [await self._take_message(session_id, message, has_client) for message in messages]
             return all(taken)
         return False

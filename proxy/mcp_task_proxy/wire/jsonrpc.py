@@ -54,7 +54,10 @@ def decode(data: bytes | bytearray) -> Request | Response:
 
 def decode_from_upstream(data: bytes | bytearray) -> list[Request | Response]:
     """The messages in a server's body or event, which may be a batch, read as tolerantly as the official SDKs do."""
-    whole = parse_tolerantly(data)
+    return read_all_from_upstream(parse_tolerantly(data))
+
+
+def read_all_from_upstream(whole: Json) -> list[Request | Response]:
     return list(map(read_from_upstream, (is_array(whole) and items(whole)) or [whole]))
 
 
