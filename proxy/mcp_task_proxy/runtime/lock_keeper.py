@@ -202,6 +202,8 @@ class LockKeeper:
         now = self._clock.now()
         for record_id, claim in list(self._table.claims.items()):
             live = self._repository.calls.get(record_id)
+            if live and claim.kind is Kind.WAITING:
+                continue  # A queued call watches its own time limits, so a long queue needs no checks here.
             if not (live or record_id in self._others or claim.kind in (Kind.ENDED, Kind.PLACE_KEPT)):
                 self._put(record_id, None)  # The repository has forgotten the call, so its claim goes too.
             elif has_lapsed(claim, now):
