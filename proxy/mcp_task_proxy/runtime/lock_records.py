@@ -33,6 +33,8 @@ async def read_all(store: Store) -> list[Entry]:
 def read(entry: Entry) -> Call | Hold | None:
     if entry.key.startswith(CALL_PREFIX):
         return read_call(entry)
+    if _LIFTED in entry.tags:  # The hold was lifted after its key had been found.
+        return None
     try:
         return msgspec.json.decode(entry.value, type=Hold)
     except msgspec.DecodeError as error:
