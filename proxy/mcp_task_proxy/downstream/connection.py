@@ -95,6 +95,9 @@ class Connection(HttpToolsProtocol):
         if self._on_hang_up:
             self.loop.call_soon(self._on_hang_up)
             self._on_hang_up = None
+        # The last request refers back to this connection. Dropping it lets both be freed as soon as it has been served,
+        # and not only by the garbage collector, which `serve` runs rarely.
+        self.cycle = self.scope = None  # type: ignore[assignment]
 
     # Reading
 
@@ -260,7 +263,7 @@ class Connection(HttpToolsProtocol):
 
         This implements `Reply.watch_receipt`. The members of a batch all get the same future.
         """
-        if not self.cycle.keep_alive:
+        if self.cycle and not self.cycle.keep_alive:
             # The client sent `Connection: close`. But a lost response shows up as a TCP reset, which can be seen only
             # while the socket is open. So keep uvicorn from closing it: `on_response_complete` closes the writing half.
             self.cycle.keep_alive = self._half_closes = True
