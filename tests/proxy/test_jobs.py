@@ -335,6 +335,17 @@ def test_a_result_is_not_lost_because_the_tools_could_not_be_listed_at_first(lab
     assert client.call("flash", SEVEN).text() == "the log"
 
 
+@both_upstreams
+def test_an_error_result_is_read_once_though_the_tools_could_not_be_listed_at_first(lab, serve):
+    answering(lab, "start_flash", '{"job": {"id": "a"}}')
+    answering(lab, "flash_status", '{"status": "failed"}')
+    reads = answering(lab, "flash_result", text_result("the log") | {"isError": True}, "drained")
+    client, _ = serve()
+    lab.server.intercept("tools/list", lambda request: request.error(-32603, "busy"))
+    assert "the log" in client.call("flash", SEVEN).text()
+    assert reads == [{"job_id": "a"}]
+
+
 LABGRID = {"id": "job", "id_argument": None, "state": "state", "succeeded": ["completed"]}
 MESHTASTIC = {"id": "job_id", "id_argument": None}
 ESP = {

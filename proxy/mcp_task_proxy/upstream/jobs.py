@@ -121,16 +121,14 @@ class JobDriver:
         return self._last_settings[name]
 
     async def _call(self, link: Link, job: JobSettings, tool: str) -> Object:
-        """Call the job's status, result or cancel tool with the job's id, and return the answer's body.
+        """Call the job's status or cancel tool with the job's id, and return the answer's body."""
+        job_id = link.call.task_id
+        # The tool's schema matters only for an id that could be sent as a number.
+        traits = await self._carrier.traits_of(link, tool) if _INTEGER.fullmatch(job_id) else None
+        return await self._call_with(link, tool, _id_argument(job, tool, job_id, traits))
 
-        The id is sent as a number if the tool's schema asks for one.
-        """
-        job_id, traits = link.call.task_id, Traits()
-        if (is_integer := _INTEGER.fullmatch(job_id)) or tool == job.result:
-            traits = await self._carrier.traits_of(link, tool) or traits
-        name = job.id_parameter_of(tool, traits.required_arguments)
-        as_number = is_integer and name in traits.number_arguments
-        answer = await self._carrier.call_tool(link, tool, {name: Raw(job_id) if as_number else job_id})
+    async def _call_with(self, link: Link, tool: str, arguments: Object) -> Object:
+        answer = await self._carrier.call_tool(link, tool, arguments)
         if answer.status in _TRY_LATER:  # A gateway's error, even in JSON-RPC, must not pass for the tool's answer.
             problem = f"{tool} got HTTP {answer.status}: {jobs.excerpt(answer.body)}"
             raise Unanswered(problem, HttpAnswer(answer.status, answer.headers))
@@ -139,12 +137,15 @@ class JobDriver:
         return answer.body
 
     async def _fetch_result(self, link: Link, job: JobSettings, tool: str) -> Object:
-        was_listed = await self._carrier.traits_of(link, tool) is not None
-        fetched = await self._call(link, job, tool)
+        job_id, traits = link.call.task_id, await self._carrier.traits_of(link, tool)
+        sent = _id_argument(job, tool, job_id, traits)
+        fetched = await self._call_with(link, tool, sent)
         # If the server had not listed the result tool, the proxy had to guess the name and type of its job id argument.
-        # A wrong guess may have caused the failure, so the call is repeated if the tool is listed now.
-        if not was_listed and jobs.is_failure(fetched) and await self._carrier.traits_of(link, tool, fresh=True):
-            return await self._call(link, job, tool)
+        # The call is repeated only if a new listing proves that guess wrong, since reading a result may drain it.
+        if traits is None and jobs.is_failure(fetched):
+            corrected = _id_argument(job, tool, job_id, await self._carrier.traits_of(link, tool, fresh=True))
+            if corrected != sent:
+                return await self._call_with(link, tool, corrected)
         return fetched
 
     async def _ending(self, link: Link, job: JobSettings, state: str, message: str, status: Object) -> Task:
@@ -158,6 +159,14 @@ class JobDriver:
         fetched = await self._fetch_result(link, job, job.result) if job.result else None
         result = jobs.final_result(job, state, status, fetched)
         return Task(link.call.task_id, "completed", message, body={"result": result})
+
+
+def _id_argument(job: JobSettings, tool: str, job_id: str, traits: Traits | None) -> Object:
+    """The argument that gives a job's id to one of its tools. The id is a number if the tool's schema asks for one."""
+    traits = traits or Traits()
+    name = job.id_parameter_of(tool, traits.required_arguments)
+    as_number = _INTEGER.fullmatch(job_id) and name in traits.number_arguments
+    return {name: Raw(job_id) if as_number else job_id}
 
 
 def _read_status(job: JobSettings, job_id: str, status: Object) -> tuple[str, str] | None:
